@@ -1,0 +1,1 @@
+"""Tools as advertised: names, policies and schemas."""

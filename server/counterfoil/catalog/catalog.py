@@ -1,0 +1,133 @@
+"""The tools that are being served, kept in step with SQL."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import sqlalchemy as sa
+
+from counterfoil import logs
+from counterfoil.catalog.store import ToolStore
+from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
+from counterfoil.errors import Problem, suggest
+from counterfoil.receipts.keys import Keys
+from counterfoil.storage.changes import record_change
+from counterfoil.storage.database import Database
+from counterfoil.storage.tables import tools
+
+_T = TypeVar("_T")
+log = logging.getLogger(__name__)
+
+
+class Catalog:
+    def __init__(self, database: Database, keys: Keys) -> None:
+        self._database = database
+        self._keys = keys
+        self._policies: Policies = {}
+        self._sources: Collection[str] = ()
+        self._tools: dict[str, Tool] = {}
+        self._revisions: dict[str, int] = {}
+        self._lock = asyncio.Lock()
+        self._listing_changed = asyncio.Event()
+
+    def get(self, name: str) -> Tool | None:
+        return self._tools.get(name)
+
+    def all(self) -> list[Tool]:
+        """By name, the disabled ones too."""
+        return list(self._tools.values())
+
+    def require(self, name: str) -> Tool:
+        if tool := self.get(name):
+            return tool
+        raise Problem("not_found", f"There is no tool {name[:100]!a}.{suggest(name, self._tools)}")
+
+    async def changes(self) -> AsyncIterator[None]:
+        """Yields after what callers can list has changed. A slow reader gets one notice for several changes."""
+        changed = self._listing_changed
+        while True:
+            await changed.wait()
+            changed = self._listing_changed
+            yield
+
+    def unmatched_policies(self) -> list[str]:
+        return [
+            f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, self._tools)}"
+            for pattern in self._policies
+            if not any(fnmatchcase(name, pattern) for name in self._tools)
+        ]
+
+    async def configure(self, sources: Collection[str], policies: Policies) -> None:
+        async with self._lock:
+            built = await self._database.write(lambda c: ToolStore(c, self._keys, policies).apply_config(sources))
+            self._sources, self._policies = sources, policies
+            self._publish(built, keep=())
+
+    async def adopt(self, source: str, prefix: str, offers: Sequence[Offer], *, whole: bool) -> None:
+        async with self._lock:
+            built = await self._write(lambda store: store.adopt(source, prefix, offers, whole))
+            self._publish(built, keep=self.all())
+
+    async def change(self, name: str, actor: str, operation: str, edit: Callable[[Tool], ToolRecord]) -> Tool:
+        """Applies an admin's edit to the stored tool. One that leaves a new misfit changes nothing."""
+
+        def apply(store: ToolStore) -> Tool:
+            before = build_tool(store.records(tools.c.name == self.require(name).name)[0], self._policies)
+            record = edit(before)
+            after = store.save(record, actor, operation)
+            # Going back to the file's policy, or accepting a source's change, is allowed whatever it leaves.
+            if record.overrides not in ({}, before.record.overrides):
+                for misfit in after.misfits:
+                    if misfit not in before.misfits:
+                        raise Problem(misfit.code, misfit.message)
+            return after
+
+        async with self._lock:
+            tool = await self._write(apply)
+            self._publish([tool], keep=self.all())
+        return tool
+
+    async def forget(self, source: str, actor: str) -> list[str]:
+        def apply(connection: sa.Connection) -> list[str]:
+            if names := ToolStore(connection, self._keys, {}).forget(source):
+                record_change(connection, actor, "source.forget", source, before={"tools": names})
+            return names
+
+        return await self._database.write(apply)
+
+    async def refresh(self) -> None:
+        """Picks up changes that another process made."""
+
+        def changed(connection: sa.Connection) -> list[Tool]:
+            store = ToolStore(connection, self._keys, self._policies)
+            names = [name for name, revision in store.revisions().items() if self._revisions.get(name) != revision]
+            records = store.records(tools.c.name.in_(names) & tools.c.source.in_(self._sources)) if names else []
+            return [build_tool(record, self._policies) for record in records]
+
+        async with self._lock:
+            if built := await self._database.read(changed):
+                self._publish(built, keep=self.all())
+
+    async def _write(self, job: Callable[[ToolStore], _T]) -> _T:
+        return await self._database.write(lambda connection: job(ToolStore(connection, self._keys, self._policies)))
+
+    def _publish(self, built: list[Tool], keep: Iterable[Tool]) -> None:
+        for tool in built:
+            self._revisions[tool.name] = tool.record.revision
+            logs.hide(tool.fixed_secrets)
+            old = self._tools.get(tool.name)
+            for problem in tool.problems if tool.record.listed else ():
+                if not old or problem not in old.problems:
+                    log.warning("Tool %s: %s", tool.name, problem)
+        latest = {(tool.source, tool.record.source_name): tool for tool in (*keep, *built)}
+        serving = [tool for tool in latest.values() if tool.record.listed and tool.source in self._sources]
+        listed_before = self._listing()
+        self._tools = {tool.name: tool for tool in sorted(serving, key=lambda tool: tool.name)}
+        if self._listing() != listed_before:
+            self._listing_changed.set()
+            self._listing_changed = asyncio.Event()
+
+    def _listing(self) -> list[object]:
+        return [tool.advertised for tool in self._tools.values() if tool.policy.enabled]

@@ -1,0 +1,158 @@
+"""A tool's policy, and how its layers merge."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, field_validator
+
+from counterfoil import jsontext
+from counterfoil.jsontext import JsonObject
+from counterfoil.models import Input
+from counterfoil.paths import EACH, format_path, parse_path
+from counterfoil.redaction import MASK
+
+_PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_NEW_NAME = re.compile(r"[^\s.\[\]\\\x00-\x1f]{1,64}")
+
+
+def parse_rate(text: str) -> tuple[int, int]:
+    """Calls, and the seconds within which they are counted."""
+    match = re.fullmatch(r"([1-9][0-9]{0,6}) ?/ ?(second|minute|hour|day)", text)
+    if not match:
+        raise ValueError('write a rate like "10/minute" (second, minute, hour or day), or "none"')
+    return int(match[1]), _PERIODS[match[2]]
+
+
+def _check_path(text: str) -> str:
+    return format_path(parse_path(text))
+
+
+def _check_parameter(text: str) -> str:
+    if parse_path(text)[-1] is EACH:
+        raise ValueError(f"{text!r} names an array's items, not a parameter; drop the last []")
+    return _check_path(text)
+
+
+PathText = Annotated[str, AfterValidator(_check_path)]
+ParameterText = Annotated[str, AfterValidator(_check_parameter)]
+
+
+class Policy(Input):
+    enabled: bool = True
+    """Off: not listed, and refused at call time."""
+    require_receipt: bool = True
+    """Store the intent first, send at most once, and sign a receipt. Off by default for a read-only tool."""
+    rename: dict[ParameterText, str] = Field(default_factory=dict)
+    """The source's parameter path, and the name that callers see."""
+    description: str | None = None
+    """Replaces the source's description."""
+    fixed: dict[ParameterText, Any] = Field(default_factory=dict)
+    """Hidden parameters with set values."""
+    defaults: dict[ParameterText, Any] = Field(default_factory=dict)
+    """Values for parameters that the caller omits."""
+    timeout_seconds: float = Field(default=60, gt=0, le=86400)
+    """How long to wait for the source."""
+    rate_limit: str | None = None
+    """Such as "10/minute", per client."""
+    redact: list[PathText] = Field(default_factory=list)
+    """Names or paths to mask in traces, besides names like password."""
+    show_receipt: bool = False
+    """Also append the receipt's id to the result as text."""
+    pin: bool = False
+    """Refuse calls after the source changes the tool, until an admin accepts the change."""
+
+    @field_validator("rename", mode="before")
+    @classmethod
+    def _flatten(cls, rename: Any) -> Any:
+        """TOML reads an unquoted `filter.status = "state"` as a nested table."""
+        if not isinstance(rename, dict):
+            return rename
+        flat: JsonObject = {}
+        for path, name in rename.items():
+            nested = cls._flatten(name) if isinstance(name, dict) else None
+            flat |= {path: name} if nested is None else {f"{path}.{rest}": new for rest, new in nested.items()}
+        return flat
+
+    @field_validator("rename")
+    @classmethod
+    def _check_new_names(cls, rename: dict[str, str]) -> dict[str, str]:
+        for path, name in rename.items():
+            if not _NEW_NAME.fullmatch(name):
+                raise ValueError(
+                    f"the new name for {path!r} must be the last segment only: 1 to 64 characters, "
+                    "with no space, dot or bracket"
+                )
+        return rename
+
+    @field_validator("fixed", "defaults")
+    @classmethod
+    def _check_values(cls, values: JsonObject) -> JsonObject:
+        for path, value in values.items():
+            plain = all(isinstance(leaf, str | int | float | None) for leaf in jsontext.leaves(value))
+            if not plain or not jsontext.is_finite(value):
+                raise ValueError(f"the value for {path!r} is not JSON; put a date or a time in quotes")
+            if value == MASK:
+                raise ValueError(f"the value for {path!r} is the mask that hides it; send the real value or omit it")
+        return values
+
+    @field_validator("rate_limit")
+    @classmethod
+    def _check_rate(cls, rate: str | None) -> str | None:
+        if rate not in (None, "none"):
+            parse_rate(str(rate))
+        return rate
+
+
+def check_layer(layer: Any) -> JsonObject:
+    """The fields that one layer sets, validated. Raises `invalid_policy`."""
+    return Policy.parse(layer, "invalid_policy").model_dump(exclude_unset=True)
+
+
+def is_glob(pattern: str) -> bool:
+    return any(character in pattern for character in "*?[")
+
+
+def glob_layer(policies: Mapping[str, JsonObject], name: str) -> JsonObject:
+    """What the config's globs say of a tool, later ones winning field by field."""
+    matching = (layer for pattern, layer in policies.items() if is_glob(pattern) and fnmatchcase(name, pattern))
+    return {field: value for layer in matching for field, value in layer.items()}
+
+
+def merge_patch(target: Any, patch: Any) -> Any:
+    """RFC 7386."""
+    if not isinstance(patch, dict):
+        return patch
+    merged = dict(target) if isinstance(target, dict) else {}
+    for key, value in patch.items():
+        if value is None:
+            merged.pop(key, None)
+        else:
+            merged[key] = merge_patch(merged.get(key), value)
+    return merged
+
+
+def patch_overrides(base: JsonObject, overrides: JsonObject, patch: JsonObject) -> JsonObject:
+    """The overrides after an admin's patch. They are themselves a merge patch over `base`, the file's policy.
+
+    A null field drops its override. A map keeps only its differences, so the file's other entries stay live.
+    """
+    known = {field: value for field, value in patch.items() if field in Policy.model_fields}
+    check_layer({field: value for field, value in patch.items() if field not in known})
+    current = merge_patch(base, overrides)
+    wanted = check_layer(
+        {field: merge_patch(current.get(field), value) for field, value in known.items() if value is not None}
+    )
+    patched = {field: value for field, value in overrides.items() if field not in patch}
+    for field, value in wanted.items():
+        if (difference := _difference(base.get(field), value)) != {}:
+            patched[field] = difference
+    return patched
+
+
+def _difference(old: Any, new: Any) -> Any:
+    if not isinstance(old, dict) or not isinstance(new, dict):
+        return new
+    changed = {key: _difference(old.get(key), value) for key, value in new.items() if value != old.get(key)}
+    return changed | {key: None for key in old if key not in new}

@@ -1,0 +1,181 @@
+"""A tool as the gateway serves it, built from what its source offers and from its policy."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from counterfoil.catalog import arguments, fitting, schemas, validation
+from counterfoil.catalog.fitting import Misfit
+from counterfoil.catalog.policy import Policy, glob_layer, merge_patch
+from counterfoil.catalog.reshape import Edit, reshape
+from counterfoil.errors import Problem, Refusal
+from counterfoil.jsontext import JsonObject
+from counterfoil.paths import parse_path
+from counterfoil.redaction import MASK, Redaction, secret_texts
+
+Policies = Mapping[str, JsonObject]
+"""The config's `[tools]` tables, in file order."""
+
+_LOOSENING_HINTS = ("readOnlyHint", "idempotentHint")
+_PINNED = ("title", "description", "inputSchema", "outputSchema")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A tool as its source lists it."""
+
+    definition: JsonObject
+    declared: JsonObject = field(default_factory=dict)
+    """The policy fields on a Python function's decorator."""
+
+
+@dataclass(frozen=True)
+class ToolRecord:
+    """What is remembered of a tool."""
+
+    source: str
+    source_name: str
+    name: str
+    definition: JsonObject
+    accepted: JsonObject
+    """The definition that a pin compares with. It follows `definition` while nothing objects."""
+    hints: list[str]
+    """The loosening hints that are believed. A source can withdraw one; only an admin can add one."""
+    declared: JsonObject
+    overrides: JsonObject = field(default_factory=dict)
+    listed: bool = True
+    revision: int = 0
+
+
+@dataclass(frozen=True)
+class Tool:
+    record: ToolRecord
+    file_layer: JsonObject
+    policy: Policy
+    """As written, with any entries that do not fit."""
+    applied: Policy
+    advertised: JsonObject
+    edit: Edit
+    validator: validation.Validator | None
+    misfits: list[Misfit]
+    blocked: str | None
+    """Why calls are refused until an admin acts."""
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def source(self) -> str:
+        return self.record.source
+
+    @property
+    def problems(self) -> list[str]:
+        messages = [self.blocked] if self.blocked else []
+        messages += [misfit.message for misfit in self.misfits if misfit.message != self.blocked]
+        for hint in sorted(set(loosening_hints(self.record.definition)) - set(self.record.hints)):
+            messages.append(f"its source now declares {hint}, which is ignored until an admin accepts it.")
+        return messages
+
+    @cached_property
+    def fixed_secrets(self) -> set[str]:
+        """The fixed values that are long enough to mask in every log line without garbling it."""
+        return {text for text in secret_texts(self.policy.fixed) if len(text) >= 8}
+
+    @cached_property
+    def source_redaction(self) -> Redaction:
+        paths = [parse_path(path) for path in self.policy.redact]
+        names = frozenset(str(path[0]).lower() for path in paths if len(path) == 1)
+        return Redaction(names, frozenset([*paths, *map(parse_path, self.policy.fixed)]))
+
+    @cached_property
+    def caller_redaction(self) -> Redaction:
+        """Covers both spellings: a renamed password is still one, and a refused call may use the old name."""
+        source = self.source_redaction
+        renamed = {path for path in map(parse_path, self.applied.rename) if source.hides(path)}
+        return Redaction(source.names, source.paths | {self.edit.advertised(path) for path in source.paths | renamed})
+
+    def shown_policy(self) -> JsonObject:
+        defaults = {
+            path: self.source_redaction.mask(value, set(), parse_path(path))
+            for path, value in self.policy.defaults.items()
+        }
+        return self.policy.model_dump() | {"fixed": dict.fromkeys(self.policy.fixed, MASK), "defaults": defaults}
+
+    def check_callable(self) -> None:
+        if not self.policy.enabled:
+            raise Refusal("tool_disabled", f"{self.name} is switched off. Nothing was sent. Tell the user so.")
+        if self.blocked:
+            message = f"{self.name} is on hold: {self.blocked} Nothing was sent. Tell the user that it needs an admin."
+            raise Refusal("definition_changed", message)
+
+    def to_source(self, sent: JsonObject) -> JsonObject:
+        assert self.validator, "a tool without a validator is blocked"
+        return arguments.to_source(sent, self.advertised["inputSchema"], self.validator, self.edit)
+
+
+def loosening_hints(definition: JsonObject) -> list[str]:
+    return [hint for hint in _LOOSENING_HINTS if definition.get("annotations", {}).get(hint) is True]
+
+
+def _file_layer(record: ToolRecord, policies: Policies) -> JsonObject:
+    """The policy beneath an admin's overrides: the decorator's, then globs, then the exact name."""
+    globbed = glob_layer(policies, record.name)
+    # A glob covers tools of many shapes, so it applies only where the parameter exists, or did until a change.
+    shapes = [record.definition["inputSchema"], record.accepted["inputSchema"]]
+    for name in globbed.keys() & set(fitting.PATH_FIELDS):
+        missing = {path for path in globbed[name] if not any(schemas.locate(s, parse_path(path)) for s in shapes)}
+        globbed[name] = fitting.drop(globbed[name], missing)
+    return record.declared | globbed | policies.get(record.name, {})
+
+
+def build_tool(record: ToolRecord, policies: Policies) -> Tool:
+    defaults = {"require_receipt": "readOnlyHint" not in record.hints}
+    blocked = None
+    base = defaults | _file_layer(record, policies)
+    try:
+        policy = Policy.parse(merge_patch(base, record.overrides), "invalid_policy")
+    except Problem as problem:
+        policy = Policy.parse(base, "invalid_policy")
+        blocked = f"its overrides no longer fit the config ({problem.message}) Reset them."
+
+    definition = record.definition
+    if policy.pin and _changed(record):
+        definition = record.accepted  # the new text has not been reviewed, so no model reads it
+        blocked = f"its source changed its definition. Review it, then run `counterfoil tools accept {record.name}`."
+
+    schema = definition["inputSchema"]
+    try:
+        validator: validation.Validator | None = validation.compile_schema(schema)
+        applied, misfits = fitting.fit(schema, policy)
+        reshaped, edit = reshape(schema, applied)
+        if reshaped is not schema:
+            schema, validator = reshaped, validation.compile_schema(reshaped)
+    except (ValueError, RecursionError) as error:
+        applied, misfits, edit, validator = policy, [], Edit(), None
+        blocked = f"its input schema cannot be used to check arguments ({error})."
+    blocked = blocked or next((misfit.message for misfit in misfits if misfit.blocks), None)
+
+    advertised = definition | {"name": record.name, "inputSchema": schema}
+    if policy.description is not None:
+        advertised["description"] = policy.description
+    if held := set(loosening_hints(definition)) - set(record.hints):
+        advertised["annotations"] = definition["annotations"] | dict.fromkeys(held, False)
+    return Tool(record, base, policy, applied, advertised, edit, validator, misfits, blocked)
+
+
+def offered(record: ToolRecord, offer: Offer, policies: Policies) -> ToolRecord:
+    """The record after its source has listed the tool again."""
+    hints = [hint for hint in record.hints if hint in loosening_hints(offer.definition)]
+    record = replace(record, definition=offer.definition, declared=offer.declared, hints=hints, listed=True)
+    if record.accepted != record.definition and not build_tool(record, policies).blocked:
+        return replace(record, accepted=record.definition)
+    return record
+
+
+def accepted(record: ToolRecord) -> ToolRecord:
+    return replace(record, accepted=record.definition, hints=loosening_hints(record.definition))
+
+
+def _changed(record: ToolRecord) -> bool:
+    return any(record.definition.get(key) != record.accepted.get(key) for key in _PINNED)

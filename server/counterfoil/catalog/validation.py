@@ -1,0 +1,54 @@
+"""Compiles tool schemas. A `$ref` is never fetched."""
+
+from typing import Any
+
+import jsonschema_rs
+
+from counterfoil import jsontext
+from counterfoil.catalog import schemas
+from counterfoil.jsontext import JsonObject
+from counterfoil.paths import ParameterPath
+
+Validator = jsonschema_rs.Validator
+
+# Many servers write an older draft's keywords without saying so.
+_OLDER_DRAFTS = ("http://json-schema.org/draft-07/schema#", "http://json-schema.org/draft-04/schema#")
+
+
+def compile_schema(schema: JsonObject) -> Validator:
+    """Raises ValueError if no draft can read the schema."""
+    reasons = []
+    for candidate in (schema, *({**schema, "$schema": draft} for draft in _OLDER_DRAFTS)):
+        try:
+            # The mask keeps values, which may be secrets, out of messages.
+            return jsonschema_rs.validator_for(candidate, validate_formats=False, offline=True, mask="the value")
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            reasons.append(str(error).partition("\n")[0])
+    raise ValueError(reasons[0])
+
+
+def faults(validator: Validator, value: Any, most: int = 5) -> list[str]:
+    try:
+        if validator.is_valid(value):
+            return []
+        errors = zip(range(most), validator.iter_errors(value), strict=False)
+        return [_describe(error) for _, error in errors]
+    except UnicodeEncodeError:
+        return faults(validator, jsontext.scrub(value), most)
+
+
+def fits(schema: JsonObject, path: ParameterPath, value: Any) -> bool:
+    """Whether `value` is allowed for one parameter."""
+    root = schemas.with_plain_references(schema)
+    shared = {keyword: root[keyword] for keyword in ("$schema", *schemas.DEFINITIONS) if keyword in root}
+    return not faults(compile_schema({**shared, "anyOf": schemas.locate(root, path)}), value)
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> str:
+    # A choice between a model and null hides the useful error one level down.
+    for branch in getattr(error.kind, "context", None) or ():
+        for inner in branch:
+            if len(inner.instance_path) > len(error.instance_path) or inner.kind.name == "required":
+                return _describe(inner)
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error.instance_path)
+    return f"{where[1:100]}: {error.message[:300]}" if where else error.message[:300]

@@ -1,0 +1,1 @@
+"""Reading a config file, ours or an assistant's."""

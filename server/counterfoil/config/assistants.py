@@ -1,0 +1,70 @@
+"""Reads an assistant's own MCP file as one of our configs. Keys that only the assistant needs are ignored."""
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from counterfoil.config.variables import Variables
+from counterfoil.errors import ConfigError
+from counterfoil.jsontext import JsonObject
+
+_ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp")
+
+
+def servers_in(document: JsonObject) -> JsonObject | None:
+    """The file's table of servers, or None if it is not an assistant's file."""
+    for root in _ROOTS:
+        if isinstance(servers := document.get(root), dict):
+            return servers["servers"] if root == "mcp" and isinstance(servers.get("servers"), dict) else servers
+    return None
+
+
+def as_sources(servers: JsonObject, variables: Variables) -> JsonObject:
+    sources = {}
+    for name, entry in servers.items():
+        if not isinstance(entry, dict):
+            raise ConfigError(f"{name}: a server must be an object with a command or a url.")
+        if not entry.get("disabled") and entry.get("enabled", True):
+            sources[name] = _as_source(name, entry, variables)
+    return sources
+
+
+def _as_source(name: str, entry: JsonObject, variables: Variables) -> JsonObject:
+    if url := entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"):
+        headers = {**_table(name, entry, "headers"), **_table(name, entry, "http_headers")}
+        headers |= {key: f"${{{variable}}}" for key, variable in _table(name, entry, "env_http_headers").items()}
+        if variable := entry.get("bearer_token_env_var"):
+            headers["Authorization"] = f"Bearer ${{{variable}}}"
+        source = {"url": url, "headers": headers, "transport": "sse" if entry.get("type") == "sse" else None}
+    else:
+        command, args = entry.get("command"), entry.get("args") or []
+        if isinstance(command, list) and command:
+            command, args = command[0], command[1:]
+        env = variables.fill({**_table(name, entry, "env"), **_table(name, entry, "environment")}, f"{name}.env")
+        if isinstance(args, list) and (bridged := _behind_bridge([command, *args])):
+            source, variables = bridged, replace(variables, environment={**variables.environment, **env})
+        else:
+            return {**variables.fill({"command": command, "args": args, "cwd": entry.get("cwd")}, name), "env": env}
+    filled: JsonObject = variables.fill(source, name)
+    return filled
+
+
+def _table(name: str, entry: JsonObject, key: str) -> JsonObject:
+    table = entry.get(key) or {}
+    if not isinstance(table, dict):
+        raise ConfigError(f"{name}.{key}: write an object of names and values.")
+    return table
+
+
+def _behind_bridge(words: list[Any]) -> JsonObject | None:
+    """The server behind `npx mcp-remote URL --header ...`, where we can reach it ourselves."""
+    texts = [str(word) for word in words]
+    if not any(text.partition("@")[0] == "mcp-remote" for text in texts):
+        return None
+    url = next((text for text in texts if text.startswith(("http://", "https://"))), None)
+    options = list(pairwise(texts))
+    pairs = [value.partition(":") for option, value in options if option == "--header"]
+    if not url or (not pairs and url.startswith("https://")):
+        return None  # the bridge may be there to sign in through a browser
+    transport = "sse" if ("--transport", "sse-only") in options else None
+    return {"url": url, "headers": {key.strip(): value.strip() for key, _, value in pairs}, "transport": transport}

@@ -1,0 +1,140 @@
+"""What a config may say."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from counterfoil.catalog.names import is_valid_name
+from counterfoil.catalog.policy import Policy, is_glob
+from counterfoil.clock import parse_duration
+from counterfoil.jsontext import JsonObject
+from counterfoil.models import Input
+
+_KIND_OF_KEY = {"args": "command", "env": "command", "cwd": "command", "headers": "url", "transport": "url"}
+
+
+def _as_text(value: Any) -> Any:
+    """People write `PORT = 8080` and `DEBUG = true`; a program gets text either way."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    return text
+
+
+Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
+Duration = Annotated[timedelta, BeforeValidator(lambda value: parse_duration(str(value)))]
+
+
+class SourceConfig(Input):
+    command: Text | None = None
+    args: list[Text] = Field(default_factory=list)
+    env: dict[str, Text] = Field(default_factory=dict, repr=False)
+    cwd: Text | None = None
+    url: str | None = Field(default=None, repr=False)
+    headers: dict[str, Text] = Field(default_factory=dict, repr=False)
+    transport: Literal["http", "sse"] | None = None
+    python: Text | None = None
+    prefix: str = ""
+    enabled: bool = True
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [key for key in ("command", "url", "python") if getattr(self, key)]
+        if len(kinds) != 1:
+            raise ValueError(f"a source needs exactly one of command, url or python; this has {len(kinds) or 'none'}")
+        for key, kind in _KIND_OF_KEY.items():
+            if getattr(self, key) and kind != kinds[0]:
+                raise ValueError(f"'{key}' goes with '{kind}', not with '{kinds[0]}'")
+        return self
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        parts = urlsplit(url or "")
+        if (
+            parts.scheme not in ("http", "https")
+            or not parts.hostname
+            or parts.port == 0
+            or re.search(r"\s", url or "")
+        ):
+            raise ValueError("write a whole address that starts with http:// or https://")
+        return url
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, value in headers.items():
+            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+: [ -~\t]*", f"{name}: {value.strip()}", re.ASCII):
+                raise ValueError(f"the header {name!r} must be one line of ASCII")
+        return {name: value.strip() for name, value in headers.items()}
+
+    @field_validator("prefix")
+    @classmethod
+    def _check_prefix(cls, prefix: str) -> str:
+        if prefix and not is_valid_name(prefix):
+            raise ValueError("a prefix may hold only letters, digits, _ and -")
+        return prefix
+
+    @property
+    def kind(self) -> Literal["stdio", "http", "sse", "python"]:
+        if self.url:
+            return self.transport or ("sse" if urlsplit(self.url).path.rstrip("/").endswith("/sse") else "http")
+        return "stdio" if self.command else "python"
+
+
+class TracesConfig(Input):
+    max_body: int = Field(default=256 * 1024, ge=256)
+    keep_bodies: Duration = timedelta(days=30)
+
+    @field_validator("max_body", mode="before")
+    @classmethod
+    def _read_size(cls, size: Any) -> Any:
+        if not isinstance(size, str):
+            return size
+        if match := re.fullmatch(r"([0-9]{1,9}) ?(B|KiB|MiB)?", size.strip()):
+            return int(match[1]) * {"KiB": 1024, "MiB": 1024**2}.get(match[2], 1)
+        raise ValueError('write a number of bytes, or a size like "256 KiB" or "2 MiB"')
+
+    @field_validator("keep_bodies", mode="before")
+    @classmethod
+    def _read_days(cls, duration: Any) -> Any:
+        return re.sub(r"^([0-9]+)( days?)?$", r"\1d", str(duration))
+
+
+class ServerConfig(Input):
+    allowed_hosts: list[str] = Field(default_factory=list)
+    allowed_origins: list[str] = Field(default_factory=list)
+
+
+class Config(Input):
+    imports: list[str] = Field(default_factory=list, alias="import")
+    sources: dict[str, SourceConfig] = Field(default_factory=dict)
+    tools: dict[str, Policy] = Field(default_factory=dict)
+    traces: TracesConfig = TracesConfig()
+    server: ServerConfig = ServerConfig()
+
+    @field_validator("sources")
+    @classmethod
+    def _check_source_names(cls, sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
+        for name in sources:
+            if not (name.strip() and name.isprintable() and len(name) <= 100):
+                raise ValueError(f"{name[:100]!a} cannot name a source: use 1 to 100 printable characters")
+        return sources
+
+    @field_validator("tools")
+    @classmethod
+    def _check_tool_names(cls, tools: dict[str, Policy]) -> dict[str, Policy]:
+        for name in tools:
+            if not is_glob(name) and not is_valid_name(name):
+                raise ValueError(f"no tool is ever advertised as {name!a}; use a name from `counterfoil tools list`")
+        return tools
+
+    @property
+    def policies(self) -> dict[str, JsonObject]:
+        return {pattern: policy.model_dump(exclude_unset=True) for pattern, policy in self.tools.items()}

@@ -1,0 +1,60 @@
+"""Fills in the placeholders that config files use for secrets."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from counterfoil.errors import ConfigError
+
+_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+_BRACED = r"(?P<escape>\$)?\$\{(?P<body>[^{}]*)\}"
+_OURS = re.compile(_BRACED)
+_THEIRS = re.compile(rf"{_BRACED}|\{{(?P<opencode>(?:env|file):[^{{}}]*)\}}|\$(?P<bare>[A-Z_][A-Z0-9_]*)\b")
+_VARIABLE = re.compile(rf"(?:env:)?({_NAME})(?::-(.*))?", re.DOTALL)
+
+
+@dataclass
+class Variables:
+    environment: Mapping[str, str]
+    folder: Path
+    foreign: bool = False
+    """Also read the spellings of assistants' own files."""
+    used: dict[str, str] = field(default_factory=dict)
+
+    def fill(self, value: Any, where: str = "") -> Any:
+        if isinstance(value, dict):
+            return {key: self.fill(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.fill(item, where) for item in value]
+        if isinstance(value, str):
+            return (_THEIRS if self.foreign else _OURS).sub(lambda match: self._resolve(match, where), value)
+        return value
+
+    def _resolve(self, match: re.Match[str], where: str) -> str:
+        groups = match.groupdict()
+        if groups["escape"]:
+            return match[0][1:]
+        bare = groups.get("bare")
+        if bare and ".env." not in where and ".headers." not in where:
+            return match[0]  # in a command line, it is a shell's to expand
+        body = groups["body"] or groups.get("opencode") or bare or ""
+        workspace = self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder
+        if self.foreign and body in ("workspaceFolder", "userHome"):
+            return str(workspace if body == "workspaceFolder" else Path.home())
+        if not (variable := _VARIABLE.fullmatch(body)):
+            raise ConfigError(
+                f"{where}: {match[0]} cannot be filled in here. "
+                "Put the value in an environment variable, and write ${NAME} in its place."
+            )
+        name, default = variable.groups()
+        value = self.environment.get(name)
+        if not value and default is not None:
+            return default
+        if value is None:
+            raise ConfigError(
+                f"{where}: the variable {name} is not set. Export it, or give a default with ${{{name}:-value}}."
+            )
+        self.used[name] = value
+        return value

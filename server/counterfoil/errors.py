@@ -1,0 +1,35 @@
+"""Expected errors. Each has a stable code, and a message that names the cause and the next step."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Problem(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+
+
+class Refusal(Problem):
+    """The gateway will not send this call. The message is written for the model that made it."""
+
+
+class StorageError(Problem):
+    def __init__(self, message: str) -> None:
+        super().__init__("storage_unavailable", message)
+
+
+class ConfigError(Problem):
+    def __init__(self, message: str) -> None:
+        super().__init__("invalid_config", message)
+
+
+def suggest(word: str, known: Iterable[str], *, or_list: bool = False) -> str:
+    """A sentence to append to an error about `word`: its nearest match, or optionally the choices."""
+    choices = list(known)
+    if nearest := get_close_matches(word[:200], choices, n=1):
+        return f" Did you mean '{nearest[0]}'?"
+    if or_list and choices:
+        return f" Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+    return ""

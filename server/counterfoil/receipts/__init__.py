@@ -1,0 +1,1 @@
+"""Keys, digests, signing and verification."""

@@ -1,0 +1,77 @@
+"""Checks a receipt with nothing but the public keys."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from joserfc import jws
+from joserfc.errors import JoseError
+from joserfc.jwk import ECKey
+
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+from counterfoil.receipts.digest import digest, result_digest
+
+RECEIPT_TYPE = "counterfoil-receipt+jwt"
+
+
+class ReceiptError(Problem):
+    """`code` is `not_genuine`, `mismatch` or `not_succeeded`."""
+
+
+def verify_receipt(
+    receipt: str,
+    jwks: Mapping[str, Any],
+    *,
+    tool: str | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    result: Mapping[str, Any] | None = None,
+    issuer: str | None = None,
+    any_outcome: bool = False,
+) -> JsonObject:
+    """Returns the claims of a genuine receipt for a call that succeeded, or raises ReceiptError.
+
+    `jwks` is the document at /.well-known/receipt-keys.json. Each other value that is given must match too:
+    `arguments` as they were sent, and `result` as it was received, in its JSON form.
+    """
+    claims = verified_claims(receipt, jwks, RECEIPT_TYPE)
+    if issuer is not None and claims["iss"] != issuer.rstrip("/"):
+        raise ReceiptError("mismatch", f"The receipt was issued by {claims['iss']}, not by {issuer}.")
+    if tool is not None and claims["tool"] != tool:
+        raise ReceiptError("mismatch", f"The receipt is for {claims['tool']}, not for {tool}.")
+    if arguments is not None and claims["arguments_sha256"] != digest(dict(arguments)):
+        raise ReceiptError("mismatch", "The receipt is for a call with other arguments.")
+    if result is not None and claims["result_sha256"] != result_digest(_before_additions(result, claims["jti"])):
+        raise ReceiptError("mismatch", "The receipt is for another result.")
+    if claims["outcome"] != "succeeded" and not any_outcome:
+        raise ReceiptError("not_succeeded", f"The receipt is genuine, but the call's outcome is {claims['outcome']}.")
+    return claims
+
+
+def verified_claims(token: str, jwks: Mapping[str, Any], kind: str) -> JsonObject:
+    """The claims of anything that the gateway signs. `kind` keeps one sort from passing for another."""
+    keys = jwks.get("keys") if isinstance(jwks, Mapping) else None
+    if not isinstance(keys, list):
+        raise ReceiptError("not_genuine", 'The keys are not a JWKS: expected an object like {"keys": [...]}.')
+    try:
+        header = jws.extract_compact(token.strip().encode()).headers()
+        if header.get("typ") != kind:
+            raise ReceiptError("not_genuine", f"This is not a {kind}.")
+        jwk = next((key for key in keys if key.get("kid") == header["kid"]), None)
+        if jwk is None:
+            raise ReceiptError("not_genuine", "It was not signed by any of these keys. Are they this gateway's?")
+        signed = jws.deserialize_compact(token.strip(), ECKey.import_key(jwk), algorithms=["ES256"])
+        claims: JsonObject = json.loads(signed.payload)
+    except (JoseError, ValueError, LookupError, TypeError, AttributeError):
+        raise ReceiptError("not_genuine", "The signature does not hold: it is altered, cut short or forged.") from None
+    return claims
+
+
+def receipt_block(call_id: str) -> JsonObject:
+    """What `show_receipt` appends to a result."""
+    return {"type": "text", "text": f"Receipt: {call_id}"}
+
+
+def _before_additions(result: Mapping[str, Any], call_id: str) -> Mapping[str, Any]:
+    content = result.get("content", [])
+    return {**result, "content": content[:-1]} if content[-1:] == [receipt_block(call_id)] else result

@@ -1,0 +1,20 @@
+"""The change log. A change is recorded in the transaction that makes it."""
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.jsontext import JsonObject
+from counterfoil.storage.tables import changes
+
+
+def record_change(
+    connection: sa.Connection,
+    actor: str,
+    operation: str,
+    target: str,
+    before: JsonObject | None = None,
+    after: JsonObject | None = None,
+) -> None:
+    time = clock.now()
+    change = {"time": time, "actor": actor, "operation": operation, "target": target, "before": before, "after": after}
+    connection.execute(changes.insert(), {"id": clock.new_id("change", time), **change})

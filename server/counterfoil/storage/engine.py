@@ -1,0 +1,49 @@
+"""Opens the database."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError, IntegrityError
+
+from counterfoil.errors import ConfigError, StorageError
+from counterfoil.home import Home
+
+_BUSY_SECONDS = 5
+
+
+def create_engine(home: Home) -> sa.Engine:
+    if os.environ.get("COUNTERFOIL_DATABASE_URL"):
+        raise ConfigError("COUNTERFOIL_DATABASE_URL is set, but this version stores in SQLite only. Unset it.")
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(home.database)),
+        connect_args={"timeout": _BUSY_SECONDS},
+        hide_parameters=True,
+        max_overflow=-1,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _: Any) -> None:
+        connection.isolation_level = None  # we say BEGIN ourselves, so that DDL and savepoints are inside it
+        # FULL: an intent or a receipt must survive a power cut, not only a crash.
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=FAST"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
+
+    return engine
+
+
+@contextmanager
+def transaction(engine: sa.Engine, *, writes: bool) -> Iterator[sa.Connection]:
+    try:
+        with engine.connect().execution_options(writes=writes) as connection, connection.begin():
+            yield connection
+    except IntegrityError:
+        raise
+    except DBAPIError as error:
+        raise StorageError(f"The database cannot be used: {error.orig}.") from error
