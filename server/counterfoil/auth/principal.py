@@ -1,0 +1,40 @@
+"""Who is asking, and what they hold."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from counterfoil.auth.scopes import SCOPES
+from counterfoil.catalog.policy import is_glob
+
+
+@dataclass(frozen=True)
+class Principal:
+    client: str
+    scopes: frozenset[str]
+    tools: tuple[str, ...] | None = None
+    """Globs over advertised names; None for all."""
+    audience: str = ""
+    """The path of the resource that the token was asked for; empty for all."""
+    creators: tuple[str, ...] = ()
+
+    def may_use(self, tool: str) -> bool:
+        return self.tools is None or any(fnmatchcase(tool, pattern) for pattern in self.tools)
+
+    def covers(self, pattern: str) -> bool:
+        """Whether it may use every tool that `pattern` could ever match. In doubt, no."""
+        if self.tools is None or pattern in self.tools:
+            return True
+        if not is_glob(pattern):
+            return self.may_use(pattern)
+        stems = (own[:-1] for own in self.tools if own.endswith("*"))
+        return any(not is_glob(stem) and pattern.startswith(stem) for stem in stems)
+
+    def reaches(self, path: str) -> bool:
+        prefixes = (self.audience, "/v1/runs") if self.audience == "/mcp" else (self.audience,)
+        return any(f"{path}/".startswith(f"{prefix}/") for prefix in prefixes)
+
+
+OWNER = Principal("local", frozenset(SCOPES))
+"""Whoever can read the home folder."""
+ANONYMOUS = Principal("anonymous", frozenset({"mcp"}), audience="/mcp")
+"""A caller with no token, under --no-auth."""

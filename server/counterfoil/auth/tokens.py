@@ -1,0 +1,70 @@
+"""Bearer tokens: random, stored only as digests, and checked against SQL so that revoking one works."""
+
+import hashlib
+import hmac
+import secrets
+import time
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.storage import paging
+from counterfoil.storage.database import Database
+from counterfoil.storage.tables import clients, tokens
+
+_TRUST_SECONDS = 1  # how long another process's revocation can go unnoticed
+
+
+def new_token() -> str:
+    return f"cft_{secrets.token_urlsafe(32)}"
+
+
+def new_client_secret() -> str:
+    return f"cfs_{secrets.token_urlsafe(32)}"
+
+
+def secret_digest(secret: str) -> str:
+    """A fast hash is enough for 256 random bits."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+class Tokens:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.owner_token = new_token()
+        """For the command line on this machine. It is never stored in SQL, and dies with the process."""
+        self._owner_digest = secret_digest(self.owner_token)
+        self.forget()
+
+    def forget(self) -> None:
+        """Makes a revocation on this node take effect at once."""
+        self._trusted: dict[str, tuple[Principal, datetime]] = {}
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+
+    async def check(self, token: str) -> Principal | None:
+        digest = secret_digest(token)
+        if hmac.compare_digest(digest, self._owner_digest):
+            return OWNER
+        if time.monotonic() > self._trusted_until:
+            self.forget()
+        trusted = self._trusted  # a look-up that a revocation overtakes then fills a cache that is already gone
+        if digest not in trusted:
+            if not (found := await self._database.read(lambda connection: _look_up(connection, digest))):
+                return None
+            trusted[digest] = found
+        principal, expires_at = trusted[digest]
+        return principal if clock.now() < expires_at else None
+
+
+def _look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:
+    query = sa.select(tokens, clients.c.tools, clients.c.creators).join_from(tokens, clients)
+    live = (tokens.c.revoked_at.is_(None), clients.c.revoked_at.is_(None))
+    if not (row := paging.row(connection, query.where(tokens.c.sha256 == digest, *live))):
+        return None
+    tools = None if row["tools"] is None else tuple(row["tools"])
+    principal = Principal(
+        row["client"], frozenset(row["scope"].split()), tools, row["audience"], tuple(row["creators"])
+    )
+    return principal, row["expires_at"]

@@ -1,0 +1,66 @@
+"""A call's arguments and result as a trace keeps them: masked, then capped."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from counterfoil import jsontext, logs
+from counterfoil.catalog.tool import Tool
+from counterfoil.jsontext import JsonObject
+from counterfoil.redaction import Redaction, mask_echoes
+
+
+class Masker:
+    """Remembers the secrets that it finds in one call's arguments, since the source may echo them."""
+
+    def __init__(self, tool: Tool | None, config_secrets: Iterable[str], max_body: int) -> None:
+        self._caller = tool.caller_redaction if tool else Redaction()
+        self._source = tool.source_redaction if tool else Redaction()
+        self._config_secrets = config_secrets
+        self._max_body = max_body
+        self._secrets: set[str] = set()
+
+    def arguments(self, sent: JsonObject, dispatched: JsonObject | None) -> JsonObject:
+        """The `arguments` and `source_arguments` columns."""
+        masked = self._caller.mask(sent, self._secrets)
+        logs.hide_for_now(self._secrets)
+        body = {"arguments": self._stored(masked), "source_arguments": None}
+        if dispatched is not None:
+            body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets))
+        return body
+
+    def result(self, result: JsonObject | None) -> str | None:
+        if result is None:
+            return None
+        # Paths count from the top of the data, whether it comes as structured content or as JSON in a text block.
+        masked = {key: self._source.mask(value, self._secrets) for key, value in result.items() if key != "content"}
+        content = [
+            {key: self._source.mask(value, self._secrets) for key, value in block.items()}
+            for block in result["content"]
+        ]
+        stored = self._unechoed({"content": content} | masked)
+        for block, original in zip(stored["content"], content, strict=True):
+            block["type"] = original["type"]
+        return self._capped(stored)
+
+    def text(self, text: str | None) -> str | None:
+        return text and column_text(self._unechoed(text))
+
+    def _unechoed(self, value: Any) -> Any:
+        return mask_echoes(value, self._secrets.union(self._config_secrets))
+
+    def _stored(self, masked: Any) -> str:
+        return self._capped(self._unechoed(masked))
+
+    def _capped(self, value: Any) -> str:
+        text = jsontext.dumps(value)
+        data = text.encode()
+        if len(data) <= self._max_body:
+            return text
+        # Half, since quoting it again can double it.
+        start = data[: (self._max_body - 64) // 2].decode(errors="ignore")
+        return jsontext.dumps({"truncated": True, "bytes": len(data), "start": start})
+
+
+def column_text(text: str) -> str:
+    """Text that any database stores; PostgreSQL takes no NUL."""
+    return jsontext.scrub_text(text).replace("\0", "\ufffd")

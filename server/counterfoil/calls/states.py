@@ -1,0 +1,48 @@
+"""The life of a call. One table lists the legal moves; everything else is a bug."""
+
+from enum import StrEnum
+
+
+class Status(StrEnum):
+    REFUSED = "refused"
+    AWAITING_APPROVAL = "awaiting_approval"
+    DENIED = "denied"
+    RUNNING = "running"
+    AWAITING_INPUT = "awaiting_input"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
+class Event(StrEnum):
+    REFUSE = "refuse"
+    """It certainly never left."""
+    DISPATCH = "dispatch"
+    SUCCEED = "succeed"
+    FAIL = "fail"
+    """The source answered with a tool error."""
+    LOSE = "lose"
+    """It was sent, and we cannot tell what came of it."""
+
+
+OUTCOMES = frozenset({Status.SUCCEEDED, Status.FAILED, Status.UNKNOWN})
+
+# None is a call that has only just arrived. Nothing leads back to RUNNING: that is "sent at most once".
+TRANSITIONS: dict[tuple[Status | None, Event], Status] = {
+    (None, Event.REFUSE): Status.REFUSED,
+    (None, Event.DISPATCH): Status.RUNNING,
+    (Status.RUNNING, Event.REFUSE): Status.REFUSED,
+    (Status.RUNNING, Event.SUCCEED): Status.SUCCEEDED,
+    (Status.RUNNING, Event.FAIL): Status.FAILED,
+    (Status.RUNNING, Event.LOSE): Status.UNKNOWN,
+}
+
+
+class IllegalTransition(Exception):
+    pass
+
+
+def advance(status: Status | None, event: Event) -> Status:
+    if (status, event) not in TRANSITIONS:
+        raise IllegalTransition(f"a call that is {status or 'new'} cannot {event}")
+    return TRANSITIONS[status, event]

@@ -1,0 +1,3 @@
+"""What `counterfoil serve` offers when there is no config."""
+
+SOURCE = "counterfoil-example"

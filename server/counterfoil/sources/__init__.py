@@ -1,0 +1,1 @@
+"""Where tools really run, and the tasks that keep them connected."""

@@ -1,0 +1,63 @@
+"""What the gateway needs from a source, whatever its kind."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pydantic import BaseModel
+
+from counterfoil.catalog.tool import Offer
+from counterfoil.jsontext import JsonObject
+
+LARGEST_MESSAGE = 64 * 1024 * 1024
+
+OnProgress = Callable[[float, float | None, str | None], None]
+"""Takes progress, total and message. It must not block."""
+
+
+class SourceFault(Exception):
+    """Its text says what went wrong, in a phrase."""
+
+
+class NotSent(SourceFault):
+    """The source certainly did not run the call."""
+
+
+class NoAnswer(SourceFault):
+    """The call was sent, and may or may not have had its effect."""
+
+
+class Disconnected(SourceFault):
+    """The connection is of no more use."""
+
+
+class PartialListing(SourceFault):
+    """These tools exist; whether others do is not known."""
+
+    def __init__(self, reason: str, offers: list[Offer]) -> None:
+        super().__init__(reason)
+        self.offers = offers
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    name: str
+    arguments: JsonObject
+    meta: JsonObject = field(default_factory=dict)
+    on_progress: OnProgress | None = None
+
+
+class Connection(Protocol):
+    async def list_tools(self) -> list[Offer]:
+        """All of them, or a SourceFault."""
+
+    async def call(self, dispatch: Dispatch) -> JsonObject:
+        """Sends the call once, and returns the result in its wire form. Raises NotSent or NoAnswer."""
+
+
+def wire_form(model: BaseModel) -> JsonObject:
+    return model.model_dump(by_alias=True, mode="json", exclude_none=True, exclude={"result_type"})
+
+
+def error_result(text: str) -> JsonObject:
+    return {"content": [{"type": "text", "text": text}], "isError": True}

@@ -1,0 +1,91 @@
+"""The Streamable HTTP and legacy SSE transports: the SDK's, on an HTTP client that suits a gateway."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from counterfoil import jsontext
+from counterfoil.config.model import SourceConfig
+from counterfoil.sources.connection import LARGEST_MESSAGE
+
+
+class TurnedAway(httpx2.RequestError):
+    """The source's HTTP layer refused the request, so no tool ran."""
+
+
+NEVER_ARRIVED = (TurnedAway, httpx2.ConnectError, httpx2.ConnectTimeout)
+
+
+@asynccontextmanager
+async def http_transport(config: SourceConfig, on_stream_end: Callable[[], None]) -> AsyncIterator[Any]:
+    # Loading the certificate store reads files.
+    client = await anyio.to_thread.run_sync(_Client, config.headers, on_stream_end)
+    url = str(config.url)
+    async with AsyncExitStack() as stack:
+        if config.kind == "sse":
+            transport: Any = sse_client(
+                url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=LARGEST_MESSAGE
+            )
+        else:
+            await stack.enter_async_context(client)
+            transport = streamable_http_client(
+                url, http_client=client, max_sse_event_size=LARGEST_MESSAGE, keep_open_on_network_error=True
+            )
+        yield await stack.enter_async_context(transport)
+
+
+class _Client(httpx2.AsyncClient):
+    def __init__(self, headers: dict[str, str], on_stream_end: Callable[[], None]) -> None:
+        super().__init__(
+            headers={**headers, "Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(None, connect=10),  # each call has its own time limit
+            # Short-lived, or an action could go down a connection that the source has just closed, and be unknown.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),
+        )
+        self._on_stream_end = on_stream_end
+
+    def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
+        if (body := options.pop("json", None)) is not None:
+            options["content"] = jsontext.reveal_wire(jsontext.dumps(body).encode())
+            options["headers"] = {**(options.get("headers") or {}), "content-type": "application/json"}
+        return super().build_request(method, url, **options)
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        response = await super().send(request, **options)
+        if response.status_code in (401, 403, 413, 429):
+            await response.aclose()
+            raise TurnedAway(f"it answered HTTP {response.status_code} {response.reason_phrase}", request=request)
+        if isinstance(response.stream, httpx2.AsyncByteStream) and "content-encoding" not in response.headers:
+            listening = request.method == "GET" and response.is_success
+            response.stream = _Scrubbed(response.stream, self._on_stream_end if listening else None)
+        return response
+
+
+class _Scrubbed(httpx2.AsyncByteStream):
+    """A response body that the SDK can parse. It is cut only at line ends, which no JSON escape spans."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream, on_end: Callable[[], None] | None) -> None:
+        self._stream = stream
+        self._on_end = on_end
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        pending = bytearray()
+        async for chunk in self._stream:
+            cut = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+            if cut:
+                yield jsontext.scrub_wire(bytes(pending) + chunk[:cut])
+                pending.clear()
+            pending += chunk[cut:]
+            if len(pending) > LARGEST_MESSAGE:
+                raise httpx2.ReadError("the answer is too large")
+        yield jsontext.scrub_wire(bytes(pending))
+
+    async def aclose(self) -> None:
+        if self._on_end:
+            self._on_end()
+        await self._stream.aclose()

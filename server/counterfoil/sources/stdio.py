@@ -1,0 +1,113 @@
+"""The stdio transport.
+
+The SDK's own loses a result that holds a lone surrogate, buffers a line without limit, leaves grandchildren
+behind, and does not say when or why the program ended.
+"""
+
+import logging
+import math
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from anyio.abc import Process
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+from mcp import types
+from mcp.shared.message import SessionMessage
+
+from counterfoil import jsontext, logs
+from counterfoil.config.model import SourceConfig
+from counterfoil.sources.child import exited, run_child
+from counterfoil.sources.connection import LARGEST_MESSAGE
+from counterfoil.sources.lines import lines
+
+log = logging.getLogger(__name__)
+
+_VERSION = rb'"jsonrpc"\s*:\s*"2.0"'
+_LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,(?!\s*"method")' % _VERSION)
+_TRAILING_ID = re.compile(rb'"id"\s*:\s*([0-9]{1,18})\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
+_CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
+
+Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
+
+
+@asynccontextmanager
+async def stdio_transport(name: str, config: SourceConfig, on_end: Callable[[str], None]) -> AsyncIterator[Streams]:
+    to_session, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
+    outgoing, from_session = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    last_words = ""
+
+    async def read(process: Process, done: anyio.Event) -> None:
+        assert process.stdout
+        with suppress(*_CLOSED):
+            async for line, whole in lines(process.stdout, LARGEST_MESSAGE):
+                if message := _parse(name, line, whole):
+                    await to_session.send(SessionMessage(message))
+        done.set()
+
+    async def write(process: Process, done: anyio.Event) -> None:
+        assert process.stdin
+        with suppress(*_CLOSED):
+            async for item in from_session:
+                line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+                await process.stdin.send(jsontext.reveal_wire(line) + b"\n")
+        done.set()
+
+    async def drain_errors(process: Process) -> None:
+        nonlocal last_words
+        assert process.stderr
+        with suppress(*_CLOSED):
+            async for line, whole in lines(process.stderr, 64 * 1024):
+                if line.strip():
+                    last_words = _excerpt(line, whole)
+                    log.info("%s | %s", name, last_words)
+
+    async def watch_exit(process: Process, done: anyio.Event) -> None:
+        await exited(process, 0.25)
+        await anyio.sleep(0.25)  # its last answer may still be in the pipe
+        done.set()
+
+    async with anyio.create_task_group() as group:
+        with to_session, incoming, outgoing, from_session:
+            async with run_child(config) as process:
+                done = anyio.Event()
+
+                async def report_end() -> None:
+                    await done.wait()
+                    with anyio.move_on_after(0.5):
+                        await exited(process, 0.01)
+                    await anyio.sleep(0.05)  # for its last words
+                    code = process.returncode
+                    ending = "closed its pipes" if code is None else f"exited with status {code}"
+                    on_end(f"the program {ending}" + (f" after printing: {last_words[:300]}" if last_words else ""))
+                    to_session.close()
+
+                for task in (read, write, watch_exit):
+                    group.start_soon(task, process, done)
+                group.start_soon(drain_errors, process)
+                group.start_soon(report_end)
+                yield incoming, outgoing
+        group.cancel_scope.cancel()
+
+
+def _parse(name: str, line: bytes, whole: bool) -> types.JSONRPCMessage | None:
+    if whole:
+        with suppress(ValueError):
+            return types.jsonrpc_message_adapter.validate_json(line, by_name=False)
+        with suppress(ValueError):
+            return types.jsonrpc_message_adapter.validate_json(jsontext.scrub_wire(line), by_name=False)
+    # An answer that cannot be read fails its own call at once, and no other.
+    ends = line[:256] + line[-256:]
+    if re.search(_VERSION, ends) and (match := _LEADING_ID.match(line) or _TRAILING_ID.search(line[-256:])):
+        reason = "is not valid JSON-RPC" if whole else f"is larger than {LARGEST_MESSAGE // 1024**2} MiB"
+        error = types.ErrorData(code=types.PARSE_ERROR, message=f"its answer {reason}")
+        return types.JSONRPCError(jsonrpc="2.0", id=int(match[1]), error=error)
+    if line.strip():
+        log.info("%s | (stdout, not JSON-RPC) %s", name, _excerpt(line, whole))
+    return None
+
+
+def _excerpt(line: bytes, whole: bool) -> str:
+    # Masked before it is cut, or half a secret would show.
+    return logs.masked(line.decode(errors="replace").strip())[:2000] if whole else "(a line too long to log)"
