@@ -1,0 +1,1 @@
+"""The operator's side, and the place where the app is assembled. All of it is internal."""

@@ -1,0 +1,1 @@
+"""The REST front on the admin operations."""

@@ -1,0 +1,88 @@
+"""The OpenAPI document, generated from the endpoints' signatures."""
+
+import inspect
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, get_args
+
+from pydantic import BaseModel
+from starlette.routing import compile_path
+
+from counterfoil.auth.scopes import SCOPES
+from counterfoil.catalog.policy import Policy
+from counterfoil.jsontext import JsonObject
+from counterfoil_admin import problems
+from counterfoil_admin.api.endpoint import Endpoint
+from counterfoil_admin.api.export import MEDIA_TYPES
+
+_TEXT = {"type": "string"}
+
+
+def openapi_document(endpoints: Sequence[Endpoint]) -> JsonObject:
+    components: JsonObject = {}
+    paths: JsonObject = {}
+    for endpoint in endpoints:
+        paths.setdefault(compile_path(endpoint.path)[1], {})[endpoint.method.lower()] = _operation(endpoint, components)
+    components["ToolView"]["properties"] |= _schema(Policy, components)["properties"]
+    flow = {"clientCredentials": {"tokenUrl": "/oauth/token", "scopes": SCOPES}}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Counterfoil", "version": version("counterfoil")},
+        "paths": paths,
+        "components": {"schemas": components, "securitySchemes": {"oauth": {"type": "oauth2", "flows": flow}}},
+    }
+
+
+def _operation(endpoint: Endpoint, components: JsonObject) -> JsonObject:
+    hints = endpoint.hints
+    if issubclass(hints["return"], BaseModel):
+        content = {"application/json": {"schema": _schema(hints["return"], components, "serialization")}}
+    else:
+        content = {media_type: {"schema": _TEXT} for media_type in MEDIA_TYPES.values()}
+    problem = {problems.MEDIA_TYPE: {"schema": _schema(problems.ProblemView, components)}}
+    operation: JsonObject = {
+        "operationId": endpoint.operation.__name__,
+        "summary": inspect.getdoc(endpoint.operation),
+        "security": [{"oauth": [scope]} for scope in endpoint.scopes],
+        "parameters": _parameters(endpoint, components),
+        "responses": {
+            str(endpoint.status): {"description": "Done.", "content": content},
+            "default": {"description": "An RFC 9457 problem.", "content": problem},
+        },
+    }
+    if body := hints.get("body"):
+        operation["requestBody"] = {"content": _body(body, components)}
+    return operation
+
+
+def _parameters(endpoint: Endpoint, components: JsonObject) -> list[JsonObject]:
+    parameters: list[JsonObject] = [
+        {"name": name, "in": "path", "required": True, "schema": _TEXT} for name in compile_path(endpoint.path)[2]
+    ]
+    if query := endpoint.hints.get("query"):
+        fields = _schema(query, components)["properties"]
+        parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+    if "if_match" in endpoint.hints:
+        parameters.append({"name": "If-Match", "in": "header", "schema": _TEXT})
+    return parameters
+
+
+def _body(hint: Any, components: JsonObject) -> JsonObject:
+    if not get_args(hint):
+        return {"application/json": {"schema": _schema(hint, components)}}
+    patch = _schema(get_args(hint)[1], components)
+    for name, field in patch["properties"].items():
+        field.pop("default", None)
+        if isinstance(field.get("additionalProperties"), dict):
+            field["additionalProperties"] = {"anyOf": [field["additionalProperties"], {"type": "null"}]}
+        patch["properties"][name] = {"anyOf": [field, {"type": "null"}]}
+    return {"application/merge-patch+json": {"schema": patch}, "application/json": {"schema": patch}}
+
+
+def _schema(model: type[BaseModel], components: JsonObject, mode: Any = "validation") -> JsonObject:
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}", mode=mode)
+    components |= schema.pop("$defs", {})
+    if mode == "validation" or "[" in model.__name__:
+        return schema
+    components[model.__name__] = schema
+    return {"$ref": f"#/components/schemas/{model.__name__}"}

@@ -1,0 +1,54 @@
+"""Assembles everything that is served, on one port."""
+
+from functools import cache, partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from counterfoil.errors import Problem
+from counterfoil.mcp.door import McpDoor
+from counterfoil.node import Node
+from counterfoil_admin.api.endpoints import ENDPOINTS
+from counterfoil_admin.api.openapi import openapi_document
+from counterfoil_admin.oauth.gate import MCP_PATHS, Gate, ScopedRoute
+from counterfoil_admin.oauth.routes import oauth_routes
+from counterfoil_admin.problems import handle_error, json_response
+from counterfoil_admin.site import Site
+
+
+def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) -> Starlette:
+    document = cache(partial(openapi_document, ENDPOINTS))
+
+    async def health(_: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def readiness(_: Request) -> Response:
+        ready = node.sources.ready
+        return json_response({"status": "ready" if ready else "starting"}, 200 if ready else 503)
+
+    async def receipt_keys(_: Request) -> Response:
+        return json_response(node.keys.jwks)
+
+    async def openapi(_: Request) -> Response:
+        return json_response(document())
+
+    app = Starlette(
+        routes=[
+            *(ScopedRoute(path, door, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
+            *(endpoint.route() for endpoint in ENDPOINTS),
+            *oauth_routes(node, site),
+            Route("/healthz", health),
+            Route("/readyz", readiness),
+            Route("/.well-known/receipt-keys.json", receipt_keys),
+            Route("/admin/v1/openapi.json", openapi),
+        ],
+        middleware=[Middleware(Gate, node, site, no_auth)],
+        exception_handlers=dict.fromkeys((Problem, HTTPException, Exception), handle_error),
+    )
+    app.router.redirect_slashes = False
+    app.state.node = node
+    return app

@@ -1,0 +1,33 @@
+"""Reads a request's body, up to a limit."""
+
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+
+from counterfoil import jsontext
+from counterfoil.errors import Problem
+
+_LARGEST = 8 * 1024 * 1024
+
+
+async def read_body(request: Request, largest: int = _LARGEST) -> bytes:
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > largest:
+                raise Problem("too_large", f"The request's body is larger than {largest} bytes.")
+    except ClientDisconnect:
+        raise Problem("invalid_request", "The request's body was cut short.") from None
+    return bytes(body)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    """An empty body reads as an empty object."""
+    try:
+        body = jsontext.loads(await read_body(request) or b"{}")
+    except ValueError as error:
+        raise Problem("invalid_json", f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise Problem("invalid_request", "The body must be a JSON object.")
+    return body

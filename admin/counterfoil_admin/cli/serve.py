@@ -1,0 +1,74 @@
+"""`counterfoil serve`."""
+
+import errno
+import os
+import shlex
+import shutil
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from counterfoil.errors import Problem
+from counterfoil.home import Home
+from counterfoil_admin.cli.options import HomeOption
+from counterfoil_admin.site import Site, check_public_url, is_loopback
+
+
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Ours or an assistant's. Default: ./counterfoil.toml.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8750,
+    public_url: Annotated[str | None, typer.Option(metavar="URL", help="Where clients reach it, if elsewhere.")] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Open /mcp to any caller. Loopback only.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Run the gateway. With no config, it serves an example task tracker."""
+    from counterfoil.config.loading import EXAMPLE, find_config, load_config
+
+    public_url = public_url and check_public_url(public_url)
+    if no_auth and (public_url or not is_loopback(host)):
+        raise Problem("invalid_option", "--no-auth is for this machine only. Drop it, or drop --host and --public-url.")
+    loaded = load_config(find_config(config))
+    with _listen(host, port) as listener:
+        from counterfoil_admin import serving
+
+        site, located = Site(host, listener.getsockname()[1], public_url), Home.locate(home)
+        os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
+        serves = "the example task tracker (give --config to serve your own)" if loaded.path == EXAMPLE else loaded.path
+        banner = _banner(site, located, str(serves), no_auth, home is not None)
+        serving.serve(located, loaded, site, listener, no_auth, lambda: print(banner, flush=True))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            message = f"Port {port} is already in use. Stop whatever is on it, or choose another with --port."
+            raise Problem("port_in_use", message) from None
+        raise Problem(
+            "invalid_option", f"Cannot listen on {host} port {port}: {error}. Check --host and --port."
+        ) from None
+
+
+def _banner(site: Site, home: Home, serves: str, no_auth: bool, name_home: bool) -> str:
+    program = Path(sys.argv[0]).absolute()
+    on_path = (found := shutil.which("counterfoil")) and Path(found).resolve() == program.resolve()
+
+    def command(*words: str) -> str:
+        where = ["--home", str(home.path)] if name_home else []
+        return "  " + shlex.join(["counterfoil" if on_path else str(program), *words, *where])
+
+    lines = [f"Counterfoil is serving {serves}.", f"  MCP URL  {site.issuer}/mcp", f"  Home     {home.path}", ""]
+    if not no_auth:
+        lines.append("Next, in another terminal, make a token for your assistant:")
+        lines.append(command("token", "create", "--scope", "mcp", "--client", "assistant"))
+    lines += ["See the tools, and then what ran:", command("tools", "list"), command("traces", "list"), ""]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The authorization server, and the gate that checks its tokens."""

@@ -1,0 +1,143 @@
+"""Managing clients, tokens and signing keys."""
+
+from datetime import datetime, timedelta
+from typing import Annotated
+
+from pydantic import Field, WithJsonSchema
+from starlette.concurrency import run_in_threadpool
+
+from counterfoil.config.model import Duration
+from counterfoil.models import Input
+from counterfoil.storage.changes import record_change
+from counterfoil.storage.tables import clients, tokens
+from counterfoil_admin import access
+from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
+
+
+class NewClient(Input):
+    name: str
+    """Becomes the client's id."""
+    scope: str
+    """Separated by spaces."""
+    tools: list[str] | None = None
+    """Globs over tool names. By default, those of the token that creates it."""
+
+
+class NewToken(Input):
+    scope: str
+    client: str | None = None
+    """Created if it is new or unnamed."""
+    ttl: Annotated[Duration, WithJsonSchema({"type": "string"})] = Field(default_factory=lambda: timedelta(days=30))
+    """Such as 12h; 30d by default."""
+
+
+class TokenQuery(Paging):
+    client: Label | None = None
+
+
+class ClientView(View):
+    client_id: str = Field(validation_alias="id")
+    scope: str
+    tools: list[str] | None
+    creators: list[str]
+    created_at: datetime
+    revoked_at: datetime | None
+
+
+class ClientSecretView(ClientView):
+    client_secret: str
+    """Shown only here."""
+
+
+class TokenView(View):
+    id: str
+    client: str
+    scope: str
+    audience: str
+    created_at: datetime
+    expires_at: datetime
+    revoked_at: datetime | None
+
+
+class TokenSecretView(TokenView):
+    token: str
+    """Shown only here."""
+
+
+class KeyView(View):
+    kid: str
+    created_at: datetime
+    retired_at: datetime | None
+
+
+@needs("access:write")
+async def list_clients(context: Context, query: Paging) -> Page[ClientView]:
+    """List clients."""
+    return await page_from(context, ClientView, clients.select(), query, descending=False)
+
+
+@needs("access:write")
+async def create_client(context: Context, body: NewClient) -> ClientSecretView:
+    """Create a client for the client-credentials grant."""
+    return ClientSecretView.model_validate(
+        await context.node.database.write(
+            lambda c: access.create_client(c, context.principal, body.name, body.scope, body.tools)
+        )
+    )
+
+
+@needs("access:write")
+async def rotate_client(context: Context, client_id: str) -> ClientSecretView:
+    """Replace a client's secret."""
+    row = await context.node.database.write(lambda c: access.rotate_secret(c, context.principal, client_id))
+    return ClientSecretView.model_validate(row)
+
+
+@needs("access:write")
+async def revoke_client(context: Context, client_id: str) -> ClientView:
+    """Revoke a client and all its tokens."""
+    row = await context.node.database.write(lambda c: access.revoke(c, context.actor, clients, client_id))
+    context.node.tokens.forget()
+    return ClientView.model_validate(row)
+
+
+@needs("access:write")
+async def list_tokens(context: Context, query: TokenQuery) -> Page[TokenView]:
+    """List tokens, newest first."""
+    select = tokens.select().where(tokens.c.client == query.client) if query.client else tokens.select()
+    return await page_from(context, TokenView, select, query)
+
+
+@needs("access:write")
+async def create_token(context: Context, body: NewToken) -> TokenSecretView:
+    """Create a bearer token."""
+    return TokenSecretView.model_validate(
+        await context.node.database.write(
+            lambda c: access.create_token(c, context.principal, body.client, body.scope, body.ttl)
+        )
+    )
+
+
+@needs("access:write")
+async def revoke_token(context: Context, token_id: str) -> TokenView:
+    """Revoke a token."""
+    row = await context.node.database.write(lambda c: access.revoke(c, context.actor, tokens, token_id))
+    context.node.tokens.forget()
+    return TokenView.model_validate(row)
+
+
+@needs("access:write")
+async def list_keys(context: Context, query: Paging) -> Page[KeyView]:
+    """List signing keys, oldest first."""
+    return page_of({key["created_at"]: key for key in context.node.keys.describe()}, query, KeyView.model_validate)
+
+
+@needs("access:write")
+async def rotate_key(context: Context) -> KeyView:
+    """Sign with a new key from now on. The old one stays in the JWKS, so its receipts still verify."""
+    await run_in_threadpool(context.node.keys.rotate)
+    new, old, *_ = context.node.keys.describe()
+    await context.node.database.write(
+        lambda c: record_change(c, context.actor, "key.rotate", new["kid"], {"kid": old["kid"]}, {"kid": new["kid"]})
+    )
+    return KeyView.model_validate(new)

@@ -1,0 +1,115 @@
+"""Reading and changing tools."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Annotated, Any
+
+from counterfoil import jsontext
+from counterfoil.catalog.policy import Policy, patch_overrides
+from counterfoil.catalog.tool import Tool, ToolRecord, accepted
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_of
+
+
+class ToolView(View):
+    """A tool, with every field of its policy."""
+
+    model_config = View.model_config | {"extra": "allow"}
+
+    name: str
+    source: str
+    source_name: str
+    revision: int
+    """Goes up with every change; also the ETag, and the `policy` claim of receipts."""
+    input_schema: dict[str, Any]
+    """As callers see it."""
+    source_definition: dict[str, Any]
+    """As the source lists it now."""
+    accepted_definition: dict[str, Any] | None
+    """What it was before, where a change waits to be accepted."""
+    overridden: list[str]
+    """The policy fields that an admin has set."""
+    on_hold: bool
+    """Calls are refused until an admin acts; `problems` says why."""
+    problems: list[str]
+
+
+class ToolQuery(Paging):
+    source: Label | None = None
+
+
+PolicyPatch = Annotated[JsonObject, Policy]
+"""A JSON merge patch of the model's fields."""
+
+
+@needs("tools:read")
+async def list_tools(context: Context, query: ToolQuery) -> Page[ToolView]:
+    """List tools by name, the disabled ones too."""
+    await context.node.sources.settle_briefly()
+    return page_of({t.name: t for t in context.node.catalog.all() if query.source in (None, t.source)}, query, _view)
+
+
+@needs("tools:read")
+async def get_tool(context: Context, name: str) -> ToolView:
+    """Read one tool."""
+    return _view(await _find(context, name))
+
+
+@needs("tools:write")
+async def patch_tool(context: Context, name: str, body: PolicyPatch, if_match: str | None = None) -> ToolView:
+    """Change a tool's policy. A null field goes back to the file's value; a null inside a map removes that entry."""
+    patch = jsontext.scrub(body)
+
+    def edit(tool: Tool) -> ToolRecord:
+        return replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, patch))
+
+    return await _change(context, name, "tool.update", if_match, edit)
+
+
+@needs("tools:write")
+async def reset_tool(context: Context, name: str, if_match: str | None = None) -> ToolView:
+    """Drop every override, and go back to the file's policy."""
+    return await _change(context, name, "tool.reset", if_match, lambda tool: replace(tool.record, overrides={}))
+
+
+@needs("tools:write")
+async def accept_tool(context: Context, name: str, if_match: str | None = None) -> ToolView:
+    """Accept the source's changed definition and hints."""
+    return await _change(context, name, "tool.accept", if_match, lambda tool: accepted(tool.record))
+
+
+async def _find(context: Context, name: str) -> Tool:
+    if not context.node.catalog.get(name):
+        await context.node.sources.settle_briefly()
+    return context.node.catalog.require(name)
+
+
+async def _change(
+    context: Context, name: str, operation: str, if_match: str | None, edit: Callable[[Tool], ToolRecord]
+) -> ToolView:
+    def edit_if_current(tool: Tool) -> ToolRecord:
+        tags = {tag.strip().removeprefix("W/").strip('"') for tag in ("*" if if_match is None else if_match).split(",")}
+        if tags.isdisjoint({"*", str(tool.record.revision)}):
+            message = f"{name} has changed, and is now at revision {tool.record.revision}. Read it again first."
+            raise Problem("precondition_failed", message)
+        return edit(tool)
+
+    await _find(context, name)
+    return _view(await context.node.catalog.change(name, context.actor, operation, edit_if_current))
+
+
+def _view(tool: Tool) -> ToolView:
+    return ToolView(
+        name=tool.name,
+        source=tool.source,
+        source_name=tool.record.source_name,
+        revision=tool.record.revision,
+        input_schema=tool.advertised["inputSchema"],
+        source_definition=tool.record.definition,
+        accepted_definition=tool.record.accepted if tool.record.accepted != tool.record.definition else None,
+        overridden=sorted(tool.record.overrides),
+        on_hold=tool.blocked is not None,
+        problems=tool.problems,
+        **tool.shown_policy(),
+    )

@@ -1,0 +1,152 @@
+"""Reading traces, statistics and the change log."""
+
+import re
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from counterfoil import clock
+from counterfoil.calls.states import Status
+from counterfoil.errors import Problem
+from counterfoil.models import Input
+from counterfoil.storage import traces
+from counterfoil.storage.tables import changes
+from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from
+
+_EXPORT_PAGE = 100
+
+
+def _read_moment(text: Any) -> datetime:
+    with suppress(ValueError):
+        # In a query string, the + of an offset arrives as a space.
+        moment = datetime.fromisoformat(re.sub(r"(?<=:[0-9]{2})(\.[0-9]+)? ([0-9:]{2,5})$", r"\1+\2", str(text)))
+        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if str(text)[-1:].isalpha():
+        with suppress(ValueError):
+            return clock.now() - clock.parse_duration(str(text))
+    raise ValueError("write a time like 2026-01-31T09:00:00Z, a date, or how long ago, like 15m or 7d")
+
+
+Moment = Annotated[datetime, BeforeValidator(_read_moment), WithJsonSchema({"type": "string"})]
+
+
+class TraceFilter(Input):
+    tool: Label | None = None
+    status: Status | None = None
+    client: Label | None = None
+    run: Label | None = None
+    since: Moment | None = None
+    """Calls that started at or after this: an ISO 8601 time (UTC if it names no zone), or an age such as 15m."""
+    until: Moment | None = None
+    """Calls that started before this."""
+
+
+class TraceQuery(TraceFilter, Paging):
+    cursor: str | None = Field(default=None, pattern=r"^call_[0-9a-f]{28}$")
+    """The `next_cursor` of the page before."""
+
+
+class ChangeQuery(Paging):
+    target: Label | None = None
+    """A tool's name, or the id of a client, token or key."""
+
+
+class TraceView(View):
+    id: str
+    started_at: datetime
+    duration_ms: float | None
+    tool: str
+    source: str | None
+    client: str
+    subject: str
+    run: str | None
+    action: bool
+    """Whether the tool required a receipt."""
+    policy: int | None
+    status: Status
+    code: str | None
+    message: str | None
+    arguments: Any
+    """As the caller sent them. Bodies are masked, capped, and null once they have expired."""
+    source_arguments: Any
+    result: Any
+    receipt: str | None
+    steps: list[dict[str, Any]]
+
+
+class ChangeView(View):
+    id: str
+    time: datetime
+    actor: str
+    operation: str
+    target: str
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class StatsView(View):
+    calls: int
+    by_status: dict[str, int]
+    by_code: dict[str, int]
+    by_tool: dict[str, int]
+
+
+@needs("traces:read")
+async def list_traces(context: Context, query: TraceQuery) -> Page[TraceView]:
+    """List traces, newest first."""
+    await context.node.database.catch_up()
+    return await _page(context, query, query.limit, query.cursor)
+
+
+@needs("traces:read")
+async def all_traces(context: Context, query: TraceFilter) -> AsyncIterator[list[TraceView]]:
+    """Every matching trace, newest first, a page at a time."""
+    await context.node.database.catch_up()
+    cursor = None
+    while True:
+        page = await _page(context, query, _EXPORT_PAGE, cursor)
+        yield page.items
+        if not (cursor := page.next_cursor):
+            return
+
+
+@needs("traces:read")
+async def get_trace(context: Context, call_id: str) -> TraceView:
+    """Read one trace."""
+    await context.node.database.catch_up()
+    if not (trace := await context.node.database.read(partial(traces.find_trace, call_id=call_id))):
+        raise Problem("not_found", "There is no call with that id. `counterfoil traces list` shows them.")
+    return TraceView.model_validate(trace)
+
+
+@needs("traces:read")
+async def get_stats(context: Context, query: TraceFilter) -> StatsView:
+    """Count calls by status, code and tool."""
+    await context.node.database.catch_up()
+    groups = await context.node.database.read(partial(traces.count_calls, filters=dict(query)))
+
+    def total_by(key: str) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for group in groups:
+            totals[group[key]] += group["calls"]
+        return {name: total for name, total in totals.most_common() if name}
+
+    calls = sum(group["calls"] for group in groups)
+    return StatsView(calls=calls, by_status=total_by("status"), by_code=total_by("code"), by_tool=total_by("tool"))
+
+
+@needs("traces:read")
+async def list_changes(context: Context, query: ChangeQuery) -> Page[ChangeView]:
+    """List changes to tools, clients, tokens and keys, newest first."""
+    select = changes.select().where(changes.c.target == query.target) if query.target else changes.select()
+    return await page_from(context, ChangeView, select, query)
+
+
+async def _page(context: Context, filters: TraceFilter, limit: int, cursor: str | None) -> Page[TraceView]:
+    rows, cursor = await context.node.database.read(lambda c: traces.page_traces(c, dict(filters), limit, cursor))
+    return Page(items=[TraceView.model_validate(row) for row in rows], next_cursor=cursor)

@@ -1,0 +1,89 @@
+"""Runs the server until it is told to stop."""
+
+import asyncio
+import json
+import logging
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+import uvloop
+from sse_starlette.sse import AppStatus
+
+from counterfoil import logs
+from counterfoil.config.loading import LoadedConfig
+from counterfoil.home import Home, write_private
+from counterfoil.mcp.door import McpDoor
+from counterfoil.node import DRAIN_SECONDS, Node
+from counterfoil_admin.app import create_app
+from counterfoil_admin.site import Site, is_loopback
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """We take the signals: actions must finish, and be answered, before any stream is closed."""
+        yield
+
+
+def serve(
+    home: Home, loaded: LoadedConfig, site: Site, listener: socket.socket, no_auth: bool, announce: Callable[[], None]
+) -> None:
+    logs.configure()
+    if not is_loopback(site.host) and not site.issuer.startswith("https://"):
+        log.warning("Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url.")
+    node = Node(home, loaded, site.issuer)
+    with _advertised(home, site, node.tokens.owner_token):
+        uvloop.run(_run(node, site, listener, no_auth, announce))
+
+
+async def _run(node: Node, site: Site, listener: socket.socket, no_auth: bool, announce: Callable[[], None]) -> None:
+    door = McpDoor(node)
+    config = uvicorn.Config(
+        create_app(node, door, site, no_auth=no_auth),
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        ws="none",
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=3,
+    )
+    server = _Server(config)
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+
+    async with node.running(), door.running():
+        serving = asyncio.create_task(server.serve([listener]))
+        announce()
+        await _first(serving, asyncio.create_task(signals.get()))
+        log.info("Stopping once the actions in flight have finished. Signal again to stop now.")
+        await _first(asyncio.create_task(node.gateway.drain(DRAIN_SECONDS)), asyncio.create_task(signals.get()))
+        await node.stop_sources()  # so that whatever is still running is answered, as unknown
+        await asyncio.sleep(0.1)  # for those answers to be written
+        door.close_streams()
+        server.should_exit = AppStatus.should_exit = True
+        await serving
+
+
+async def _first(*tasks: asyncio.Task[None]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+
+
+@contextmanager
+def _advertised(home: Home, site: Site, token: str) -> Iterator[None]:
+    """Lets the home's owner use the command line without a URL or a token."""
+    text = json.dumps({"url": site.local_url, "token": token})
+    write_private(home.server, text)
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            if home.server.read_text() == text:
+                home.server.unlink()
