@@ -1,0 +1,47 @@
+"""The product does its main job when installed outside the checkout."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.gateway import ROOT, Gateway, bare, receipt_of
+
+pytestmark = pytest.mark.packaging
+
+
+def sh(*words, cwd):
+    return subprocess.run(list(map(str, words)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def wheel(folder):
+    sh(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)  # by way of the sdist
+    return next(folder.glob("*.whl"))
+
+
+def git_url(_):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("distribution", [wheel, git_url])
+def test_an_installed_copy_serves_signs_and_traces(distribution, tmp_path):
+    sh(sys.executable, "-m", "venv", "env", cwd=tmp_path)
+    python = tmp_path / "env/bin/python"
+    sh(python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", distribution(tmp_path), cwd=tmp_path)
+    where = sh(python, "-c", "from counterfoil.storage.migrate import MIGRATIONS; print(MIGRATIONS)", cwd=tmp_path)
+    assert where.startswith(str(tmp_path.resolve()))
+
+    gateway = Gateway(tmp_path, None, program=tmp_path / "env/bin/counterfoil")
+    try:
+        gateway.start()
+        assert gateway.cli("tools", "rename-param", "delete_task", "task_id", "record").returncode == 0
+        receipt = receipt_of(gateway.call("delete_task", {"record": "T-1"}))
+        keys = f"{gateway.url}/.well-known/receipt-keys.json"
+        assert gateway.cli("verify", receipt, "--jwks", keys, "--arguments", '{"record": "T-1"}').returncode == 0
+
+        gateway.config.write_text(bare())
+        gateway.restart().call("act", {"n": 1})
+        assert [call["arguments"] for call in gateway.received()] == [{"n": 1}]
+        assert [trace["tool"] for trace in gateway.get("/traces")["items"]] == ["act", "delete_task"]
+    finally:
+        gateway.close()
