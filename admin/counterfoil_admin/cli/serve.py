@@ -1,11 +1,14 @@
 """`counterfoil serve`."""
 
 import errno
+import gc
 import os
 import shlex
 import shutil
 import socket
+import subprocess
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +31,7 @@ def serve(
     home: HomeOption = None,
 ) -> None:
     """Run the gateway. With no config, it serves an example task tracker."""
+    gc.disable()  # importing makes little garbage, and looking for it takes a fifth of the start
     from counterfoil.config.loading import EXAMPLE, find_config, load_config
 
     public_url = public_url and check_public_url(public_url)
@@ -35,13 +39,26 @@ def serve(
         raise Problem("invalid_option", "--no-auth is for this machine only. Drop it, or drop --host and --public-url.")
     loaded = load_config(find_config(config))
     with _listen(host, port) as listener:
-        from counterfoil_admin import serving
-
         site, located = Site(host, listener.getsockname()[1], public_url), Home.locate(home)
+        with _creating_database(located):
+            from counterfoil_admin import serving
+        gc.freeze()
+        gc.enable()
         os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
         serves = "the example task tracker (give --config to serve your own)" if loaded.path == EXAMPLE else loaded.path
         banner = _banner(site, located, str(serves), no_auth, home is not None)
         serving.serve(located, loaded, site, listener, no_auth, lambda: print(banner, flush=True))
+
+
+def _creating_database(home: Home) -> AbstractContextManager[object]:
+    """Makes a new database in another process while this one imports, and keeps Alembic's 12 MB out of this one.
+
+    If that fails, opening the database does the work again and reports the fault.
+    """
+    if home.database.exists():
+        return nullcontext()
+    command = [sys.executable, "-P", "-m", "counterfoil.storage", str(home.path)]
+    return subprocess.Popen(command, stderr=subprocess.DEVNULL)
 
 
 def _listen(host: str, port: int) -> socket.socket:

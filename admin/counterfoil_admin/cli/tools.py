@@ -130,10 +130,12 @@ def forget(name: str, as_json: JsonOption = False, home: HomeOption = None, url:
 
 
 def _value(field: str, text: str) -> Any:
+    if field == "description" and text != "null":
+        return text
     try:
         return jsontext.loads(text)
     except ValueError as error:
-        if text.startswith(("{", "[")) and field != "description":
+        if text.startswith(("{", "[")):
             raise Problem("invalid_json", f"The value of {field} is not valid JSON: {error}.") from None
         return text
 
