@@ -1,8 +1,12 @@
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from counterfoil.home import Home
+from counterfoil.storage.database import Database
 
 from tests.support.gateway import Gateway
 
@@ -25,24 +29,34 @@ def anyio_backend():
     return "asyncio"
 
 
-def _starter(factory):
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    home = Home(tmp_path_factory.mktemp("empty"))
+    Database(home).close()
+    return home.database
+
+
+def _starter(factory, empty_database):
     with ExitStack() as stack:
 
         def start(config=None, *options, files=None, **how):
             gateway = Gateway(factory.mktemp("gateway"), config, options, files or {})
             stack.callback(gateway.close)
+            if config is not None:  # saves a second; a start with no config makes its own
+                gateway.home.mkdir()
+                shutil.copy(empty_database, gateway.home)
             return gateway.start(**how)
 
         yield start
 
 
 @pytest.fixture
-def serve(tmp_path_factory):
+def serve(tmp_path_factory, empty_database):
     """Starts a real gateway process on a config, for one test."""
-    yield from _starter(tmp_path_factory)
+    yield from _starter(tmp_path_factory, empty_database)
 
 
 @pytest.fixture(scope="module")
-def serve_shared(tmp_path_factory):
+def serve_shared(tmp_path_factory, empty_database):
     """The same, for all the tests of a file."""
-    yield from _starter(tmp_path_factory)
+    yield from _starter(tmp_path_factory, empty_database)

@@ -1,0 +1,158 @@
+"""The three outcomes, judged by the source's own log."""
+
+import json
+import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import httpx2
+import pytest
+
+from counterfoil import verify_receipt
+
+from tests.support.gateway import Gateway, bare, code_of, eventually, id_of, receipt_of, text_of
+
+
+@pytest.fixture(scope="module")
+def shared(serve_shared):
+    return serve_shared(bare())
+
+
+@pytest.fixture
+def gateway(shared):
+    eventually(lambda: shared.source("bare")["state"] == "up")
+    (shared.folder / "bare.log").unlink(missing_ok=True)
+    yield shared
+    shared.ok("DELETE", "/tools/act/overrides")
+
+
+def claims_of(gateway, receipt):
+    return verify_receipt(receipt, gateway.jwks, any_outcome=True)
+
+
+def latest(gateway):
+    return gateway.get("/traces", limit=1)["items"][0]
+
+
+@contextmanager
+def database_locked(gateway):
+    with closing(sqlite3.connect(gateway.home / "counterfoil.db", timeout=30)) as connection:
+        connection.execute("BEGIN IMMEDIATE")
+        yield
+
+
+@pytest.mark.parametrize(
+    ("arguments", "outcome", "code"),
+    [
+        ({"n": 1}, "succeeded", None),
+        ({"reply": {"content": [{"type": "text", "text": "no"}], "isError": True}}, "failed", None),
+        ({"rpc_error": -32602}, "failed", None),
+        ({"rpc_error": -32603}, "unknown", "outcome_unknown"),
+        ({"reply": {"content": "not a list"}}, "unknown", "outcome_unknown"),
+        ({"reply": "not an object"}, "unknown", "outcome_unknown"),
+        ({"die": True}, "unknown", "outcome_unknown"),
+    ],
+)
+def test_every_dispatch_gets_one_receipt_with_its_outcome(gateway, arguments, outcome, code):
+    result = gateway.call("act", arguments)
+    claims, trace = claims_of(gateway, receipt_of(result)), gateway.trace(result)
+    assert (claims["outcome"], trace["status"], code_of(result), trace["code"]) == (outcome, outcome, code, code)
+    assert (claims["jti"], trace["receipt"]) == (id_of(result), receipt_of(result))
+    assert result["isError"] == (outcome != "succeeded")
+    assert (claims["result_sha256"] is None) == (outcome == "unknown")
+    eventually(lambda: not gateway.call("look")["isError"])
+    assert [call["arguments"] for call in gateway.received() if call["tool"] == "act"] == [arguments]
+
+
+def test_a_timeout_is_unknown_and_tells_the_model_not_to_resend(gateway):
+    gateway.patch("act", timeout_seconds=0.2)
+    result = gateway.call("act", {"wait_for": "never"})
+    assert claims_of(gateway, receipt_of(result))["outcome"] == "unknown"
+    assert "do not send it again" in text_of(result)
+    assert len(eventually(gateway.received)) == 1
+
+
+def test_the_intent_is_stored_first_and_a_caller_who_hangs_up_loses_nothing(gateway):
+    with pytest.raises(httpx2.ReadTimeout):
+        gateway.call("act", {"wait_for": "hung-up"}, timeout=0.5)
+    eventually(gateway.received)
+    assert latest(gateway)["status"] == "running"
+    (gateway.folder / "hung-up").touch()
+    assert claims_of(gateway, eventually(lambda: latest(gateway)["receipt"]))["outcome"] == "succeeded"
+
+
+def test_refusals_are_traced_and_never_sent(gateway):
+    gateway.patch("act", rate_limit="1/hour")
+    assert not gateway.call("act")["isError"]
+    limited = gateway.call("act")
+    assert not gateway.call("act", token=gateway.new_token("mcp"))["isError"]
+    gateway.patch("act", enabled=False)
+    for result, code in ((limited, "rate_limited"), (gateway.call("act"), "tool_disabled")):
+        trace = gateway.trace(result)
+        assert (code_of(result), trace["code"], trace["status"]) == (code, code, "refused")
+        assert result["isError"]
+        assert not receipt_of(result)
+    assert len(gateway.received()) == 2
+
+
+def test_a_shown_receipt_still_verifies_against_the_result(gateway):
+    gateway.patch("act", show_receipt=True)
+    result = gateway.call("act", {"n": 2})
+    assert id_of(result) in result["content"][-1]["text"]
+    assert verify_receipt(receipt_of(result), gateway.jwks, arguments={"n": 2}, result=result)["sub"] == "agent"
+
+
+def test_without_storage_an_action_is_not_sent_but_a_look_up_is_answered(gateway):
+    with database_locked(gateway):
+        refused, looked = gateway.call("act"), gateway.call("look")
+    assert (code_of(refused), code_of(looked)) == ("storage_unavailable", None)
+    assert [call["tool"] for call in gateway.received()] == ["look"]
+    eventually(lambda: gateway.api("GET", f"/traces/{id_of(looked)}").is_success)
+    assert gateway.trace(refused)["status"] == "refused"
+
+
+def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(gateway.call, "act", {"wait_for": "locked"})
+        eventually(gateway.received)
+        with database_locked(gateway):
+            (gateway.folder / "locked").touch()
+            assert code_of(gateway.call("act", {"n": 3})) == "storage_unavailable"
+            assert not calling.done()
+        assert gateway.trace(calling.result())["receipt"] == receipt_of(calling.result())
+    assert claims_of(gateway, receipt_of(calling.result()))["outcome"] == "succeeded"
+
+
+def test_a_crash_leaves_unknown_but_a_live_neighbour_is_left_alone(serve):
+    gateway = serve(bare())
+    neighbour = Gateway(gateway.folder, None)
+    with ThreadPoolExecutor() as pool, closing(neighbour):
+        calling = pool.submit(gateway.call, "act", {"wait_for": "never"})
+        eventually(gateway.received)
+        assert latest(neighbour.start())["status"] == "running"
+        neighbour.patch("look", enabled=False)
+        eventually(lambda: gateway.tool_names() == ["act"])
+        neighbour.stop()
+        gateway.restart(signal.SIGKILL)
+        assert isinstance(calling.exception(), httpx2.TransportError)
+    trace = latest(gateway)
+    assert (trace["status"], trace["code"]) == ("unknown", "outcome_unknown")
+    assert verify_receipt(trace["receipt"], gateway.jwks, arguments={"wait_for": "never"}, any_outcome=True)
+    assert len(gateway.received()) == 1
+
+
+def test_sigterm_lets_an_action_finish_and_flushes_traces(serve):
+    gateway = serve(bare())
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(gateway.call, "act", {"wait_for": "go"})
+        eventually(gateway.received)
+        gateway.process.terminate()
+        eventually(lambda: "Stopping" in gateway.log)
+        late = gateway.call("act", {"n": 1})
+        (gateway.folder / "go").touch()
+        assert json.loads(text_of(calling.result())) == {"wait_for": "go"}
+    assert gateway.process.wait(30) == 0
+    assert "Traceback" not in gateway.log
+    gateway.start()
+    assert [gateway.trace(result)["status"] for result in (calling.result(), late)] == ["succeeded", "refused"]

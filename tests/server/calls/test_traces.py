@@ -1,0 +1,81 @@
+"""Awkward values and secrets, from the caller to the source and into the trace."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from counterfoil import verify_receipt
+
+from tests.support.gateway import bare, eventually, receipt_of, text_of
+from tests.support.tools import obj
+
+TOOLS = [{"name": "login", "inputSchema": obj(password={}, pin={}, tenant={}, page_token={}, print={}, note={})}]
+CONFIG = bare(extra='env = { API_KEY = "config-secret" }')
+
+
+@pytest.fixture(scope="module")
+def gateway(serve_shared):
+    return serve_shared(CONFIG, files={"bare.tools.json": json.dumps(TOOLS)})
+
+
+@pytest.mark.parametrize("tool", ["act", "look"])
+def test_awkward_values_reach_the_source_exactly_and_are_traced(gateway, tool):
+    sent = {"nul": "a\0b", "half\ud83d": "c\udc00", "emoji": "\U0001f600", "big": 2**64 + 1, "none": None}
+    readable = {"nul": "a\0b", "half\ufffd": "c\ufffd", "emoji": "\U0001f600", "big": 2**64 + 1, "none": None}
+    result = gateway.call(tool, sent)
+    trace = gateway.trace(result)
+    assert gateway.received()[-1]["arguments"] == sent
+    assert result["structuredContent"] == trace["arguments"] == trace["result"]["structuredContent"] == readable
+    assert trace["status"] == "succeeded"
+    if tool == "act":
+        assert verify_receipt(receipt_of(result), gateway.jwks, arguments=sent, result=result)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+async def test_a_3_mb_result_passes_whole_and_its_trace_is_capped(gateway, mode):
+    async with gateway.client(mode) as client:
+        result = (await client.call_tool("act", {"size": 3_000_000})).model_dump(by_alias=True, exclude_none=True)
+    assert text_of(result) == "x" * 3_000_000
+    assert verify_receipt(receipt_of(result), gateway.jwks, result=result)
+    stored = gateway.trace(result)["result"]
+    assert stored["truncated"]
+    assert stored["bytes"] > 3_000_000
+    assert len(json.dumps(stored)) <= 256 * 1024
+
+
+def test_an_oversized_result_fails_one_call_and_not_the_connection(gateway):
+    result = gateway.call("act", {"size": 65 * 1024**2})
+    assert "larger than 64 MiB" in text_of(result)
+    assert not gateway.call("look")["isError"]
+    assert gateway.source("bare")["restarts"] == 0
+
+
+def test_no_secret_is_stored_logged_or_shown(gateway):
+    secrets = ["config-secret", "fixed-secret", "typed-secret", "98765432", gateway.token]
+    gateway.patch("login", fixed={"tenant": "fixed-secret"}, redact=["pin"], rename={"password": "word"})
+    sent = {"word": "typed-secret", "pin": 98765432, "page_token": "page-2", "note": "config-secret", "print": 1}
+    result = gateway.call("login", sent)
+    gateway.call("login", {"password": "typed-secret"})
+    gateway.rpc("tools/call", {"name": "no_such_tool", "arguments": {"password": "typed-secret"}})
+    assert gateway.received()[-1]["arguments"]["tenant"] == "fixed-secret"
+    assert "typed-secret" in text_of(result)
+    assert gateway.trace(result)["arguments"] == sent | dict.fromkeys(["word", "pin", "note"], "***")
+    eventually(lambda: gateway.log.count("called with") == 2)
+
+    shown = [gateway.api("GET", path).text for path in ("/traces", "/tools", "/changes", "/sources", "/tokens")]
+    stored = [path.read_bytes().decode("latin-1") for path in gateway.home.glob("counterfoil.db*")]
+    everything = "".join([gateway.log, gateway.rpc("tools/list").text, *shown, *stored])
+    assert [secret for secret in secrets if secret in everything] == []
+
+
+def test_bodies_expire_and_the_receipt_stays(serve):
+    gateway = serve(bare() + '[traces]\nkeep_bodies = "1s"\n')
+    result = gateway.call("act", {"n": 1})
+    gateway.restart()
+    eventually(lambda: gateway.trace(result)["arguments"] is None)
+    assert gateway.trace(result)["receipt"] == receipt_of(result)
+    with closing(sqlite3.connect(gateway.home / "counterfoil.db")) as connection:
+        assert connection.execute("SELECT count(*) FROM bodies").fetchone() == (0,)

@@ -1,0 +1,90 @@
+import json
+from datetime import timedelta
+
+import pytest
+
+from counterfoil.config.loading import load_config
+from counterfoil.errors import Problem
+
+from tests.support.gateway import ROOT
+
+CONFIGS = ROOT / "tests/cases/configs"
+OURS = '# café\n[sources.a]\ncommand = "bin/run"\nenv = { KEY = "${KEY}", PORT = 80, RAW = "$${KEY} $KEY" }\n'
+
+
+def load(folder, text, name="counterfoil.toml", **environment):
+    (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_config(folder / name, environment)
+
+
+@pytest.mark.parametrize("path", [p for p in sorted(CONFIGS.iterdir()) if "inputs" not in p.name], ids=lambda p: p.name)
+def test_an_assistants_file_is_read_as_it_is(path):
+    loaded = load_config(path, {"DOCS_TOKEN": "test-token"})
+    git, docs = loaded.config.sources.values()
+    assert (git.command, git.args, git.env) == ("uvx", ["mcp-server-git"], {"GIT_AUTHOR_NAME": "Test"})
+    assert (docs.url, docs.headers) == ("http://127.0.0.1:9000/mcp", {"Authorization": "Bearer test-token"})
+    assert "test-token" in loaded.secrets
+
+
+def test_a_prompt_is_named_and_never_taken_for_a_variable():
+    with pytest.raises(Problem, match=r"\$\{input:DOCS_TOKEN\} cannot be filled in"):
+        load_config(CONFIGS / "vscode_inputs.mcp.json", {"DOCS_TOKEN": "test-token"})
+
+
+@pytest.mark.parametrize(
+    "data", [OURS.encode(), OURS.encode("utf-8-sig"), OURS.encode("utf-16"), OURS.replace("\n", "\r\n").encode()]
+)
+def test_our_file_reads_the_same_however_it_was_saved(data, tmp_path):
+    source = load(tmp_path, data, KEY='a"b${c}').config.sources["a"]
+    assert source.env == {"KEY": 'a"b${c}', "PORT": "80", "RAW": "${KEY} $KEY"}
+    assert (source.command, source.cwd) == (str(tmp_path / "bin/run"), str(tmp_path))
+
+
+def test_an_import_brings_sources_with_paths_relative_to_their_own_file(tmp_path):
+    (tmp_path / "my tools").mkdir()
+    servers = {"a": {"command": "./run"}, "off": {"command": "${UNSET}", "disabled": True}}
+    (tmp_path / "my tools/mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    sources = load(tmp_path, 'import = ["my tools/mcp.json"]').config.sources
+    assert {name: source.command for name, source in sources.items()} == {"a": str(tmp_path / "my tools/run")}
+    with pytest.raises(Problem, match="'a' is defined again"):
+        load(tmp_path, 'import = ["my tools/mcp.json"]\n[sources.a]\ncommand = "x"')
+
+
+def test_conveniences(tmp_path):
+    text = '[tools.t]\nrename = { filter.code = "state" }\n[traces]\nmax_body = "1 MiB"\nkeep_bodies = 7\n'
+    config = load(tmp_path, text + '[sources.s]\nurl = "http://127.0.0.1:${PORT:-9}/sse"').config
+    assert config.policies == {"t": {"rename": {"filter.code": "state"}}}
+    assert (config.traces.max_body, config.traces.keep_bodies) == (1024**2, timedelta(days=7))
+    assert (config.sources["s"].url, config.sources["s"].kind) == ("http://127.0.0.1:9/sse", "sse")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "says"),
+    [
+        ("c.toml", '[source.a]\ncommand = "x"', "unknown key 'source'. Did you mean 'sources'?"),
+        ("c.toml", '[sources.a]\ncomand = "x"', "sources.a: unknown key 'comand'. Did you mean 'command'?"),
+        ("c.toml", "[tools.t]\nenable = false", "tools.t: unknown key 'enable'. Did you mean 'enabled'?"),
+        ("c.toml", '[sources.a]\nargs = ["x"]', "exactly one of command, url or python"),
+        ("c.toml", '[sources.a]\ncommand = "x"\nheaders = { a = "b" }', "'headers' goes with 'url'"),
+        ("c.toml", '[sources.a]\nurl = "localhost:9/mcp"', "starts with http://"),
+        (
+            "c.toml",
+            '[sources.a]\ncommand = "x"\nenv = { K = "${NOPE}" }',
+            "sources.a.env.K: the variable NOPE is not set",
+        ),
+        ("c.toml", '[sources.a]\nurl = "http://h"\nheaders = { a = "b\\nc: d" }', "one line of ASCII"),
+        ("c.toml", '[tools."git.commit"]\nenabled = false', "no tool is ever advertised as 'git.commit'"),
+        ("c.toml", "\n[sources.a", "not valid TOML"),
+        ("c.toml", "# caf\xe9".encode("latin-1"), "line 1 is not UTF-8"),
+        ("c.json", '{\n"mcpServers": {"a": }}', "not valid JSON: line 2"),
+        ("c.json", "", "not valid JSON"),
+        ("c.json", "[]", "must hold one object"),
+        ("c.json", '{"mcpServers": {"a": "x"}}', "a server must be an object"),
+        ("c.json", '{"mcpservers": {}}', "unknown key 'mcpservers'"),
+    ],
+)
+def test_a_faulty_file_is_named_with_its_fault(name, text, says, tmp_path):
+    with pytest.raises(Problem) as caught:
+        load(tmp_path, text, name)
+    assert name in caught.value.message
+    assert says in caught.value.message
