@@ -1,6 +1,6 @@
 """An MCP server on the SDK. Usage: sdk_source.py [PORT]. Without a port it speaks stdio.
 
-With one, it serves /mcp (either protocol), /old (the old one only), /sse, and /locked (needs a bearer token).
+With one, it serves /mcp (either protocol), /old (the old one only), /sse, /locked (needs a token) and /cut.
 """
 
 import sys
@@ -48,9 +48,13 @@ def http_app():
         given, path = dict(scope["headers"]), scope["path"]
         if path == "/locked" and given.get(b"authorization") != b"Bearer source-secret":
             return await Response(status_code=401)(scope, receive, send)
+        if path == "/cut" and scope["method"] == "GET":
+            return await Response(status_code=401)(scope, receive, send)
+        if path == "/cut" and given.get(b"mcp-method") == b"tools/call":  # a resumable answer that never resumes
+            return await Response("id: 1\nretry: 1\ndata:\n\n", media_type="text/event-stream")(scope, receive, send)
         if path == "/old" and given.get(b"mcp-protocol-version") == b"2026-07-28":
             return await Response(status_code=400)(scope, receive, send)
-        if path in ("/mcp", "/old", "/locked"):
+        if path in ("/mcp", "/old", "/locked", "/cut"):
             return await streamable(scope | {"path": "/mcp"}, receive, send)
         return await sse(scope, receive, send)
 

@@ -1,5 +1,6 @@
 """A source that is a Python module with functions marked `@counterfoil.tool`."""
 
+import asyncio
 import hashlib
 import importlib
 import importlib.util
@@ -59,6 +60,7 @@ class _Function:
 class _Functions:
     def __init__(self, functions: dict[str, _Function]) -> None:
         self._functions = functions
+        self._running: set[asyncio.Task[JsonObject | str]] = set()
         self._threads = anyio.CapacityLimiter(_THREADS)  # its own, so that a slow function starves nothing else
 
     async def list_tools(self) -> list[Offer]:
@@ -71,18 +73,28 @@ class _Functions:
             keywords = target.signature.arg_model.model_validate(dispatch.arguments).model_dump_one_level()
         except ValidationError as error:
             return error_result(f"Invalid arguments: {explain(error)}")
+        # Its own task: a timeout must not stop a function between two of its writes.
+        task = asyncio.create_task(self._run(dispatch.name, partial(target.function, **keywords)))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        result = await asyncio.shield(task)
+        if isinstance(result, str):
+            raise NoAnswer(f"the function raised {result}; see the gateway's log")
+        return result
+
+    async def _run(self, name: str, function: Callable[[], Any]) -> JsonObject | str:
+        """The result, or the name of what was raised."""
         try:
-            value = partial(target.function, **keywords)
-            if inspect.iscoroutinefunction(target.function):
-                value = value()
+            if inspect.iscoroutinefunction(function):
+                value = function()
             else:
-                value = await anyio.to_thread.run_sync(value, abandon_on_cancel=True, limiter=self._threads)
+                value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=self._threads)
             return _as_result(await value if inspect.isawaitable(value) else value)
         except (ToolError, SdkToolError) as error:
             return error_result(jsontext.scrub_text(str(error)))
-        except (Exception, SystemExit) as error:
-            log.exception("The function %s raised.", dispatch.name)
-            raise NoAnswer(f"the function raised {type(error).__name__}; see the gateway's log") from error
+        except BaseException as error:  # SystemExit and a stray CancelledError too
+            log.exception("The function %s raised.", name)
+            return type(error).__name__
 
 
 def _as_result(value: Any) -> JsonObject:

@@ -18,7 +18,11 @@ class TurnedAway(httpx2.RequestError):
     """The source's HTTP layer refused the request, so no tool ran."""
 
 
-NEVER_ARRIVED = (TurnedAway, httpx2.ConnectError, httpx2.ConnectTimeout)
+def never_arrived(cause: BaseException | None) -> bool:
+    """Only for the call's own POST: a GET is the SDK trying to resume an answer to a call that did arrive."""
+    return (
+        isinstance(cause, TurnedAway | httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
+    )
 
 
 @asynccontextmanager

@@ -28,7 +28,7 @@ from counterfoil.sources.connection import (
     error_result,
     wire_form,
 )
-from counterfoil.sources.http import NEVER_ARRIVED, TurnedAway, http_transport
+from counterfoil.sources.http import TurnedAway, http_transport, never_arrived
 from counterfoil.sources.stdio import stdio_transport
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ class _Remote:
             self._on_change()
             if isinstance(error, SessionNotFoundError):
                 self.end(_explain(error))
-            unsent = isinstance(error, SessionNotFoundError) or isinstance(error.__cause__, NEVER_ARRIVED)
+            unsent = isinstance(error, SessionNotFoundError) or never_arrived(error.__cause__)
             raise (NotSent if unsent else NoAnswer)(self.ended or _explain(error)) from error
         except MCPError as error:
             # Any other code may follow the effect, and the SDK makes some up for answers that it cannot read.

@@ -4,11 +4,11 @@ import pytest
 
 import counterfoil
 
-from tests.support.gateway import code_of, receipt_of, text_of
+from tests.support.gateway import code_of, eventually, receipt_of, text_of
 
 TOOLS = '''
 from __future__ import annotations
-import datetime, sys, threading
+import asyncio, datetime, sys, threading
 import counterfoil
 from pydantic import BaseModel
 
@@ -33,6 +33,13 @@ def fail(how: str):
         sys.exit(1)
     raise {"declared": counterfoil.ToolError, "bug": KeyError}[how]("the reason")
 
+@counterfoil.tool(timeout_seconds=0.05)
+async def move(cancel: bool = False):
+    if cancel:
+        raise asyncio.CancelledError
+    await asyncio.sleep(0.3)
+    open("credited", "w").close()
+
 def unmarked(): ...
 '''
 
@@ -46,7 +53,7 @@ def gateway(serve_shared):
 
 
 def test_marked_functions_become_tools(gateway):
-    assert gateway.tool_names() == ["add", "book", "fail", "meet"]
+    assert gateway.tool_names() == ["add", "book", "fail", "meet", "move"]
     assert gateway.get("/tools/book")["source_definition"]["description"] == "Book a slot."
     result = gateway.call("book", {"when": {"day": "2030-01-31"}, "note": "a\0\ud800"})
     assert result["structuredContent"] == {"next": "2030-02-01", "note": "a\0\ufffd", "big": 2**70, "nan": None}
@@ -66,6 +73,13 @@ def test_only_a_declared_error_is_a_failure(gateway, how, status):
     result = gateway.call("fail", {"how": how})
     assert gateway.trace(result)["status"] == status
     assert ("the reason" in text_of(result)) == (how == "declared")
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_function_that_is_late_or_cancelled_is_unknown_and_is_not_cut_off(gateway, cancel):
+    result = gateway.call("move", {"cancel": cancel})
+    assert (code_of(result), bool(receipt_of(result))) == ("outcome_unknown", True)
+    eventually((gateway.folder / "credited").exists)
 
 
 def test_a_module_that_cannot_load_is_down_with_the_line(gateway):

@@ -41,7 +41,7 @@ def gateway(serve_shared, remote):
     def source(name, path, extra=""):
         return f'[sources.{name}]\nurl = "http://127.0.0.1:{remote.port}/{path}"\nprefix = "{name}_"\n{extra}\n'
 
-    config = "".join(source(path, path) for path in OVER_HTTP) + source("stranger", "locked")
+    config = "".join(source(path, path) for path in OVER_HTTP) + source("stranger", "locked") + source("cut", "cut")
     config += source("member", "locked", 'headers = { Authorization = "Bearer ${SOURCE_TOKEN}" }')
     config += program_source("stdio", "sdk_source.py", extra='prefix = "stdio_"')
     return serve_shared(config, env={"SOURCE_TOKEN": "source-secret"})
@@ -69,6 +69,11 @@ def test_a_source_gets_its_own_credentials_and_never_the_callers(gateway):
     assert "source-secret" not in str(gateway.trace(result))
     assert gateway.token not in text_of(gateway.call("mcp_headers"))
     assert "HTTP 401" in gateway.source("stranger")["last_error"]
+
+
+def test_an_answer_that_cannot_be_resumed_is_unknown_and_not_refused(gateway):
+    result = gateway.call("cut_big", {"size": 1})
+    assert (code_of(result), bool(receipt_of(result))) == ("outcome_unknown", True)
 
 
 def test_a_source_that_goes_away_is_refused_and_then_found_again(gateway, remote):
