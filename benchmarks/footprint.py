@@ -1,6 +1,5 @@
 """Measures start-up time, idle memory and `--help`. Run it with the Python that Counterfoil is installed in."""
 
-import json
 import statistics
 import subprocess
 import sys
@@ -10,14 +9,17 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+from counterfoil.home import Home
+from counterfoil.presence import running_servers
+
 PROGRAM = Path(sys.executable).with_name("counterfoil")
 ROUNDS = 7
 
 
 def is_ready(home: Path) -> bool:
     with suppress(OSError):
-        url = json.loads((home / "server.json").read_text())["url"]
-        return urllib.request.urlopen(f"{url}/readyz", timeout=10).status == 200
+        for url in running_servers(Home(home)):
+            return urllib.request.urlopen(f"{url}/readyz", timeout=10).status == 200
     return False
 
 

@@ -1,12 +1,11 @@
 """Runs the server until it is told to stop."""
 
 import asyncio
-import json
 import logging
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import uvicorn
 import uvloop
@@ -14,7 +13,7 @@ from sse_starlette.sse import AppStatus
 
 from counterfoil import logs
 from counterfoil.config.loading import LoadedConfig
-from counterfoil.home import Home, write_private
+from counterfoil.home import Home
 from counterfoil.mcp.door import McpDoor
 from counterfoil.node import DRAIN_SECONDS, Node
 from counterfoil_admin.app import create_app
@@ -37,8 +36,8 @@ def serve(
     if not is_loopback(site.host) and not site.issuer.startswith("https://"):
         log.warning("Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url.")
     node = Node(home, loaded, site.issuer)
-    with _advertised(home, site, node.tokens.owner_token):
-        uvloop.run(_run(node, site, listener, no_auth, announce))
+    node.presence.advertise(site.local_url, node.tokens.owner_token)
+    uvloop.run(_run(node, site, listener, no_auth, announce))
 
 
 async def _run(node: Node, site: Site, listener: socket.socket, no_auth: bool, announce: Callable[[], None]) -> None:
@@ -74,16 +73,3 @@ async def _run(node: Node, site: Site, listener: socket.socket, no_auth: bool, a
 
 async def _first(*tasks: asyncio.Task[None]) -> None:
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-
-
-@contextmanager
-def _advertised(home: Home, site: Site, token: str) -> Iterator[None]:
-    """Lets the home's owner use the command line without a URL or a token."""
-    text = json.dumps({"url": site.local_url, "token": token})
-    write_private(home.server, text)
-    try:
-        yield
-    finally:
-        with suppress(FileNotFoundError):
-            if home.server.read_text() == text:
-                home.server.unlink()

@@ -25,10 +25,10 @@ class ConfigError(Problem):
         super().__init__("invalid_config", message)
 
 
-def suggest(word: str, known: Iterable[str], *, or_list: bool = False) -> str:
+def suggest(word: str, known: Iterable[str], *, or_list: bool = False, cutoff: float = 0.6) -> str:
     """A sentence to append to an error about `word`: its nearest match, or optionally the choices."""
     choices = list(known)
-    if nearest := get_close_matches(word[:200], choices, n=1):
+    if nearest := get_close_matches(word[:200], choices, n=1, cutoff=cutoff):
         return f" Did you mean '{nearest[0]}'?"
     if or_list and choices:
         return f" Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."

@@ -31,9 +31,8 @@ class Home:
         return self.path / "keys.json"
 
     @property
-    def server(self) -> Path:
-        """Tells the command line where the running server is."""
-        return self.path / "server.json"
+    def nodes(self) -> Path:
+        return self.path / "nodes"
 
     def create(self) -> None:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from counterfoil.redaction import MASK, mask_echoes
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OUR_SECRETS = re.compile(r"\bcf[ts]_[A-Za-z0-9_-]{43}")
+_OUR_SECRETS = re.compile(r"cf[ts]_[A-Za-z0-9_-]{43}")
 
 _lasting: set[str] = set()
 _recent: deque[str] = deque(maxlen=1024)
@@ -24,8 +24,16 @@ def hide_for_now(secrets: Iterable[str]) -> None:
     _recent.extend(secret[:4096] for secret in secrets)
 
 
+def lasting_secrets() -> frozenset[str]:
+    return frozenset(_lasting)
+
+
+def without_our_tokens(text: str) -> str:
+    return _OUR_SECRETS.sub(MASK, text)
+
+
 def masked(text: str) -> str:
-    return _OUR_SECRETS.sub(MASK, mask_echoes(text, _lasting.union(_recent.copy())))
+    return without_our_tokens(mask_echoes(text, _lasting.union(_recent.copy())))
 
 
 def printable(text: str) -> str:

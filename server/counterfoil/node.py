@@ -12,13 +12,15 @@ import sqlalchemy as sa
 from counterfoil import clock, logs
 from counterfoil.auth.tokens import Tokens
 from counterfoil.calls.gateway import Gateway
-from counterfoil.calls.recovery import Presence, recover_calls
+from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
-from counterfoil.errors import Problem
+from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
+from counterfoil.presence import Presence
 from counterfoil.receipts.keys import Keys
+from counterfoil.sources.child import why_unstartable
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import tokens
@@ -40,10 +42,8 @@ class Node:
         self.tokens = Tokens(self.database)
         self.catalog = Catalog(self.database, self.keys)
         self.sources = Sources(self.catalog)
-        self._presence = Presence(home)
-        self.gateway = Gateway(
-            self.database, self.keys, self.catalog, self.sources, loaded, issuer, self._presence.node
-        )
+        self.presence = Presence(home)
+        self.gateway = Gateway(self.database, self.keys, self.catalog, self.sources, loaded, issuer, self.presence.node)
         self._reloading = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -67,7 +67,7 @@ class Node:
             await self.stop_sources()
             await self.database.catch_up(10)
             await anyio.to_thread.run_sync(self.database.close)
-            self._presence.close()
+            self.presence.close()
 
     async def stop_sources(self) -> None:
         """Calls still in flight end as unknown."""
@@ -78,7 +78,17 @@ class Node:
     async def reload(self) -> None:
         """Reads the config again. If it is faulty, nothing changes."""
         async with self._reloading:
-            await self._apply(await anyio.to_thread.run_sync(load_config, self.loaded.path))
+            await self._apply(await anyio.to_thread.run_sync(self._read_config))
+
+    def _read_config(self) -> LoadedConfig:
+        loaded = load_config(self.loaded.path)
+        configs = loaded.config.sources
+        kept = [source.name for source in self.sources.all() if configs.get(source.name) == source.config]
+        replaced = [s.name for s in self.sources.all() if s.state == "up" and s.name in configs and s.name not in kept]
+        faults = [f"sources.{name}: {reason}." for name in replaced if (reason := why_unstartable(configs[name]))]
+        if faults := faults + self.catalog.new_faults(kept, loaded.config.policies):
+            raise ConfigError(f"{loaded.path}: {faults[0]} Nothing was changed.")
+        return loaded
 
     async def _apply(self, loaded: LoadedConfig) -> None:
         logs.hide(loaded.secrets)
@@ -94,11 +104,11 @@ class Node:
 
     async def _review_policies(self) -> None:
         await self.sources.settle()
-        for warning in self.catalog.unmatched_policies():
+        for warning in self.catalog.warnings():
             log.warning("%s", warning)
 
     async def _recover(self) -> None:
-        await anyio.to_thread.run_sync(recover_calls, self.database, self.keys, self.issuer, self._presence)
+        await anyio.to_thread.run_sync(recover_calls, self.database, self.keys, self.issuer, self.presence)
 
     async def _follow_others(self) -> None:
         """Another server may share this home."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,6 +12,8 @@ from counterfoil.paths import EACH, ParameterPath
 
 MASK = "***"
 _SHORTEST_ECHO = 4  # masking every "1" or "no" would leave nothing to read
+_LONGEST_WORD = 7
+_MOST_ECHOES = 100  # per call; each costs a search of the whole result
 _DEEPEST = 100
 
 _SECRET = re.compile(
@@ -24,6 +26,10 @@ _CURSOR = re.compile(r"(?:page|next|prev|previous|continuation|pagination|cursor
 def words(name: str) -> list[str]:
     """`deleteTask`, `delete-task` and `DELETE_TASK` all give ["delete", "task"]."""
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower())
+
+
+def is_id_field(name: str) -> bool:
+    return name.lower() == "number" or words(name[-40:])[-1:] in (["id"], ["ids"], ["uuid"])
 
 
 @lru_cache(maxsize=4096)
@@ -51,7 +57,9 @@ class Redaction:
     def mask(self, value: Any, found: set[str], path: ParameterPath = ()) -> Any:
         """A masked copy. The values that it hides are added to `found`."""
         if value is not None and (self.hides(path) or len(path) > _DEEPEST):
-            found.update(secret_texts(value))
+            # Inside a whole object of credentials, `"type": "user"` is no secret.
+            texts = [t for t in secret_texts(value) if len(t) > _LONGEST_WORD or not isinstance(value, dict)]
+            found.update(texts[: max(0, _MOST_ECHOES - len(found))])
             return MASK
         if isinstance(value, dict):
             return {name: self.mask(item, found, (*path, name)) for name, item in value.items()}
@@ -68,24 +76,30 @@ def secret_texts(value: Any) -> set[str]:
     return {text for text in texts if len(text) >= _SHORTEST_ECHO}
 
 
-def mask_echoes(value: Any, secrets: Iterable[str]) -> Any:
-    """Masks each secret inside any string, as it is or as JSON or Python would quote it."""
+def mask_echoes(value: Any, secrets: Iterable[str], spare: Callable[[str], bool] = lambda _: False) -> Any:
+    """Masks each secret inside any string, as it is or as JSON or Python would quote it.
+
+    `spare` picks fields to leave as they are.
+    """
     spellings = {
         spelling
         for secret in secrets
         for spelling in (secret, json.dumps(secret)[1:-1], jsontext.dumps(secret)[1:-1], repr(secret)[1:-1])
     }
-    longest_first = sorted(spellings, key=len, reverse=True)
+    # One search of the whole is far cheaper than one of every string, and seldom finds anything.
+    whole = json.dumps(value) if spellings else ""
+    present = sorted((text for text in spellings if json.dumps(text)[1:-1] in whole), key=len, reverse=True)
 
     def mask(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: mask(inner) for key, inner in item.items()}
+            # A short secret may spell a field's name by chance.
+            return {mask(k) if len(k) > _LONGEST_WORD else k: v if spare(k) else mask(v) for k, v in item.items()}
         if isinstance(item, list):
             return [mask(inner) for inner in item]
         if not isinstance(item, str):
             return MASK if str(item) in spellings else item
-        for spelling in longest_first:
+        for spelling in present:
             item = item.replace(spelling, MASK)
         return item
 
-    return mask(value) if spellings else value
+    return mask(value) if present else value

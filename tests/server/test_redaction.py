@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
-from counterfoil.redaction import is_secret_name, mask_echoes
+from counterfoil.auth.tokens import new_token
+from counterfoil.calls.bodies import Masker
+from counterfoil.redaction import Redaction, is_secret_name, mask_echoes
 
 from tests.support.tools import make_tool, obj
 
@@ -32,3 +36,27 @@ def test_a_renamed_secret_is_masked_under_both_names_and_inside_a_string():
 def test_an_echo_is_masked_however_it_is_quoted():
     echoes = ['is pä"ss!', r'"p\u00e4\"ss"', r'"pä\"ss"', 123456]
     assert mask_echoes(echoes, {'pä"ss', "123456"}) == ["is ***!", '"***"', '"***"', "***"]
+
+
+def test_a_caller_cannot_blank_the_record_that_it_acted_on():
+    sent = {"task_id": "T-1234", "password": "T-1234", "op": "delete_user", "credentials": {"type": "user"}}
+    stored = json.loads(Masker(None, 1000).arguments(sent, None)["arguments"])
+    assert stored == sent | {"password": "***", "credentials": "***"}
+
+
+def test_keys_and_the_gateways_own_tokens_are_masked_in_a_result():
+    masker = Masker(None, 1000)
+    masker.arguments({"password": "long-secret"}, None)
+    stored = masker.result({"content": [], "structuredContent": {"long-secret": new_token()}})
+    assert json.loads(stored)["structuredContent"] == {"***": "***"}
+
+
+def test_thousands_of_secrets_are_all_masked_but_not_all_searched_for():
+    found = set()
+    masked = Redaction().mask([{"token": f"secret-{n}"} for n in range(5000)], found)
+    assert (masked, len(found)) == ([{"token": "***"}] * 5000, 100)
+
+
+def test_redact_may_use_a_parameters_new_name():
+    tool = make_tool(obj(code={}), rename={"code": "pin"}, redact=["pin"])
+    assert tool.source_redaction.mask({"code": 123}, set()) == {"code": "***"}

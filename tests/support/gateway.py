@@ -15,6 +15,9 @@ import httpx2
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+from counterfoil.home import Home
+from counterfoil.presence import running_servers
+
 BIN = Path(sys.executable).parent
 SUPPORT = Path(__file__).parent
 ROOT = SUPPORT.parent.parent
@@ -104,8 +107,7 @@ class Gateway:
         eventually(lambda: "MCP URL" in output.read_text() or self.process.poll() is not None, 60)
         assert self.process.poll() is None, self.log
         self.banner = output.read_text()
-        local = json.loads((self.home / "server.json").read_text())
-        self.url, self._owner = local["url"], local["token"]
+        *_, (self.url, self._owner) = running_servers(Home(self.home)).items()
         self.port = int(re.search(r"\d+$", self.url)[0])
         self.token = self.token or self.new_token(ALL_SCOPES, "agent")
         if ready:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.jsontext import JsonObject
+from counterfoil.presence import running_servers
 from counterfoil_admin.site import is_loopback, origin_of
 
 if TYPE_CHECKING:
@@ -85,18 +86,15 @@ class Remote:
 
 
 def _locate(home: Home, url: str | None) -> tuple[str, str]:
-    try:
-        local = json.loads(home.server.read_bytes())
-    except (OSError, ValueError):
-        local = {}
+    local = running_servers(home)
     if url and not origin_of(url):
         raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
-    if not (target := origin_of(url) if url else local.get("url")):
+    if not (target := origin_of(url) if url else next(iter(local), None)):
         message = f"No server is running on {home.path}. Start `counterfoil serve`, or give --home or --url."
         raise Problem("unreachable", message)
     token = os.environ.get("COUNTERFOIL_TOKEN", "").strip()
-    if not token and target.replace("//localhost:", "//127.0.0.1:") == local.get("url"):
-        target, token = local["url"], local["token"]  # the home's token goes to the home's server only
+    if not token and (own := target.replace("//localhost:", "//127.0.0.1:")) in local:
+        target, token = own, local[own]  # the home's token goes to the home's server only
     if not (token and token.isascii() and token.isprintable()):
         raise Problem("invalid_option", f"Set COUNTERFOIL_TOKEN to a token for {target}.")
     return target, token

@@ -1,21 +1,19 @@
 """A call's arguments and result as a trace keeps them: masked, then capped."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from counterfoil import jsontext, logs
 from counterfoil.catalog.tool import Tool
 from counterfoil.jsontext import JsonObject
-from counterfoil.redaction import Redaction, mask_echoes
+from counterfoil.redaction import Redaction, is_id_field, mask_echoes
 
 
 class Masker:
     """Remembers the secrets that it finds in one call's arguments, since the source may echo them."""
 
-    def __init__(self, tool: Tool | None, config_secrets: Iterable[str], max_body: int) -> None:
+    def __init__(self, tool: Tool | None, max_body: int) -> None:
         self._caller = tool.caller_redaction if tool else Redaction()
         self._source = tool.source_redaction if tool else Redaction()
-        self._config_secrets = config_secrets
         self._max_body = max_body
         self._secrets: set[str] = set()
 
@@ -26,6 +24,7 @@ class Masker:
         body = {"arguments": self._stored(masked), "source_arguments": None}
         if dispatched is not None:
             body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets))
+            logs.hide_for_now(secret for secret in self._secrets if len(secret) >= 8)
         return body
 
     def result(self, result: JsonObject | None) -> str | None:
@@ -37,22 +36,17 @@ class Masker:
             {key: self._source.mask(value, self._secrets) for key, value in block.items()}
             for block in result["content"]
         ]
-        stored = self._unechoed({"content": content} | masked)
-        for block, original in zip(stored["content"], content, strict=True):
-            block["type"] = original["type"]
-        return self._capped(stored)
+        return self._capped(mask_echoes({"content": content} | masked, self._secrets, spare=lambda key: key == "type"))
 
     def text(self, text: str | None) -> str | None:
-        return text and column_text(self._unechoed(text))
-
-    def _unechoed(self, value: Any) -> Any:
-        return mask_echoes(value, self._secrets.union(self._config_secrets))
+        return text and column_text(logs.without_our_tokens(mask_echoes(text, self._secrets | logs.lasting_secrets())))
 
     def _stored(self, masked: Any) -> str:
-        return self._capped(self._unechoed(masked))
+        # A caller must not be able to blank the id that it acted on by also sending it as a password.
+        return self._capped(mask_echoes(masked, self._secrets, spare=is_id_field))
 
     def _capped(self, value: Any) -> str:
-        text = jsontext.dumps(value)
+        text = logs.without_our_tokens(jsontext.dumps(mask_echoes(value, logs.lasting_secrets())))
         data = text.encode()
         if len(data) <= self._max_body:
             return text

@@ -170,7 +170,7 @@ class Gateway:
         return write.done() and not write.cancelled() and not write.exception()
 
     def _masker(self, tool: Tool | None) -> Masker:
-        return Masker(tool, self.loaded.secrets, self.loaded.config.traces.max_body)
+        return Masker(tool, self.loaded.config.traces.max_body)
 
     def _trace(self, call: Call, arguments: JsonObject, masker: Masker) -> None:
         body = masker.arguments(arguments, None)

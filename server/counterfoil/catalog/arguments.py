@@ -11,7 +11,13 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.paths import EACH, ParameterPath, format_path
 
 
-def to_source(arguments: JsonObject, schema: JsonObject, validator: validation.Validator, edit: Edit) -> JsonObject:
+def to_source(
+    arguments: JsonObject,
+    schema: JsonObject,
+    edit: Edit,
+    validator: validation.Validator,
+    source_validator: validation.Validator | None = None,
+) -> JsonObject:
     """Validates against the advertised `schema`, undoes renames and adds values. Raises `invalid_arguments`."""
     if not jsontext.is_finite(arguments):
         raise _invalid("a number is NaN or too large for JSON")
@@ -21,6 +27,9 @@ def to_source(arguments: JsonObject, schema: JsonObject, validator: validation.V
     restored: JsonObject = _restore(arguments, edit, ())  # first, since an old name explains the faults best
     if faults:
         raise _invalid("; ".join(faults))
+    # Not every schema can be edited exactly, so what the edits made of the call is checked too.
+    if source_validator and (faults := validation.faults(source_validator, restored)):
+        raise _invalid(f"with the gateway's renames undone and its values added, {'; '.join(faults)}")
     return restored
 
 
@@ -46,6 +55,8 @@ def _decode(root: JsonObject, starts: list[JsonObject], value: Any) -> Any:
 def _restore(value: Any, edit: Edit, where: ParameterPath) -> Any:
     if isinstance(value, list) and EACH in edit.children:
         return [_restore(item, edit.children[EACH], (*where, EACH)) for item in value]
+    if value is not None and EACH in edit.children and edit.children[EACH].holds_fixed:
+        raise _invalid(f"'{format_path(where)}' must be an array")
     if value is None and edit.holds_fixed:
         value = {}
     if not isinstance(value, dict):

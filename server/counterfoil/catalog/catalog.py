@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
-from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import TypeVar
 
 import sqlalchemy as sa
 
 from counterfoil import logs
+from counterfoil.catalog.crosscheck import cross_checked, idle_policies
 from counterfoil.catalog.store import ToolStore
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
 from counterfoil.errors import Problem, suggest
@@ -28,6 +29,7 @@ class Catalog:
         self._policies: Policies = {}
         self._sources: Collection[str] = ()
         self._tools: dict[str, Tool] = {}
+        self._built: list[Tool] = []  # each on its own, before they are checked against one another
         self._revisions: dict[str, int] = {}
         self._lock = asyncio.Lock()
         self._listing_changed = asyncio.Event()
@@ -52,11 +54,21 @@ class Catalog:
             changed = self._listing_changed
             yield
 
-    def unmatched_policies(self) -> list[str]:
+    def warnings(self) -> list[str]:
+        return idle_policies(self._tools, self._policies)
+
+    def new_faults(self, sources: Collection[str], policies: Policies) -> list[str]:
+        """What other policies would break among the tools of these sources."""
+        rebuilt = cross_checked(
+            {name: build_tool(tool.record, policies) for name, tool in self._tools.items()}, policies
+        )
         return [
-            f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, self._tools)}"
-            for pattern in self._policies
-            if not any(fnmatchcase(name, pattern) for name in self._tools)
+            f"tools.{name}.{misfit.message}"
+            for name, tool in rebuilt.items()
+            for misfit in tool.misfits
+            if tool.source in sources
+            and misfit not in self._tools[name].misfits
+            and misfit.field not in tool.record.overrides
         ]
 
     async def configure(self, sources: Collection[str], policies: Policies) -> None:
@@ -68,7 +80,7 @@ class Catalog:
     async def adopt(self, source: str, prefix: str, offers: Sequence[Offer], *, whole: bool) -> None:
         async with self._lock:
             built = await self._write(lambda store: store.adopt(source, prefix, offers, whole))
-            self._publish(built, keep=self.all())
+            self._publish(built, keep=self._built)
 
     async def change(self, name: str, actor: str, operation: str, edit: Callable[[Tool], ToolRecord]) -> Tool:
         """Applies an admin's edit to the stored tool. One that leaves a new misfit changes nothing."""
@@ -86,8 +98,8 @@ class Catalog:
 
         async with self._lock:
             tool = await self._write(apply)
-            self._publish([tool], keep=self.all())
-        return tool
+            self._publish([tool], keep=self._built)
+        return self.get(name) or tool
 
     async def forget(self, source: str, actor: str) -> list[str]:
         def apply(connection: sa.Connection) -> list[str]:
@@ -108,7 +120,7 @@ class Catalog:
 
         async with self._lock:
             if built := await self._database.read(changed):
-                self._publish(built, keep=self.all())
+                self._publish(built, keep=self._built)
 
     async def _write(self, job: Callable[[ToolStore], _T]) -> _T:
         return await self._database.write(lambda connection: job(ToolStore(connection, self._keys, self._policies)))
@@ -116,15 +128,17 @@ class Catalog:
     def _publish(self, built: list[Tool], keep: Iterable[Tool]) -> None:
         for tool in built:
             self._revisions[tool.name] = tool.record.revision
-            logs.hide(tool.fixed_secrets)
-            old = self._tools.get(tool.name)
-            for problem in tool.problems if tool.record.listed else ():
-                if not old or problem not in old.problems:
-                    log.warning("Tool %s: %s", tool.name, problem)
+            logs.hide(tool.secrets)
         latest = {(tool.source, tool.record.source_name): tool for tool in (*keep, *built)}
-        serving = [tool for tool in latest.values() if tool.record.listed and tool.source in self._sources]
-        listed_before = self._listing()
-        self._tools = {tool.name: tool for tool in sorted(serving, key=lambda tool: tool.name)}
+        self._built = [tool for tool in latest.values() if tool.record.listed and tool.source in self._sources]
+        before, listed_before = self._tools, self._listing()
+        self._tools = cross_checked(
+            {tool.name: tool for tool in sorted(self._built, key=attrgetter("name"))}, self._policies
+        )
+        for name, tool in self._tools.items():
+            for problem in tool.problems if tool is not before.get(name) else ():
+                if name not in before or problem not in before[name].problems:
+                    log.warning("Tool %s: %s", name, problem)
         if self._listing() != listed_before:
             self._listing_changed.set()
             self._listing_changed = asyncio.Event()

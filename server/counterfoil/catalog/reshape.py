@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from counterfoil.catalog import schemas
+from counterfoil.catalog import schemas, validation
 from counterfoil.catalog.policy import Policy
 from counterfoil.jsontext import JsonObject
 from counterfoil.paths import EACH, ParameterPath, Step, parse_path
+from counterfoil.redaction import Redaction
 
 UNSET: Final = object()
 
@@ -41,8 +42,7 @@ class Edit:
         return (child.name or path[0], *child.advertised(path[1:]))
 
 
-def reshape(schema: JsonObject, policy: Policy) -> tuple[JsonObject, Edit]:
-    """The advertised schema, and the edits that lead back from it. The policy's paths must exist."""
+def edits_of(policy: Policy) -> Edit:
     edit = Edit()
     for path, name in policy.rename.items():
         edit.at(parse_path(path)).name = name
@@ -50,24 +50,51 @@ def reshape(schema: JsonObject, policy: Policy) -> tuple[JsonObject, Edit]:
         edit.at(parse_path(path)).fixed = value
     for path, value in policy.defaults.items():
         edit.at(parse_path(path)).default = value
+    return edit
+
+
+def reshape(schema: JsonObject, policy: Policy, redaction: Redaction) -> tuple[JsonObject, Edit]:
+    """The advertised schema, and the edits that lead back from it. The policy's paths must exist."""
+    edit = edits_of(policy)
     if not edit.children:
         return schema, edit
     root = schemas.with_plain_references(schema)
     _apply(root, [root], edit)
+    for text, value in policy.defaults.items():
+        path = parse_path(text)
+        for node in schemas.locate(root, edit.advertised(path)):
+            node.pop("default", None)
+            if redaction.mask(value, set(), path) == value:  # a secret default is used, but not shown
+                node["default"] = as_advertised(value, edit.at(path))
     return root, edit
 
 
 def _apply(root: JsonObject, starts: list[JsonObject], edit: Edit) -> None:
     nodes = schemas.branches(root, starts, follow=lambda node: _own_target(root, node))
+    rejected = [_rejected_values(root, node, edit) for node in nodes]
     for step, child in edit.children.items():
-        inner = schemas.below(nodes, step)
         if child.children:
-            _apply(root, inner, child)
-        for node in inner if child.default is not UNSET else ():
-            node["default"] = _as_advertised(child.default, child)
+            _apply(root, schemas.below(nodes, step), child)
     for node in nodes:
         _edit_node(node, edit)
     edit.self_sufficient = not any(schemas.required(node) for node in nodes)
+    # A branch or a condition that the supplied value fails must go on failing once the parameter is left out.
+    for node, names in zip(nodes, rejected, strict=True):
+        for name in names:
+            if edit.children[name].fixed is UNSET:
+                node["required"] = [*schemas.required(node), edit.new_names.get(name, name)]
+            else:
+                node["not"] = {}
+
+
+def _rejected_values(root: JsonObject, node: JsonObject, edit: Edit) -> list[str]:
+    """The properties for which this one schema does not allow the policy's value."""
+    supplied = {step: child.default if child.fixed is UNSET else child.fixed for step, child in edit.children.items()}
+    return [
+        name
+        for name, declared in schemas.properties(node).items()
+        if supplied.get(name, UNSET) is not UNSET and not validation.accepts(root, [declared], supplied[name])
+    ]
 
 
 def _own_target(root: JsonObject, node: JsonObject) -> Any:
@@ -104,16 +131,16 @@ def _edit_node(node: JsonObject, edit: Edit) -> None:
         tag["propertyName"] = new[tag["propertyName"]]
     for keyword in ("default", "const"):
         if keyword in node:
-            node[keyword] = _as_advertised(node[keyword], edit)
+            node[keyword] = as_advertised(node[keyword], edit)
     for keyword in ("examples", "enum"):
         if isinstance(node.get(keyword), list):
-            node[keyword] = [_as_advertised(value, edit) for value in node[keyword]]
+            node[keyword] = [as_advertised(value, edit) for value in node[keyword]]
 
 
-def _as_advertised(value: Any, edit: Edit) -> Any:
+def as_advertised(value: Any, edit: Edit) -> Any:
     if isinstance(value, list) and EACH in edit.children:
-        return [_as_advertised(item, edit.children[EACH]) for item in value]
+        return [as_advertised(item, edit.children[EACH]) for item in value]
     if not isinstance(value, dict):
         return value
     edits = ((key, item, edit.children.get(key, Edit())) for key, item in value.items())
-    return {child.name or key: _as_advertised(item, child) for key, item, child in edits if child.fixed is UNSET}
+    return {child.name or key: as_advertised(item, child) for key, item, child in edits if child.fixed is UNSET}

@@ -15,6 +15,7 @@ from counterfoil.storage.changes import record_change
 from counterfoil.storage.tables import tool_names, tools
 
 _LAYERS = ("declared", "overrides")
+_ENCRYPTED = {"fixed", "defaults"}  # often credentials
 
 
 class ToolStore:
@@ -64,8 +65,7 @@ class ToolStore:
         record = replace(record, revision=record.revision + 1)
         after: JsonObject = asdict(record) | {"fingerprint": fingerprint, "policy": tool.shown_policy()}
         for layer in _LAYERS:
-            if "fixed" in after[layer]:  # often a credential
-                after[layer]["fixed"] = self._keys.encrypt(after[layer]["fixed"])
+            after[layer] |= {key: self._keys.encrypt(after[layer][key]) for key in after[layer].keys() & _ENCRYPTED}
         if not before:
             self._connection.execute(tools.insert(), after)
         elif self._connection.execute(
@@ -80,8 +80,7 @@ class ToolStore:
 
     def _record(self, row: JsonObject) -> ToolRecord:
         for layer in _LAYERS:
-            if "fixed" in row[layer]:
-                row[layer]["fixed"] = self._keys.decrypt(row[layer]["fixed"])
+            row[layer] |= {key: self._keys.decrypt(row[layer][key]) for key in row[layer].keys() & _ENCRYPTED}
         return ToolRecord(**{field.name: row[field.name] for field in fields(ToolRecord)})
 
     def _names(self, source: str, prefix: str, source_names: Collection[str]) -> dict[str, str]:

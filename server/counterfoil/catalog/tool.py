@@ -7,11 +7,11 @@ from functools import cached_property
 from counterfoil.catalog import arguments, fitting, schemas, validation
 from counterfoil.catalog.fitting import Misfit
 from counterfoil.catalog.policy import Policy, glob_layer, merge_patch
-from counterfoil.catalog.reshape import Edit, reshape
+from counterfoil.catalog.reshape import Edit, edits_of, reshape
 from counterfoil.errors import Problem, Refusal
 from counterfoil.jsontext import JsonObject
 from counterfoil.paths import parse_path
-from counterfoil.redaction import MASK, Redaction, secret_texts
+from counterfoil.redaction import MASK, Redaction
 
 Policies = Mapping[str, JsonObject]
 """The config's `[tools]` tables, in file order."""
@@ -56,7 +56,8 @@ class Tool:
     applied: Policy
     advertised: JsonObject
     edit: Edit
-    validator: validation.Validator | None
+    validators: tuple[validation.Validator, ...]
+    """For the advertised schema and, where it differs, the source's."""
     misfits: list[Misfit]
     blocked: str | None
     """Why calls are refused until an admin acts."""
@@ -78,15 +79,17 @@ class Tool:
         return messages
 
     @cached_property
-    def fixed_secrets(self) -> set[str]:
-        """The fixed values that are long enough to mask in every log line without garbling it."""
-        return {text for text in secret_texts(self.policy.fixed) if len(text) >= 8}
+    def secrets(self) -> set[str]:
+        """The policy's values that are named as secrets, to be masked wherever they turn up."""
+        found: set[str] = set()
+        for path, value in (*self.policy.fixed.items(), *self.policy.defaults.items()):
+            _redaction(self.applied).mask(value, found, parse_path(path))
+        return found
 
     @cached_property
     def source_redaction(self) -> Redaction:
-        paths = [parse_path(path) for path in self.policy.redact]
-        names = frozenset(str(path[0]).lower() for path in paths if len(path) == 1)
-        return Redaction(names, frozenset([*paths, *map(parse_path, self.policy.fixed)]))
+        redaction = _redaction(self.applied)
+        return Redaction(redaction.names, redaction.paths.union(map(parse_path, self.policy.fixed)))
 
     @cached_property
     def caller_redaction(self) -> Redaction:
@@ -110,8 +113,15 @@ class Tool:
             raise Refusal("definition_changed", message)
 
     def to_source(self, sent: JsonObject) -> JsonObject:
-        assert self.validator, "a tool without a validator is blocked"
-        return arguments.to_source(sent, self.advertised["inputSchema"], self.validator, self.edit)
+        return arguments.to_source(sent, self.advertised["inputSchema"], self.edit, *self.validators)
+
+
+def _redaction(policy: Policy) -> Redaction:
+    paths = [parse_path(path) for path in policy.redact]
+    redaction = Redaction(frozenset(str(path[0]).lower() for path in paths if len(path) == 1), frozenset(paths))
+    # Someone who names a parameter by its new name still wants it masked.
+    renamed = [path for path in map(parse_path, policy.rename) if redaction.hides(edits_of(policy).advertised(path))]
+    return Redaction(redaction.names, redaction.paths.union(renamed))
 
 
 def loosening_hints(definition: JsonObject) -> list[str]:
@@ -146,13 +156,13 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
 
     schema = definition["inputSchema"]
     try:
-        validator: validation.Validator | None = validation.compile_schema(schema)
+        validators: tuple[validation.Validator, ...] = (validation.compile_schema(schema),)
         applied, misfits = fitting.fit(schema, policy)
-        reshaped, edit = reshape(schema, applied)
+        reshaped, edit = reshape(schema, applied, _redaction(applied))
         if reshaped is not schema:
-            schema, validator = reshaped, validation.compile_schema(reshaped)
+            schema, validators = reshaped, (validation.compile_schema(reshaped), *validators)
     except (ValueError, RecursionError) as error:
-        applied, misfits, edit, validator = policy, [], Edit(), None
+        applied, misfits, edit, validators = policy, [], Edit(), ()
         blocked = f"its input schema cannot be used to check arguments ({error})."
     blocked = blocked or next((misfit.message for misfit in misfits if misfit.blocks), None)
 
@@ -161,7 +171,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
         advertised["description"] = policy.description
     if held := set(loosening_hints(definition)) - set(record.hints):
         advertised["annotations"] = definition["annotations"] | dict.fromkeys(held, False)
-    return Tool(record, base, policy, applied, advertised, edit, validator, misfits, blocked)
+    return Tool(record, base, policy, applied, advertised, edit, validators, misfits, blocked)
 
 
 def offered(record: ToolRecord, offer: Offer, policies: Policies) -> ToolRecord:

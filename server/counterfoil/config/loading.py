@@ -5,18 +5,16 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
 
 from counterfoil.config import assistants
 from counterfoil.config.model import Config, SourceConfig
+from counterfoil.config.secrets import secrets_in
 from counterfoil.config.variables import Variables
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
-from counterfoil.redaction import is_secret_name, secret_texts
 
 EXAMPLE = Path(__file__).parent.parent / "example" / "counterfoil.toml"
 
@@ -39,16 +37,14 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
     config = _read(path, environment, used)
     sources = dict(config.sources)
     for name in config.imports:
-        imported = _read(path.parent / Path(name).expanduser(), environment, used)
+        imported = _read(_within(path.parent, name), environment, used)
         if imported.model_fields_set - {"sources"}:
             raise ConfigError(f"{path}: {name} holds more than sources, and only sources can be imported.")
         if twice := sorted(imported.sources.keys() & sources.keys()):
             raise ConfigError(f"{path}: the source '{twice[0]}' is defined again in {name}. Remove one of them.")
         sources |= imported.sources
     sources = {name: source for name, source in sources.items() if source.enabled}
-    secrets = {value for name, value in used.items() if _may_be_secret(name)}
-    secrets.update(*map(_secrets_of, sources.values()))
-    return LoadedConfig(path, config.model_copy(update={"sources": sources}), frozenset(secret_texts(list(secrets))))
+    return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets_in(sources.values(), used))
 
 
 def _read(path: Path, environment: Mapping[str, str], used: dict[str, str]) -> Config:
@@ -88,30 +84,15 @@ def _parse_json(text: str) -> Any:
         return json5.loads(text)
 
 
+def _within(folder: Path, path: str) -> Path:
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for an unknown user)
+
+
 def _anchor(source: SourceConfig, folder: Path) -> SourceConfig:
     """Makes paths relative to the file that names them. Arguments follow, through the working directory."""
-    update = {"cwd": str(folder / Path(source.cwd or "").expanduser())}
+    update = {"cwd": str(_within(folder, source.cwd or ""))}
     if source.command and "/" in source.command:
-        update["command"] = str(folder / Path(source.command).expanduser())
+        update["command"] = str(_within(folder, source.command))
     if source.python and source.python.endswith(".py"):
-        update["python"] = str(folder / Path(source.python).expanduser())
+        update["python"] = str(_within(folder, source.python))
     return source.model_copy(update=update)
-
-
-def _may_be_secret(name: str) -> bool:
-    return is_secret_name(name) or name.upper().endswith(("KEY", "AUTH", "_PAT", "_PASS", "_DSN"))
-
-
-def _secrets_of(source: SourceConfig) -> set[str]:
-    named = [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
-    named += [(name, value) for name, _, value in (arg.partition("=") for arg in source.args)]
-    secrets = set()
-    for text in (source.url or "", *source.args, *source.env.values()):
-        try:
-            parts = urlsplit(text)
-        except ValueError:
-            continue
-        secrets.add(parts.password or "")
-        named += parse_qsl(parts.query)
-    values = {value for name, value in named if _may_be_secret(name)}
-    return secrets | values | {value.removeprefix("Bearer ") for value in values}

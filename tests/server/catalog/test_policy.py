@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from counterfoil.catalog.crosscheck import cross_checked, idle_policies
 from counterfoil.catalog.names import choose_name, is_valid_name
 from counterfoil.catalog.policy import check_layer, patch_overrides
 from counterfoil.catalog.tool import Offer, accepted, build_tool, offered
@@ -81,3 +82,13 @@ def test_a_made_name_is_valid_free_and_stable(source_name):
     assert name not in taken
     assert name == choose_name("my source", "", source_name, taken)
     assert name != choose_name("my source", "", source_name, taken | {name})
+
+
+def test_a_misspelt_path_under_a_glob_holds_the_tool_that_it_was_meant_for():
+    policies = {"*": {"fixed": {"repo_pth": "/srv"}}}
+    shapes = {"commit": obj(repo_path={}), "now": obj(zone={})}
+    tools = {name: build_tool(replace(make_record(schema), name=name), policies) for name, schema in shapes.items()}
+    checked = cross_checked(tools, policies)
+    assert "Did you mean 'repo_path'" in checked["commit"].blocked
+    assert not checked["now"].problems
+    assert "none of its tools takes" in idle_policies(tools, policies)[0]

@@ -169,3 +169,38 @@ def test_any_renames_in_a_recursive_schema_lead_back_to_the_same_arguments(tree,
     tool = make_tool(NODE | {"$defs": {"Node": NODE}}, rename={path: path[-1].upper() for path in renamed})
     jsonschema.validate(as_sent(tree, ""), schema_of(tool))
     assert tool.to_source(as_sent(tree, "")) == tree
+
+
+PAYMENT = obj(kind={"enum": ["card", "bank"]}, card=TEXT, iban=TEXT) | {
+    "if": {"properties": {"kind": {"const": "card"}}},
+    "then": {"required": ["card"]},
+    "else": {"required": ["iban"]},
+}
+
+
+@pytest.mark.parametrize("field", ["fixed", "defaults"])
+def test_a_supplied_value_picks_the_branch_that_it_would_have_picked(field):
+    tool = make_tool(PAYMENT, **{field: {"kind": "bank"}})
+    assert tool.to_source({"iban": "x"}) == {"iban": "x", "kind": "bank"}
+    assert "iban" in refusal(tool, {"card": "x"})
+    tagged = obj(t={"oneOf": [obj(k={"const": tag}, v=TEXT) for tag in "ab"]})
+    assert make_tool(tagged, **{field: {"t.k": "a"}}).to_source({"t": {"v": "x"}}) == {"t": {"v": "x", "k": "a"}}
+
+
+def test_what_the_policy_makes_of_a_call_must_still_suit_the_source():
+    tool = make_tool(obj(f=obj(q=TEXT, tenant=TEXT) | {"required": ["q"]}), fixed={"f.tenant": "acme"})
+    assert '"q" is a required property' in refusal(tool, {})
+    either = obj(rows={"anyOf": [{"type": "array", "items": obj(tenant=TEXT)}, {"type": "object"}]})
+    assert "must be an array" in refusal(make_tool(either, fixed={"rows[].tenant": "acme"}), {"rows": {"tenant": "x"}})
+
+
+def test_a_secret_default_is_used_but_not_advertised():
+    tool = make_tool(obj(api_key=TEXT), defaults={"api_key": "sk-secret"})
+    assert tool.to_source({}) == {"api_key": "sk-secret"}
+    assert "sk-secret" not in json.dumps([tool.advertised, tool.shown_policy()])
+
+
+def test_a_pattern_in_another_dialect_is_left_to_the_source():
+    tool = make_tool(obj(a=TEXT | {"pattern": "^[^]*$", "required": True}, b=TEXT | {"pattern": "^x"}))
+    assert tool.to_source({"a": "y"}) == {"a": "y"}
+    assert "b:" in refusal(tool, {"b": "y"})

@@ -5,6 +5,7 @@ import pytest
 
 from counterfoil.config.loading import load_config
 from counterfoil.errors import Problem
+from counterfoil.redaction import mask_echoes
 
 from tests.support.gateway import ROOT
 
@@ -88,3 +89,20 @@ def test_a_faulty_file_is_named_with_its_fault(name, text, says, tmp_path):
         load(tmp_path, text, name)
     assert name in caught.value.message
     assert says in caught.value.message
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "args": ["--header", "Authorization: Bearer s3cr3t"]},
+        {"command": "x", "args": ["--api-key", "s3cr3t"], "cwd": "~no-such-user/x"},
+        {"command": "x", "env": {"HEADERS": '{"Authorization":"Bearer s3cr3t"}'}},
+        {"command": "x", "env": {"DB": "Host=h;Password=s3cr3t;Port=1"}},
+        {"command": "x", "args": ["postgres://me:s3cr3t@h/db"]},
+        {"url": "https://s3cr3t@h/mcp"},
+        {"url": "https://h/mcp?v=1&api_key=s3cr3t%2B"},
+    ],
+)
+def test_secrets_are_found_wherever_people_put_them(entry, tmp_path):
+    loaded = load(tmp_path, json.dumps({"mcpServers": {"a": entry}}), "mcp.json")
+    assert "s3cr3t" not in json.dumps(mask_echoes(entry, loaded.secrets))

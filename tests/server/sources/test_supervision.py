@@ -99,9 +99,14 @@ def test_a_name_never_moves_to_another_source(serve):
 def test_a_reload_changes_only_what_differs_and_finishes_calls_first(serve):
     gateway = serve(bare() + bare("old"))
     kept, removed = pids(gateway), pids(gateway, "old")
-    gateway.config.write_text(bare() + "[tools.act]\nenable = false\n")
-    assert gateway.api("POST", "/sources/reload").json()["code"] == "invalid_config"
-    assert len(gateway.tool_names()) == 4
+    for faulty in (
+        "[tools.act]\nenable = false",
+        "[tools.act]\nrename = { x = 'y' }",
+        "[sources.old]\ncommand = '/no'",
+    ):
+        gateway.config.write_text(bare() + faulty)
+        assert gateway.api("POST", "/sources/reload").json()["code"] == "invalid_config"
+        assert len(gateway.tool_names()) == 4
 
     revision = gateway.get("/tools/act")["revision"]
     gateway.config.write_text(bare() + bare("new") + "[tools.act]\nenabled = false\n[tools.lok]\npin = true\n")

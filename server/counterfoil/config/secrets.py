@@ -1,0 +1,31 @@
+"""Finds the secrets in a config, so that they can be masked."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from urllib.parse import unquote, unquote_plus, urlsplit
+
+from counterfoil.config.model import SourceConfig
+from counterfoil.redaction import is_secret_name, secret_texts
+
+# NAME=value, NAME: value or "NAME": "value", as in an option, a header, a query, a connection string or JSON.
+_PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:]\s*["']?([^"';&,]+))""")
+
+
+def secrets_in(sources: Iterable[SourceConfig], variables: Mapping[str, str]) -> frozenset[str]:
+    named, found = list(variables.items()), set()
+    for source in sources:
+        named += [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
+        for text in (source.url or "", *source.args, *source.env.values(), *source.headers.values()):
+            named += _PAIR.findall(text)
+            with suppress(ValueError):
+                url = urlsplit(text)
+                found.add(url.password or (url.username if url.scheme in ("http", "https") else None) or "")
+    found |= {value.strip() for name, value in named if _may_be_secret(name)}
+    found |= {re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in found}
+    return frozenset(secret_texts([[value, unquote(value), unquote_plus(value)] for value in found]))
+
+
+def _may_be_secret(name: str) -> bool:
+    return is_secret_name(name) or name.upper().endswith(("KEY", "AUTH", "_PAT", "_PASS", "_DSN"))

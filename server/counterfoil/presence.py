@@ -1,0 +1,56 @@
+"""Which servers are running on a home. Each holds a file lock, which the system drops however the process ends."""
+
+import fcntl
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from counterfoil import clock
+from counterfoil.home import Home
+
+
+class Presence:
+    def __init__(self, home: Home) -> None:
+        self.node = clock.new_id("node")
+        self._folder = home.nodes
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        with home.locked():
+            for path in self._folder.iterdir():
+                if not _is_held(path):
+                    path.unlink(missing_ok=True)
+            self._descriptor = os.open(self._folder / self.node, os.O_CREAT | os.O_RDWR, 0o600)
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX)
+
+    def advertise(self, url: str, token: str) -> None:
+        """Lets the home's owner use the command line without giving a URL or a token."""
+        os.write(self._descriptor, json.dumps({"url": url, "token": token}).encode())
+
+    def is_alive(self, node: str) -> bool:
+        return _is_held(self._folder / node)
+
+    def close(self) -> None:
+        (self._folder / self.node).unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+
+def running_servers(home: Home) -> dict[str, str]:
+    """The URL of each, oldest first, and its owner's token."""
+    servers = {}
+    for path in sorted(home.nodes.glob("node_*")):
+        with suppress(OSError, ValueError):  # it is starting or stopping
+            if _is_held(path):
+                advert = json.loads(path.read_bytes())
+                servers[advert["url"]] = advert["token"]
+    return servers
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
