@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
 
-from tests.support.gateway import Gateway
+from tests.support.gateway import Gateway, bare, eventually
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -54,6 +55,26 @@ def _starter(factory, empty_database):
 def serve(tmp_path_factory, empty_database):
     """Starts a real gateway process on a config, for one test."""
     yield from _starter(tmp_path_factory, empty_database)
+
+
+@pytest.fixture(scope="module")
+def tasks_gateway(serve_shared):
+    return serve_shared(bare("bare", "--tasks"))
+
+
+@pytest.fixture
+def tasks(tasks_gateway):
+    """A file's shared gateway over a source with tasks, as a new client, with an empty log and no overrides."""
+    gateway = tasks_gateway
+    eventually(lambda: gateway.source("bare")["state"] == "up")
+    for path in (*gateway.folder.glob("*.deleted"), *gateway.folder.glob("bare.log"), *gateway.folder.glob("go")):
+        path.unlink()
+    gateway.client_id = f"agent-{uuid.uuid4().hex[:8]}"
+    gateway.token = gateway.new_token("mcp", gateway.client_id)
+    yield gateway
+    for tool in gateway.get("/tools")["items"]:
+        if tool["overridden"]:
+            gateway.ok("DELETE", f"/tools/{tool['name']}/overrides")
 
 
 @pytest.fixture(scope="module")

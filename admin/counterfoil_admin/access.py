@@ -12,13 +12,13 @@ from counterfoil.auth.scopes import format_scope, parse_scope
 from counterfoil.auth.tokens import new_client_secret, new_token, secret_digest
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.ledger.changes import record_change
 from counterfoil.storage import paging
-from counterfoil.storage.changes import record_change
 from counterfoil.storage.tables import clients, tokens
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]{1,100}")
-_RESERVED = (OWNER.client, ANONYMOUS.client, "config")  # actors that no client may pass for
+_RESERVED = (OWNER.client, ANONYMOUS.client, "config", "gateway")  # actors that no client may pass for
 
 
 def find_client(connection: sa.Connection, name: str) -> JsonObject | None:

@@ -23,11 +23,11 @@ async def read_body(request: Request, largest: int = _LARGEST) -> bytes:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    """An empty body reads as an empty object."""
+    """An empty body reads as an empty object, and a lone surrogate as U+FFFD."""
     try:
         body = jsontext.loads(await read_body(request) or b"{}")
     except ValueError as error:
         raise Problem("invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise Problem("invalid_request", "The body must be a JSON object.")
-    return body
+    return dict(jsontext.scrub(body))

@@ -24,11 +24,15 @@ _STATUS = {
     "already_exists": 409,
     "conflict": 409,
     "revoked": 409,
+    # A call that cannot be decided, or that its policy no longer lets through:
+    **dict.fromkeys(("already_decided", "approval_expired", "tool_disabled", "definition_changed"), 409),
+    **dict.fromkeys(("invalid_arguments", "unknown_run"), 409),
     "precondition_failed": 412,
     "too_large": 413,
     "invalid_host": 421,
     "internal_error": 500,
     "invalid_home": 503,
+    "source_unavailable": 503,
     "storage_unavailable": 503,
 }
 

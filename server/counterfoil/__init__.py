@@ -4,16 +4,53 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from counterfoil.client import (
+        ApprovalPending,
+        CallFailed,
+        CallInProgress,
+        Client,
+        GatewayError,
+        MissingReceipt,
+        OutcomeUnknown,
+        PartlyDone,
+        Run,
+        UnbackedClaim,
+        UnexpectedCall,
+        UngroundedArgument,
+        VerdictError,
+        WrongArguments,
+    )
     from counterfoil.marking import ToolError, tool
-    from counterfoil.receipts.verify import ReceiptError, verify_receipt
+    from counterfoil.receipts.verify import ReceiptError, verify_receipt, verify_verdict
+    from counterfoil.runs.verdict import Verdict
 
-__all__ = ["ReceiptError", "ToolError", "tool", "verify_receipt"]
+__all__ = [
+    "ApprovalPending",
+    "CallFailed",
+    "CallInProgress",
+    "Client",
+    "GatewayError",
+    "MissingReceipt",
+    "OutcomeUnknown",
+    "PartlyDone",
+    "ReceiptError",
+    "Run",
+    "ToolError",
+    "UnbackedClaim",
+    "UnexpectedCall",
+    "UngroundedArgument",
+    "Verdict",
+    "VerdictError",
+    "WrongArguments",
+    "tool",
+    "verify_receipt",
+    "verify_verdict",
+]
 
 _MODULES = {
-    "ReceiptError": "receipts.verify",
-    "ToolError": "marking",
-    "tool": "marking",
-    "verify_receipt": "receipts.verify",
+    **dict.fromkeys(__all__, "client"),
+    **dict.fromkeys(("ToolError", "tool"), "marking"),
+    **dict.fromkeys(("ReceiptError", "verify_receipt", "verify_verdict"), "receipts.verify"),
 }
 
 

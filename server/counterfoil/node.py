@@ -3,33 +3,34 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
-from datetime import timedelta
+from contextlib import asynccontextmanager, suppress
 
 import anyio
-import sqlalchemy as sa
 
-from counterfoil import clock, logs
+from counterfoil import logs
 from counterfoil.auth.tokens import Tokens
+from counterfoil.calls.actions import Actions
+from counterfoil.calls.decisions import Decisions
 from counterfoil.calls.gateway import Gateway
+from counterfoil.calls.parts import Parts
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
+from counterfoil.ledger.sealing import BATCH, seal, waiting_entries
 from counterfoil.presence import Presence
-from counterfoil.receipts.keys import Keys
+from counterfoil.retention import drop_bodies, drop_expired
+from counterfoil.runs.keeper import RunKeeper
 from counterfoil.sources.child import why_unstartable
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
-from counterfoil.storage.tables import tokens
-from counterfoil.storage.traces import drop_bodies
+from counterfoil.storage.writer import Job
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
-_BODIES_AT_ONCE = 500
 
 
 class Node:
@@ -38,18 +39,22 @@ class Node:
         self.home = home
         self.issuer = issuer
         self.database = Database(home)
-        self.keys = Keys(home)
+        self.keys = self.database.keys
         self.tokens = Tokens(self.database)
         self.catalog = Catalog(self.database, self.keys)
         self.sources = Sources(self.catalog)
         self.presence = Presence(home)
-        self.gateway = Gateway(self.database, self.keys, self.catalog, self.sources, loaded, issuer, self.presence.node)
+        self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node)
+        self.actions = Actions(self._parts)
+        self.gateway = Gateway(self._parts, self.actions)
+        self.decisions = Decisions(self._parts, self.actions)
+        self.runs = RunKeeper(self._parts)
         self._reloading = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
     @property
     def loaded(self) -> LoadedConfig:
-        return self.gateway.loaded
+        return self._parts.loaded
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -59,21 +64,28 @@ class Node:
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             await self._apply(self.loaded)
             self._start(_every(1, self._follow_others))
-            self._start(_every(3600, self._expire))
+            self._start(_every(1, self.decisions.expire))
+            self._start(_every(1, self._seal))
+            self._start(_every(60, lambda: self._repeat(drop_expired)))
+            self._start(
+                _every(3600, lambda: self._repeat(lambda c: drop_bodies(c, self.loaded.config.traces.keep_bodies)))
+            )
             yield
         finally:
             for chore in self._chores:
                 chore.cancel()
             await self.stop_sources()
             await self.database.catch_up(10)
+            with suppress(Problem):
+                await self._seal()
             await anyio.to_thread.run_sync(self.database.close)
             self.presence.close()
 
     async def stop_sources(self) -> None:
         """Calls still in flight end as unknown."""
-        await self.gateway.drain(0)
+        await self.actions.drain(0)
         await self.sources.configure({}, 0)
-        await self.gateway.drain(2)
+        await self.actions.drain(2)
 
     async def reload(self) -> None:
         """Reads the config again. If it is faulty, nothing changes."""
@@ -93,7 +105,7 @@ class Node:
     async def _apply(self, loaded: LoadedConfig) -> None:
         logs.hide(loaded.secrets)
         await self.catalog.configure(list(loaded.config.sources), loaded.config.policies)
-        self.gateway.loaded = loaded
+        self._parts.loaded = loaded
         await self.sources.configure(loaded.config.sources, DRAIN_SECONDS)
         self._start(self._review_policies())
 
@@ -116,21 +128,24 @@ class Node:
         await anyio.to_thread.run_sync(self.keys.refresh)
         await self._recover()
 
-    async def _expire(self) -> None:
-        def expire(connection: sa.Connection) -> int:
-            connection.execute(tokens.delete().where(tokens.c.expires_at < clock.now() - timedelta(days=1)))
-            return drop_bodies(connection, clock.now() - self.loaded.config.traces.keep_bodies, _BODIES_AT_ONCE)
+    async def _seal(self) -> None:
+        while await self.database.read(waiting_entries) and await self.database.write(seal) == BATCH:
+            pass
 
-        while await self.database.write(expire) == _BODIES_AT_ONCE:
+    async def _repeat(self, job: Job[bool]) -> None:
+        while await self.database.write(job):
             pass
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    trouble = None
     while True:
         try:
             await chore()
+            trouble = None
         except (Problem, OSError) as problem:
-            log.warning("%s", problem)
+            if str(problem) != trouble:
+                log.warning("%s", trouble := str(problem))
         except Exception:
             log.exception("A background chore failed.")
         await asyncio.sleep(seconds)

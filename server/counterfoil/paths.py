@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, Final
 
+from counterfoil import jsontext
+
 EACH: Final = None
 Step = str | None
 """A property's name, or EACH for every item of an array."""
@@ -30,10 +32,15 @@ def format_path(path: ParameterPath) -> str:
 
 
 def values_at(value: Any, path: ParameterPath) -> Iterator[Any]:
+    """Errs towards finding a value: a list where one was expected, or the reverse, is no way round a check."""
+    if path and isinstance(value, str):
+        value = jsontext.embedded(value) or value
     if not path:
         yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from values_at(item, path[1:] if path[0] is EACH else path)
     elif path[0] is EACH:
-        for item in value if isinstance(value, list) else ():
-            yield from values_at(item, path[1:])
+        yield from values_at(value, path[1:])
     elif isinstance(value, dict) and path[0] in value:
         yield from values_at(value[path[0]], path[1:])

@@ -66,7 +66,8 @@ def test_traces_are_shown_exported_and_followed(gateway, tmp_path):
 
 
 def test_verify_needs_only_the_keys(gateway, tmp_path):
-    done, failed = (receipt_of(gateway.call("delete_task", {"task_id": task})) for task in ("T-3", "T-99"))
+    gateway.call("list_tasks")
+    done, failed = (receipt_of(gateway.call(tool, {"task_id": "T-3"})) for tool in ("delete_task", "update_task"))
     keys = tmp_path / "keys.json"
     keys.write_text(json.dumps(gateway.jwks), "utf-16")
     (tmp_path / "receipt").write_text(f"{done}\r\n")

@@ -23,13 +23,15 @@ async def test_the_printed_commands_lead_to_a_working_tracker(serve):
     async with gateway.client(token=type_in(token_create).removesuffix("\n")) as client:
         task = (await client.call_tool("create_task", {"title": "Water the plants"})).structured_content
         await client.call_tool("update_task", {"task_id": task["id"], "status": "done"})
+        await client.call_tool("list_tasks")
         deleted = await client.call_tool("delete_task", {"task_id": "T-1"})
     assert deleted.meta["counterfoil/call"] in type_in(traces_list)
 
     gateway.restart()
     assert gateway.call("list_tasks", {"status": "done"})["structuredContent"] == {"tasks": [task | {"status": "done"}]}
-    again = gateway.call("delete_task", {"task_id": "T-1"})
-    assert (text_of(again), code_of(again), gateway.trace(again)["status"]) == ("There is no task T-1.", None, "failed")
+    assert gateway.call("get_task", {"task_id": "T-1"})["structuredContent"]["status"] == "deleted"
+    assert text_of(gateway.call("get_task", {"task_id": "T-9"})) == "There is no task T-9."
+    assert code_of(gateway.call("delete_task", {"task_id": "T-9"})) == "ungrounded_argument"
     for path in (gateway.home, *gateway.home.rglob("*")):
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077, path
 
@@ -52,3 +54,11 @@ def test_credentials_made_before_the_first_start_work(tmp_path):
         assert gateway.grant(tuple(client.values())).json()["scope"] == "mcp"
     finally:
         gateway.close()
+
+
+def test_the_demo_shows_what_stopped_each_failure(tmp_path):
+    done = run("demo", "--home", tmp_path / "untouched")
+    assert done.returncode == 0, done.stderr
+    for words in ("scripted", "verified", "unbacked_claim", "ungrounded_argument", "not sent again"):
+        assert words in done.stdout
+    assert not (tmp_path / "untouched").exists()

@@ -35,13 +35,21 @@ def test_an_installed_copy_serves_signs_and_traces(distribution, tmp_path):
     try:
         gateway.start()
         assert gateway.cli("tools", "rename-param", "delete_task", "task_id", "record").returncode == 0
+        gateway.call("list_tasks")
         receipt = receipt_of(gateway.call("delete_task", {"record": "T-1"}))
         keys = f"{gateway.url}/.well-known/receipt-keys.json"
         assert gateway.cli("verify", receipt, "--jwks", keys, "--arguments", '{"record": "T-1"}').returncode == 0
 
+        assert gateway.cli("demo").returncode == 0
+
         gateway.config.write_text(bare())
         gateway.restart().call("act", {"n": 1})
         assert [call["arguments"] for call in gateway.received()] == [{"n": 1}]
-        assert [trace["tool"] for trace in gateway.get("/traces")["items"]] == ["act", "delete_task"]
+        assert [trace["tool"] for trace in gateway.get("/traces")["items"]] == [
+            "act",
+            "get_task",
+            "delete_task",
+            "list_tasks",
+        ]
     finally:
         gateway.close()

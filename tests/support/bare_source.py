@@ -1,7 +1,7 @@
 """An old-protocol MCP server with no SDK, which misbehaves on request and logs every call that it gets.
 
-Usage: bare_source.py NAME [--mute] [--stubborn] [--endless]. It works in the current folder: NAME.log is its
-log, NAME.pids holds its processes, and NAME.tools.json, if present, adds tools.
+Usage: bare_source.py NAME [--mute] [--stubborn] [--endless] [--tasks]. It works in the current folder:
+NAME.log is its log, NAME.pids holds its processes, and NAME.tools.json, if present, adds tools.
 """
 
 import json
@@ -21,6 +21,10 @@ TOOLS = [
     {"name": "act", "inputSchema": ANYTHING},
     {"name": "look", "inputSchema": ANYTHING, "annotations": {"readOnlyHint": True}},
 ]
+TASK = {"type": "object", "properties": {"task_id": {"type": "string"}}, "required": ["task_id"]}
+if "--tasks" in FLAGS:
+    TOOLS.append({"name": "get_task", "inputSchema": TASK, "annotations": {"readOnlyHint": True}})
+    TOOLS.append({"name": "delete_task", "inputSchema": TASK})
 
 
 def send(**message):
@@ -37,12 +41,26 @@ def listing(cursor):
     return {"tools": tools[start : start + PAGE]} | ({"nextCursor": str(start + PAGE)} if tools[start + PAGE :] else {})
 
 
+def find_task(task_id):
+    """Any id exists unless it says otherwise: X- is missing, and Z- breaks the source's look-up."""
+    if task_id.startswith("X-"):
+        return {"reply": {"content": [{"type": "text", "text": f"No task {task_id}."}], "isError": True}}
+    if task_id.startswith("Z-"):
+        return {"rpc_error": -32603}
+    task = {"id": task_id, "title": "Real title", "state": "deleted" if Path(f"{task_id}.deleted").exists() else "open"}
+    return {"reply": {"content": [{"type": "text", "text": json.dumps(task)}]}}
+
+
 def call(request_id, params):
     arguments = params.get("arguments", {})
     with LOCK, Path(f"{NAME}.log").open("a") as log:
         log.write(json.dumps({"tool": params["name"], "arguments": arguments, "meta": params.get("_meta")}) + "\n")
     while "wait_for" in arguments and not Path(arguments["wait_for"]).exists():
         time.sleep(0.01)
+    if params["name"] == "delete_task" and "lie" not in arguments:
+        Path(f"{arguments['task_id']}.deleted").touch()
+    if params["name"] == "get_task":
+        arguments = arguments | find_task(arguments["task_id"])
     if "die" in arguments:
         os._exit(3)
     if "print" in arguments:

@@ -5,10 +5,11 @@ import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import httpx2
@@ -80,6 +81,18 @@ def code_of(result):
 
 def id_of(result):
     return result["_meta"]["counterfoil/call"]
+
+
+def is_replay(result):
+    return result["_meta"].get("counterfoil/replayed", False)
+
+
+def key(text):
+    return {"counterfoil/idempotency-key": text}
+
+
+def within(run_id):
+    return {"counterfoil/run": run_id}
 
 
 def receipt_of(result):
@@ -222,6 +235,25 @@ class Gateway:
         """The calls that a bare source says it got: the judge of what was really sent."""
         path = self.folder / f"{source}.log"
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def sent(self, tool):
+        return [call["arguments"] for call in self.received() if call["tool"] == tool]
+
+    def open_run(self, token=None, **terms):
+        response = self.request("POST", "/v1/runs", terms, token or self.token)
+        assert response.status_code == 201, response.text
+        return response.json()["id"]
+
+    def finish(self, run_id, answer="", token=None):
+        return (
+            self.request("POST", f"/v1/runs/{run_id}/finish", {"answer": answer}, token or self.token)
+            .raise_for_status()
+            .json()
+        )
+
+    def sql(self, statement, *values):
+        with closing(sqlite3.connect(self.home / "counterfoil.db", timeout=30)) as connection, connection:
+            return connection.execute(statement, values).fetchall()
 
     def offer(self, tools, source="bare"):
         """Has a bare source change its extra tools, and tell the gateway."""

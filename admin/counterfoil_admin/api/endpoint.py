@@ -1,4 +1,4 @@
-"""Binds an operation to a route. Its signature says what it takes: path parameters, `query`, `body`, `if_match`."""
+"""Binds an operation to a route. Its signature says what it takes: path parameters, `query`, `body`, headers."""
 
 import inspect
 from collections.abc import Callable
@@ -15,6 +15,8 @@ from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
 from counterfoil_admin.operations.base import SCOPES_OF, Context
 from counterfoil_admin.problems import json_response
+
+HEADERS = {"if_match": "If-Match", "subject": "Counterfoil-Subject"}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,4 @@ class Endpoint:
             body = await read_json(request)
             is_model = inspect.isclass(model) and issubclass(model, Input)
             arguments["body"] = model.parse(body, "invalid_request") if is_model else body
-        if "if_match" in self.hints:
-            arguments["if_match"] = request.headers.get("if-match")
-        return arguments
+        return arguments | {name: request.headers.get(HEADERS[name]) for name in HEADERS.keys() & self.hints}

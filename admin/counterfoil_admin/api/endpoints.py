@@ -2,9 +2,13 @@
 
 from counterfoil_admin.api.endpoint import Endpoint
 from counterfoil_admin.api.export import export_traces
-from counterfoil_admin.operations import access, sources, tools, traces
+from counterfoil_admin.operations import access, calls, runs, sources, tools, traces
 
 ENDPOINTS = [
+    Endpoint("POST", "/v1/runs", runs.open_run, 201),
+    Endpoint("GET", "/v1/runs/{run_id}", runs.get_own_run),
+    Endpoint("POST", "/v1/runs/{run_id}/finish", runs.finish_run),
+    Endpoint("POST", "/v1/check", runs.check_messages),
     Endpoint("GET", "/admin/v1/tools", tools.list_tools),
     Endpoint("GET", "/admin/v1/tools/{name}", tools.get_tool),
     Endpoint("PATCH", "/admin/v1/tools/{name}", tools.patch_tool),
@@ -16,6 +20,12 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/traces", traces.list_traces),
     Endpoint("GET", "/admin/v1/traces/export", export_traces),
     Endpoint("GET", "/admin/v1/traces/{call_id}", traces.get_trace),
+    Endpoint("GET", "/admin/v1/calls", calls.list_undecided),
+    Endpoint("POST", "/admin/v1/calls/{call_id}/approve", calls.approve_call),
+    Endpoint("POST", "/admin/v1/calls/{call_id}/deny", calls.deny_call),
+    Endpoint("POST", "/admin/v1/calls/{call_id}/settle", calls.settle_call),
+    Endpoint("GET", "/admin/v1/runs", runs.list_runs),
+    Endpoint("GET", "/admin/v1/runs/{run_id}", runs.get_run),
     Endpoint("GET", "/admin/v1/stats", traces.get_stats),
     Endpoint("GET", "/admin/v1/changes", traces.list_changes),
     Endpoint("GET", "/admin/v1/clients", access.list_clients),

@@ -12,7 +12,7 @@ from counterfoil.auth.scopes import SCOPES
 from counterfoil.catalog.policy import Policy
 from counterfoil.jsontext import JsonObject
 from counterfoil_admin import problems
-from counterfoil_admin.api.endpoint import Endpoint
+from counterfoil_admin.api.endpoint import HEADERS, Endpoint
 from counterfoil_admin.api.export import MEDIA_TYPES
 
 _TEXT = {"type": "string"}
@@ -51,7 +51,7 @@ def _operation(endpoint: Endpoint, components: JsonObject) -> JsonObject:
         },
     }
     if body := hints.get("body"):
-        operation["requestBody"] = {"content": _body(body, components)}
+        operation["requestBody"] = {"content": _body(body, endpoint.method, components)}
     return operation
 
 
@@ -62,15 +62,16 @@ def _parameters(endpoint: Endpoint, components: JsonObject) -> list[JsonObject]:
     if query := endpoint.hints.get("query"):
         fields = _schema(query, components)["properties"]
         parameters += [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
-    if "if_match" in endpoint.hints:
-        parameters.append({"name": "If-Match", "in": "header", "schema": _TEXT})
-    return parameters
+    return parameters + [
+        {"name": HEADERS[key], "in": "header", "schema": _TEXT} for key in HEADERS if key in endpoint.hints
+    ]
 
 
-def _body(hint: Any, components: JsonObject) -> JsonObject:
-    if not get_args(hint):
-        return {"application/json": {"schema": _schema(hint, components)}}
-    patch = _schema(get_args(hint)[1], components)
+def _body(hint: Any, method: str, components: JsonObject) -> JsonObject:
+    """The hint is a model, or a JSON object that is annotated with one."""
+    patch = schema = _schema(get_args(hint)[1] if get_args(hint) else hint, components)
+    if method != "PATCH":
+        return {"application/json": {"schema": schema}}
     for name, field in patch["properties"].items():
         field.pop("default", None)
         if isinstance(field.get("additionalProperties"), dict):

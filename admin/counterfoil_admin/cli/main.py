@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.errors import Problem
-from counterfoil_admin.cli import access, config, serve, tools, traces, verify
+from counterfoil_admin.cli import access, audit, calls, check, config, demo, serve, tools, traces, verify
 from counterfoil_admin.cli.options import group
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Rejected
@@ -15,12 +15,17 @@ from counterfoil_admin.cli.remote import Rejected
 app = group("An MCP gateway that keeps a signed receipt for every action an AI agent takes.")
 app.pretty_exceptions_enable = False
 app.command()(serve.serve)
+app.command()(demo.demo)
 app.command()(verify.verify)
+app.command()(check.check)
 app.command()(traces.changes)
 app.command()(traces.stats)
 app.add_typer(tools.tools, name="tools")
 app.add_typer(tools.sources, name="sources")
 app.add_typer(traces.traces, name="traces")
+app.add_typer(calls.calls, name="calls")
+app.add_typer(calls.runs, name="runs")
+app.add_typer(audit.audit, name="audit")
 app.add_typer(access.token, name="token")
 app.add_typer(access.client, name="client")
 app.add_typer(access.keys, name="keys")

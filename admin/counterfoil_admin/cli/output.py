@@ -14,6 +14,7 @@ Columns = Mapping[str, str | Callable[[JsonObject], Any]]
 _COLOURS = {
     "succeeded": "green",
     "up": "green",
+    "verified": "green",
     "failed": "red",
     "down": "red",
     "refused": "yellow",

@@ -23,10 +23,10 @@ class Rejected(Problem):
 
 
 class Remote:
-    def __init__(self, home: Path | None, url: str | None) -> None:
+    def __init__(self, home: Path | None, url: str | None, token: str | None = None) -> None:
         import httpx2
 
-        self._url, token = _locate(Home.locate(home), url)
+        self._url, token = (url, token) if url and token else _locate(Home.locate(home), url)
         self._client = httpx2.Client(
             base_url=f"{self._url}/admin/v1",
             headers={"Authorization": f"Bearer {token}"},

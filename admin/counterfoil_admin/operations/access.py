@@ -7,8 +7,8 @@ from pydantic import Field, WithJsonSchema
 from starlette.concurrency import run_in_threadpool
 
 from counterfoil.config.model import Duration
+from counterfoil.ledger.changes import record_change
 from counterfoil.models import Input
-from counterfoil.storage.changes import record_change
 from counterfoil.storage.tables import clients, tokens
 from counterfoil_admin import access
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
@@ -95,9 +95,10 @@ async def rotate_client(context: Context, client_id: str) -> ClientSecretView:
 
 @needs("access:write")
 async def revoke_client(context: Context, client_id: str) -> ClientView:
-    """Revoke a client and all its tokens."""
+    """Revoke a client and all its tokens. Its calls that wait for approval expire."""
     row = await context.node.database.write(lambda c: access.revoke(c, context.actor, clients, client_id))
     context.node.tokens.forget()
+    await context.node.decisions.expire()
     return ClientView.model_validate(row)
 
 

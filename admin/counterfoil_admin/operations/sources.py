@@ -3,8 +3,8 @@
 from datetime import datetime
 
 from counterfoil.errors import Problem
+from counterfoil.ledger.changes import record_change
 from counterfoil.sources.source import Source, State
-from counterfoil.storage.changes import record_change
 from counterfoil_admin.operations.base import Context, Page, Paging, View, needs, page_of
 
 

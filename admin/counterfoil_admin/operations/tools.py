@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
-from counterfoil import jsontext
 from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.runs.vocabulary import Vocabulary
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_of
 
 
@@ -47,22 +48,28 @@ PolicyPatch = Annotated[JsonObject, Policy]
 async def list_tools(context: Context, query: ToolQuery) -> Page[ToolView]:
     """List tools by name, the disabled ones too."""
     await context.node.sources.settle_briefly()
-    return page_of({t.name: t for t in context.node.catalog.all() if query.source in (None, t.source)}, query, _view)
+    return page_of(
+        {t.name: t for t in context.node.catalog.all() if query.source in (None, t.source)},
+        query,
+        partial(_view, context),
+    )
 
 
 @needs("tools:read")
 async def get_tool(context: Context, name: str) -> ToolView:
     """Read one tool."""
-    return _view(await _find(context, name))
+    return _view(context, await _find(context, name))
 
 
 @needs("tools:write")
 async def patch_tool(context: Context, name: str, body: PolicyPatch, if_match: str | None = None) -> ToolView:
     """Change a tool's policy. A null field goes back to the file's value; a null inside a map removes that entry."""
-    patch = jsontext.scrub(body)
+    effect = body.get("effect")
+    if isinstance(effect, str) and (fault := _vocabulary(context).why_no_effect(effect[:40])):
+        raise Problem("invalid_policy", fault)
 
     def edit(tool: Tool) -> ToolRecord:
-        return replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, patch))
+        return replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, body))
 
     return await _change(context, name, "tool.update", if_match, edit)
 
@@ -96,10 +103,15 @@ async def _change(
         return edit(tool)
 
     await _find(context, name)
-    return _view(await context.node.catalog.change(name, context.actor, operation, edit_if_current))
+    return _view(context, await context.node.catalog.change(name, context.actor, operation, edit_if_current))
 
 
-def _view(tool: Tool) -> ToolView:
+def _vocabulary(context: Context) -> Vocabulary:
+    return context.node.loaded.config.guard.vocabulary
+
+
+def _view(context: Context, tool: Tool) -> ToolView:
+    from_name = _vocabulary(context).tool_effects(tool.name) if tool.policy.require_receipt else ()
     return ToolView(
         name=tool.name,
         source=tool.source,
@@ -111,5 +123,5 @@ def _view(tool: Tool) -> ToolView:
         overridden=sorted(tool.record.overrides),
         on_hold=tool.blocked is not None,
         problems=tool.problems,
-        **tool.shown_policy(),
+        **tool.shown_policy() | {"effect": tool.policy.effect or next(iter(from_name), None)},
     )

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
@@ -46,14 +46,28 @@ class TraceFilter(Input):
     """Calls that started before this."""
 
 
-class TraceQuery(TraceFilter, Paging):
+class TracePaging(Paging):
     cursor: str | None = Field(default=None, pattern=r"^call_[0-9a-f]{28}$")
     """The `next_cursor` of the page before."""
+
+
+class TraceQuery(TraceFilter, TracePaging):
+    pass
 
 
 class ChangeQuery(Paging):
     target: Label | None = None
     """A tool's name, or the id of a client, token or key."""
+
+
+class DecisionView(View):
+    id: str
+    kind: Literal["approve", "deny", "expire", "settle"]
+    actor: str
+    time: datetime
+    note: str | None
+    outcome: Status | None
+    receipt: str | None
 
 
 class TraceView(View):
@@ -76,6 +90,16 @@ class TraceView(View):
     source_arguments: Any
     result: Any
     receipt: str | None
+    confirmed: bool
+    settled: Status | None
+    """What an operator found an unknown call to have come to."""
+    decisions: list[DecisionView]
+    preview: dict[str, Any] | None
+    """For an approver: the `record` as the source has it, or a `warning`."""
+    idempotency_key: str | None
+    replays: int
+    """How often its outcome was given again in place of a second dispatch."""
+    parent: str | None
     steps: list[dict[str, Any]]
 
 

@@ -3,11 +3,11 @@
 from counterfoil.errors import Problem, suggest
 
 SCOPES = {
-    "mcp": "Call tools",
-    "chat": "Use the chat endpoint",
+    "mcp": "Call tools, open runs and check conversations",
+    "chat": "Check conversations",
     "tools:read": "Read tools and sources",
     "tools:write": "Change tools and sources",
-    "traces:read": "Read traces, statistics and the change log",
+    "traces:read": "Read traces, runs, statistics and the change log",
     "calls:decide": "Approve, deny and settle calls",
     "access:write": "Manage clients, tokens and keys",
 }

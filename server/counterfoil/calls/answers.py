@@ -1,11 +1,22 @@
 """What a caller is told."""
 
+from dataclasses import replace
+from itertools import accumulate
+
 from counterfoil import jsontext
 from counterfoil.calls.call import Call
+from counterfoil.calls.states import Status
 from counterfoil.errors import Problem, Refusal
 from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.verify import receipt_block
 from counterfoil.sources.connection import error_result
+
+REPORTED_STATUS = {
+    "may or may not have taken effect. Do not say": Status.UNKNOWN,
+    "is waiting for a person's approval": Status.AWAITING_APPROVAL,
+    ". Nothing was sent.": Status.REFUSED,
+}
+"""How to tell our own errors in a transcript, which keeps their text and loses their codes."""
 
 _RESERVED = ("counterfoil/", "io.modelcontextprotocol/")
 
@@ -46,14 +57,59 @@ def unavailable(call: Call, reason: str) -> Refusal:
     return Refusal("source_unavailable", message)
 
 
-def unknown(call: Call, reason: str) -> Problem:
+def unknown(call: Call, reason: str, code: str = "outcome_unknown") -> Problem:
     if not call.action:
         return Problem("outcome_unknown", f"{call.tool} gave no result: {reason}. It is safe to try again.")
     return Problem(
-        "outcome_unknown",
+        code,
         f"The outcome of {call.tool} is unknown: {reason}. It may or may not have taken effect. Do not say that it "
         f"worked, and do not send it again: look the record up, or tell the user to check call {call.id}.",
     )
+
+
+def cannot_record() -> Refusal:
+    return Refusal(
+        "storage_unavailable", "The gateway cannot record calls just now. Nothing was sent. Try again later."
+    )
+
+
+def pending(call: Call) -> Problem:
+    return Problem(
+        "approval_pending",
+        f"{call.tool} has not been done: call {call.id} is waiting for a person's approval. Tell the user that it is "
+        "waiting, and do not say that it is done. The same call, made later, gets the decision.",
+    )
+
+
+def denied(call: Call, note: str | None) -> Refusal:
+    reason = f" They said: {note}" if note else ""
+    return Refusal("approval_denied", f"An approver denied {call.tool}. Nothing was sent. Do not try again.{reason}")
+
+
+def expired(call: Call) -> Refusal:
+    return Refusal("approval_expired", f"The request to approve {call.tool} has expired. Nothing was sent.")
+
+
+def settled(call: Call, settlement: JsonObject) -> tuple[Call, JsonObject]:
+    """An unknown call and its result, as an operator has settled them."""
+    succeeded = settlement["outcome"] == Status.SUCCEEDED
+    text = f"An operator checked call {call.id} to {call.tool}, and found that it took effect."
+    if not succeeded:
+        text = f"Failed: an operator found that call {call.id} did not take effect. To try again, use a new key."
+    return replace(call, code=None, receipt=settlement["receipt"]), error_result(text) | {"isError": not succeeded}
+
+
+def result_not_kept(call: Call) -> JsonObject:
+    text = (
+        f"{call.status.title() if call.status else ''}: call {call.id} was made before. Its result is no longer kept."
+    )
+    return error_result(text) | {"isError": call.status is not Status.SUCCEEDED}
+
+
+def is_large(result: JsonObject) -> bool:
+    """Enough to be worked on off the event loop."""
+    sizes = (len(leaf) if isinstance(leaf, str) else 16 for leaf in jsontext.leaves(result))
+    return any(total > 32_768 for total in accumulate(sizes))
 
 
 def _without_null_meta(block: JsonObject) -> JsonObject:

@@ -1,5 +1,6 @@
 """A call's arguments and result as a trace keeps them: masked, then capped."""
 
+import json
 from typing import Any
 
 from counterfoil import jsontext, logs
@@ -17,13 +18,19 @@ class Masker:
         self._max_body = max_body
         self._secrets: set[str] = set()
 
-    def arguments(self, sent: JsonObject, dispatched: JsonObject | None) -> JsonObject:
+    def for_tool(self, tool: Tool | None) -> "Masker":
+        """For a look-up made on this call's behalf, which may be handed its secrets."""
+        masker = Masker(tool, self._max_body)
+        masker._secrets = set(self._secrets)
+        return masker
+
+    def arguments(self, sent: JsonObject, dispatched: JsonObject | None, *, capped: bool = True) -> JsonObject:
         """The `arguments` and `source_arguments` columns."""
         masked = self._caller.mask(sent, self._secrets)
         logs.hide_for_now(self._secrets)
-        body = {"arguments": self._stored(masked), "source_arguments": None}
+        body = {"arguments": self._stored(masked, capped), "source_arguments": None}
         if dispatched is not None:
-            body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets))
+            body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets), capped)
             logs.hide_for_now(secret for secret in self._secrets if len(secret) >= 8)
         return body
 
@@ -38,17 +45,20 @@ class Masker:
         ]
         return self._capped(mask_echoes({"content": content} | masked, self._secrets, spare=lambda key: key == "type"))
 
+    def data(self, value: Any) -> Any:
+        return json.loads(self._capped(mask_echoes(self._source.mask(value, self._secrets), self._secrets)))
+
     def text(self, text: str | None) -> str | None:
         return text and column_text(logs.without_our_tokens(mask_echoes(text, self._secrets | logs.lasting_secrets())))
 
-    def _stored(self, masked: Any) -> str:
+    def _stored(self, masked: Any, capped: bool) -> str:
         # A caller must not be able to blank the id that it acted on by also sending it as a password.
-        return self._capped(mask_echoes(masked, self._secrets, spare=is_id_field))
+        return self._capped(mask_echoes(masked, self._secrets, spare=is_id_field), capped)
 
-    def _capped(self, value: Any) -> str:
+    def _capped(self, value: Any, capped: bool = True) -> str:
         text = logs.without_our_tokens(jsontext.dumps(mask_echoes(value, logs.lasting_secrets())))
         data = text.encode()
-        if len(data) <= self._max_body:
+        if len(data) <= self._max_body or not capped:
             return text
         # Half, since quoting it again can double it.
         start = data[: (self._max_body - 64) // 2].decode(errors="ignore")

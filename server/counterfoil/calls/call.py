@@ -1,14 +1,19 @@
 """A call as it arrives, and as it goes along the path."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 
 from counterfoil import clock
 from counterfoil.auth.principal import Principal
 from counterfoil.calls import states
+from counterfoil.calls.bodies import Masker
 from counterfoil.calls.states import Event, Status
+from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.receipts.digest import digest
 from counterfoil.sources.connection import OnProgress
 
 
@@ -18,11 +23,19 @@ class CallRequest:
     tool: str
     arguments: JsonObject
     subject: str = ""
+    key: str | None = None
+    run: str | None = None
     meta: JsonObject = field(default_factory=dict)
     """Passed on to the source."""
     on_progress: OnProgress | None = None
     objects_only: bool = False
     """The caller's protocol allows only an object as structured content."""
+    has_gone: Callable[[], bool] = lambda: False
+    """Whether the caller has hung up, where that does not cancel the call."""
+
+    @cached_property
+    def arguments_sha256(self) -> str:
+        return digest(self.arguments)
 
 
 @dataclass
@@ -45,11 +58,43 @@ class Call:
     arguments_sha256: str | None = None
     receipt: str | None = None
     steps: list[JsonObject] = field(default_factory=list)
+    ended_at: datetime | None = None
     duration_ms: float | None = None
+    effect: str | None = None
+    confirmed: bool = False
+    parent: str | None = None
+    idempotency_key: str | None = None
+    fingerprint: str | None = None
+    hold: str | None = None
+    delivered: bool = False
+    replays: int = 0
+
+    def note(self, step: str) -> float:
+        """Adds a step to the timeline, and returns the milliseconds so far."""
+        elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
+        self.steps = [*self.steps, {"step": step, "at_ms": elapsed}]
+        return elapsed
 
     def advance(self, event: Event, problem: Problem | None = None) -> None:
         self.status = states.advance(self.status, event)
-        elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
-        self.steps = [*self.steps, {"step": event.value, "at_ms": elapsed}]
         self.code, self.message = (problem.code, problem.message) if problem else (None, None)
-        self.duration_ms = None if self.status is Status.RUNNING else elapsed
+        elapsed = self.note(event.value)
+        if self.status not in states.OPEN:
+            self.ended_at, self.duration_ms = clock.now(), elapsed
+            if self.status is not Status.UNKNOWN:
+                self.hold = None
+            if self.status is Status.REFUSED:
+                self.idempotency_key = None  # a refused call does not use up its key
+
+
+@dataclass
+class Passage:
+    """A call that has passed validation, with all that the later steps need."""
+
+    call: Call
+    request: CallRequest
+    tool: Tool
+    arguments: JsonObject
+    """As the source will get them."""
+    masker: Masker
+    body: JsonObject

@@ -3,178 +3,198 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, replace
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from weakref import WeakValueDictionary
 
 import sqlalchemy as sa
 
 from counterfoil import clock
-from counterfoil.calls import answers, store
-from counterfoil.calls.bodies import Masker, column_text
-from counterfoil.calls.call import Call, CallRequest
+from counterfoil.calls import answers, dispatch, previews, replays, store
+from counterfoil.calls.actions import Actions
+from counterfoil.calls.admission import admit
+from counterfoil.calls.bodies import column_text
+from counterfoil.calls.call import Call, CallRequest, Passage
+from counterfoil.calls.parts import Parts
 from counterfoil.calls.rates import Rates
-from counterfoil.calls.receipts import sign_receipt
-from counterfoil.calls.states import OUTCOMES, Event, Status
-from counterfoil.catalog.catalog import Catalog
+from counterfoil.calls.repeats import Repeat
+from counterfoil.calls.sightings import store_sightings
+from counterfoil.calls.states import Event, Status
 from counterfoil.catalog.tool import Tool
-from counterfoil.config.loading import LoadedConfig
 from counterfoil.errors import Refusal, StorageError, suggest
 from counterfoil.jsontext import JsonObject
-from counterfoil.receipts.digest import digest
-from counterfoil.receipts.keys import Keys
-from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent
-from counterfoil.sources.sources import Sources
-from counterfoil.storage.database import Database
+from counterfoil.runs import store as runs
+from counterfoil.storage.tables import bodies, calls
 
 log = logging.getLogger(__name__)
 
-_SOURCE_WAIT_SECONDS = 5
-_STORE_WAIT_SECONDS = 20
+_RECORD_WAIT_SECONDS = 5
+_ADMISSION_TRIES = 5
 
 
 class UnknownTool(Refusal):
     """The tool does not exist, or this client may not see it. The two must look the same."""
 
 
-@dataclass
 class Gateway:
-    database: Database
-    keys: Keys
-    catalog: Catalog
-    sources: Sources
-    loaded: LoadedConfig
-    issuer: str
-    node: str
-
-    def __post_init__(self) -> None:
+    def __init__(self, parts: Parts, actions: Actions) -> None:
+        self._parts = parts
+        self._actions = actions
         self._rates = Rates()
-        self._actions: set[asyncio.Task[JsonObject]] = set()
-        self._draining = False
+        self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
     async def call(self, request: CallRequest) -> JsonObject:
         """Returns an MCP tool result in its wire form, or raises UnknownTool."""
-        started = clock.now()
-        name = column_text(request.tool[:200])
-        call = Call(clock.new_id("call", started), self.node, request.principal.client, request.subject, name, started)
+        started, name = clock.now(), column_text(request.tool[:200])
+        call = Call(
+            clock.new_id("call", started), self._parts.node, request.principal.client, request.subject, name, started
+        )
         try:
-            tool = await self._find(request, call)
-            tool.check_callable()
-            arguments = tool.to_source(request.arguments)
-            self._rates.admit(call.client, tool.name, tool.policy.rate_limit, time.monotonic())
-        except Refusal as refusal:
-            call.advance(Event.REFUSE, refusal)
-            self._trace(call, request.arguments, self._masker(self.catalog.get(request.tool)))
-            if isinstance(refusal, UnknownTool):
-                raise
-            return answers.answer(call, None)
-
-        dispatch = Dispatch(tool.record.source_name, arguments, request.meta, request.on_progress)
-        if not call.action:
-            return await self._look_up(call, request, tool, dispatch)
-        # Its own task, so that a caller who hangs up cancels neither the action nor its receipt.
-        action = asyncio.create_task(self._act(call, request, tool, dispatch))
-        self._actions.add(action)
-        action.add_done_callback(self._actions.discard)
-        return await asyncio.shield(action)
-
-    async def drain(self, seconds: float) -> None:
-        """Refuses new calls, and waits for the actions in flight."""
-        self._draining = True
-        if self._actions:
-            await asyncio.wait(self._actions, timeout=seconds)
-
-    async def _find(self, request: CallRequest, call: Call) -> Tool:
-        """The tool as it stands once its source is there to take the call."""
-        if not self.catalog.get(request.tool):
-            await self.sources.settle_briefly()
-        tool = self._visible(request, call)
-        tool.check_callable()
-        try:
-            await self.sources.require(tool.source).wait_until_up(_SOURCE_WAIT_SECONDS)
-        except NotSent as fault:
-            raise answers.unavailable(call, str(fault)) from None
-        if self._draining:
-            raise answers.unavailable(call, "the gateway is shutting down")
-        return self._visible(request, call)  # a source that has just come up may have changed it
-
-    def _visible(self, request: CallRequest, call: Call) -> Tool:
-        tool = self.catalog.get(request.tool)
-        if not tool or not request.principal.may_use(tool.name):
-            known = [t.name for t in self.catalog.all() if t.policy.enabled and request.principal.may_use(t.name)]
-            raise UnknownTool("unknown_tool", f"Unknown tool: {call.tool}.{suggest(call.tool, known)}")
-        call.source, call.policy, call.action = tool.source, tool.record.revision, tool.policy.require_receipt
-        return tool
-
-    async def _look_up(self, call: Call, request: CallRequest, tool: Tool, dispatch: Dispatch) -> JsonObject:
-        masker = self._masker(tool)
-        body = masker.arguments(request.arguments, dispatch.arguments)
-        call.advance(Event.DISPATCH)
-        result = None
-        try:
-            result = await self._send(call, request, tool, dispatch)
-            return answers.answer(call, result)
-        finally:
-            if call.status is Status.RUNNING:
-                call.advance(Event.LOSE, answers.unknown(call, "the caller cancelled it"))
-            body |= {"result": masker.result(result)}
-            self._trace_behind(replace(call, message=masker.text(call.message)), body)
-
-    async def _act(self, call: Call, request: CallRequest, tool: Tool, dispatch: Dispatch) -> JsonObject:
-        masker = self._masker(tool)
-        body = masker.arguments(request.arguments, dispatch.arguments)
-        call.arguments_sha256 = digest(request.arguments)
-        call.advance(Event.DISPATCH)
-        try:
-            await self.database.write(lambda connection: store.insert_call(connection, call, body))
+            async with self._turn(request):
+                return await self._call(call, request)
         except StorageError as error:
             log.error("Refused %s: %s", call.tool, error)
-            message = "The gateway cannot record calls just now. Nothing was sent. Try again later."
-            call.advance(Event.REFUSE, Refusal(error.code, message))
-            self._trace_behind(call, body)
-            return answers.answer(call, None)
+            return await self._refuse(call, request, answers.cannot_record())
+        except Refusal as refusal:
+            answer = await self._refuse(call, request, refusal)
+            if isinstance(refusal, UnknownTool):
+                raise
+            return answer
 
-        intent = replace(call)
-        result = await self._send(call, request, tool, dispatch)
-        if call.status in OUTCOMES:
-            call.receipt = sign_receipt(self.keys, self.issuer, call, result)
-        if await self._store_outcome(replace(call, message=masker.text(call.message)), masker.result(result)):
-            return answers.answer(call, result, show_receipt=tool.policy.show_receipt)
-        # A receipt that is not on disk could be lost, so it is not handed out. The write goes on being tried.
-        intent.advance(Event.LOSE, answers.unknown(call, "the gateway could not record the source's answer yet"))
-        return answers.answer(intent, None)
+    def _turn(self, request: CallRequest) -> AbstractAsyncContextManager[object]:
+        """Copies of one keyed call queue up here, so that none is refused for what the first has used up."""
+        if request.key is None:
+            return nullcontext()
+        same = (request.principal.client, request.subject, request.key, request.tool, request.arguments_sha256)
+        return self._turns.setdefault(same, asyncio.Lock())
 
-    async def _send(self, call: Call, request: CallRequest, tool: Tool, dispatch: Dispatch) -> JsonObject | None:
-        """Dispatches once, and moves the call to what came of it."""
+    async def _call(self, call: Call, request: CallRequest) -> JsonObject:
+        for _ in range(_ADMISSION_TRIES):
+            # Before policy, rate limit and contract, so that no later refusal can hide an earlier success.
+            if request.key is not None and request.principal.may_use(request.tool):
+                self._describe(call, self._parts.catalog.get(request.tool))
+                if earlier := await replays.call_with_key(self._parts, call, request):
+                    return await replays.replay(self._parts, call, earlier, request)
+            passage = await self._prepare(call, request)
+            rate = (call.client, passage.tool.name, passage.tool.policy.rate_limit)
+            self._rates.admit(*rate, time.monotonic())
+            try:
+                if not call.action:
+                    return await self._look_up(passage)
+                answer = await self._actions.detached(self._act(passage))
+            except sa.exc.IntegrityError:
+                continue  # another call took the key or the hold first; the next round finds it
+            finally:
+                if passage.call.status in (None, Status.REFUSED):
+                    self._rates.refund(*rate)
+            if passage.call.receipt and not request.has_gone():
+                self._parts.database.write_behind(partial(store.mark_delivered, call=passage.call))
+            return answer
+        raise answers.cannot_record()
+
+    async def _prepare(self, call: Call, request: CallRequest) -> Passage:
+        """Steps 1 and 2, against the tool as it stands once its source is there to take the call."""
+        parts = self._parts
+        if not parts.catalog.get(request.tool):
+            await parts.sources.settle_briefly()
+        await dispatch.await_source(parts, call, self._callable(call, request))
+        if self._actions.draining:
+            raise answers.unavailable(call, "the gateway is shutting down")
+        tool = self._callable(call, request)  # a source that has just come up may have changed it
+        arguments, masker = tool.to_source(request.arguments), parts.masker(tool)
+        # An approver must see all of the arguments.
+        body = masker.arguments(request.arguments, arguments, capped=not tool.policy.require_approval)
+        return Passage(replace(call), request, tool, arguments, masker, body)
+
+    def _callable(self, call: Call, request: CallRequest) -> Tool:
+        catalog, principal = self._parts.catalog, request.principal
+        if not (tool := catalog.get(request.tool)) or not principal.may_use(tool.name):
+            known = [other.name for other in catalog.all() if other.policy.enabled and principal.may_use(other.name)]
+            raise UnknownTool("unknown_tool", f"Unknown tool: {call.tool}.{suggest(call.tool, known)}")
+        self._describe(call, tool)
+        tool.check_callable()
+        return tool
+
+    @staticmethod
+    def _describe(call: Call, tool: Tool | None) -> None:
+        if tool:
+            call.source, call.policy = tool.source, tool.record.revision
+            call.action, call.effect = tool.policy.require_receipt, tool.policy.effect
+
+    async def _look_up(self, passage: Passage) -> JsonObject:
+        parts, call, request = self._parts, passage.call, passage.request
+        run = await parts.database.read(lambda connection: runs.find_run(connection, call, request.run))
+        call.run = run.id if run else None
+        call.advance(Event.DISPATCH)
+        stored: str | None = None
+        seen: list[dict[str, object]] = []
+
+        def record(connection: sa.Connection) -> None:
+            traced = replace(call, message=passage.masker.text(call.message))
+            store.insert_call(connection, traced, passage.body | {"result": stored})
+            store_sightings(connection, seen)
+            runs.join(
+                connection, run and runs.run_if_open(connection, call, run.id, lock=True), call, request.arguments
+            )
+
         try:
-            result = await self.sources.require(tool.source).call(dispatch, tool.policy.timeout_seconds)
-            result = answers.as_delivered(result, request.objects_only)
-        except NotSent as fault:
-            call.advance(Event.REFUSE, answers.unavailable(call, str(fault)))
-        except NoAnswer as fault:
-            call.advance(Event.LOSE, answers.unknown(call, str(fault)))
-        except Exception:
-            log.exception("Call %s to %s failed unexpectedly.", call.id, call.tool)
-            call.advance(Event.LOSE, answers.unknown(call, "the gateway could not read the source's answer"))
+            result = await dispatch.send_passage(parts, passage)
+            dispatch.take_its_word(call, result)
+            stored = await dispatch.stored_result(passage.masker, result)
+            seen = await dispatch.sightings_in(parts, call, result, [request.arguments, passage.arguments])
+        except BaseException:
+            if call.status is Status.RUNNING:
+                call.advance(Event.LOSE, answers.unknown(call, "the caller cancelled it"))
+            parts.database.write_behind(record)
+            raise
+        if run or seen:  # the next call may depend on it
+            await parts.database.write_insisting(record, _RECORD_WAIT_SECONDS)
         else:
-            call.advance(Event.FAIL if result["isError"] else Event.SUCCEED)
-            return result
-        return None
+            parts.database.write_behind(record)
+        return answers.answer(call, result)
 
-    async def _store_outcome(self, call: Call, result: str | None) -> bool:
-        def move(connection: sa.Connection) -> None:
-            if not store.move_call(connection, call, Status.RUNNING, result):
-                raise RuntimeError(f"call {call.id} was no longer running")
+    async def _act(self, passage: Passage) -> JsonObject:
+        parts, call, request, tool = self._parts, passage.call, passage.request, passage.tool
+        call.idempotency_key, call.arguments_sha256 = request.key, request.arguments_sha256
+        call.fingerprint = parts.keys.fingerprint([call.client, call.subject, tool.name, passage.arguments])
+        if preview := tool.policy.preview if tool.policy.require_approval else None:
+            passage.body["preview"] = previews.not_fetched(preview)
+        admitted = await parts.database.write(partial(admit, passage=passage))
+        if isinstance(admitted, Repeat) and not admitted.refusal:
+            return await replays.replay(parts, call, admitted.earlier, request)
+        if isinstance(admitted, Repeat | Refusal):
+            refusal = admitted.refusal if isinstance(admitted, Repeat) else admitted
+            assert refusal
+            # On another node, the call that this one repeats may have taken the key a moment ago.
+            if request.key is not None and (earlier := await replays.call_with_key(parts, call, request)):
+                return await replays.replay(parts, call, earlier, request)
+            return await self._refuse(call, request, refusal)
 
-        write = self.database.write_behind(move, droppable=False)
-        assert write
-        await asyncio.wait([write], timeout=_STORE_WAIT_SECONDS)
-        return write.done() and not write.cancelled() and not write.exception()
+        passage.call = admitted
+        if admitted.status is Status.RUNNING:
+            return await self._actions.carry_out(passage)
+        if preview:
+            shown = {"preview": await previews.fetch_preview(parts, passage, preview)}
+            waiting = sa.exists().where(calls.c.id == call.id, calls.c.status == Status.AWAITING_APPROVAL)
+            update = bodies.update().where(bodies.c.call == call.id, waiting)
+            await parts.database.write_insisting(lambda c: c.execute(update, shown), _RECORD_WAIT_SECONDS)
+        return answers.answer(admitted, None)
 
-    def _masker(self, tool: Tool | None) -> Masker:
-        return Masker(tool, self.loaded.config.traces.max_body)
+    async def _refuse(self, call: Call, request: CallRequest, refusal: Refusal) -> JsonObject:
+        call = replace(call)
+        call.advance(Event.REFUSE, refusal)
+        masker = self._parts.masker(self._parts.catalog.get(request.tool))
+        body = masker.arguments(request.arguments, None)
 
-    def _trace(self, call: Call, arguments: JsonObject, masker: Masker) -> None:
-        body = masker.arguments(arguments, None)
-        self._trace_behind(replace(call, message=masker.text(call.message)), body)
+        def record(connection: sa.Connection) -> None:
+            run = runs.run_if_open(connection, call, request.run, lock=True)
+            traced = replace(call, message=masker.text(call.message), run=run.id if run else None)
+            store.insert_call(connection, traced, body)
+            runs.join(connection, run, traced, request.arguments)
 
-    def _trace_behind(self, call: Call, body: JsonObject) -> None:
-        self.database.write_behind(lambda connection: store.insert_call(connection, call, body))
+        if (call.action or request.run) and refusal.code != "storage_unavailable":  # a verdict may depend on it
+            await self._parts.database.write_insisting(record, _RECORD_WAIT_SECONDS)
+        else:
+            self._parts.database.write_behind(record)
+        return answers.answer(call, None)

@@ -23,3 +23,8 @@ class Rates:
             wait = math.ceil(admitted[-most] + seconds - now)
             raise Refusal("rate_limited", f"{tool} is limited to {rate}. Nothing was sent. Try again in {wait} s.")
         admitted.append(now)
+
+    def refund(self, client: str, tool: str, rate: str | None) -> None:
+        """For a call that a later step stopped."""
+        if rate is not None and (admitted := self._admitted.get((client, tool))):
+            admitted.pop()

@@ -9,7 +9,7 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import RECEIPT_TYPE
 
 
-def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None) -> str:
+def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None, settled_by: str | None = None) -> str:
     assert call.status in OUTCOMES, "only a call that was dispatched and has ended gets a receipt"
     claims = {
         "iss": issuer,
@@ -19,9 +19,10 @@ def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None)
         "tool": call.tool,
         "source": call.source,
         "outcome": call.status,
-        "confirmed": False,
+        "confirmed": call.confirmed,
         "policy": call.policy,
         "arguments_sha256": call.arguments_sha256,
         "result_sha256": None if result is None else result_digest(result),
     }
-    return keys.sign(RECEIPT_TYPE, claims | ({"run": call.run} if call.run else {}))
+    optional = {"run": call.run, "settled_by": settled_by}
+    return keys.sign(RECEIPT_TYPE, claims | {name: value for name, value in optional.items() if value})

@@ -17,6 +17,9 @@ class Status(StrEnum):
 class Event(StrEnum):
     REFUSE = "refuse"
     """It certainly never left."""
+    HOLD = "hold"
+    DENY = "deny"
+    """An approver said no, or nobody said yes in time."""
     DISPATCH = "dispatch"
     SUCCEED = "succeed"
     FAIL = "fail"
@@ -26,11 +29,17 @@ class Event(StrEnum):
 
 
 OUTCOMES = frozenset({Status.SUCCEEDED, Status.FAILED, Status.UNKNOWN})
+OPEN = frozenset({Status.AWAITING_APPROVAL, Status.RUNNING, Status.AWAITING_INPUT})
+NEVER_SENT = frozenset({Status.REFUSED, Status.DENIED})
 
 # None is a call that has only just arrived. Nothing leads back to RUNNING: that is "sent at most once".
 TRANSITIONS: dict[tuple[Status | None, Event], Status] = {
     (None, Event.REFUSE): Status.REFUSED,
     (None, Event.DISPATCH): Status.RUNNING,
+    (None, Event.HOLD): Status.AWAITING_APPROVAL,
+    (Status.AWAITING_APPROVAL, Event.DISPATCH): Status.RUNNING,
+    (Status.AWAITING_APPROVAL, Event.DENY): Status.DENIED,
+    (Status.AWAITING_APPROVAL, Event.REFUSE): Status.REFUSED,
     (Status.RUNNING, Event.REFUSE): Status.REFUSED,
     (Status.RUNNING, Event.SUCCEED): Status.SUCCEEDED,
     (Status.RUNNING, Event.FAIL): Status.FAILED,

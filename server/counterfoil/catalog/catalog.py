@@ -9,12 +9,12 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from counterfoil import logs
-from counterfoil.catalog.crosscheck import cross_checked, idle_policies
+from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
 from counterfoil.catalog.store import ToolStore
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
 from counterfoil.errors import Problem, suggest
+from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.keys import Keys
-from counterfoil.storage.changes import record_change
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import tools
 
@@ -31,6 +31,7 @@ class Catalog:
         self._tools: dict[str, Tool] = {}
         self._built: list[Tool] = []  # each on its own, before they are checked against one another
         self._revisions: dict[str, int] = {}
+        self.uses_grounding = False
         self._lock = asyncio.Lock()
         self._listing_changed = asyncio.Event()
 
@@ -91,8 +92,9 @@ class Catalog:
             after = store.save(record, actor, operation)
             # Going back to the file's policy, or accepting a source's change, is allowed whatever it leaves.
             if record.overrides not in ({}, before.record.overrides):
-                for misfit in after.misfits:
-                    if misfit not in before.misfits:
+                known = [*before.misfits, *helper_misfits(before, self._tools)]
+                for misfit in (*after.misfits, *helper_misfits(after, self._tools | {name: after})):
+                    if misfit not in known:
                         raise Problem(misfit.code, misfit.message)
             return after
 
@@ -135,6 +137,7 @@ class Catalog:
         self._tools = cross_checked(
             {tool.name: tool for tool in sorted(self._built, key=attrgetter("name"))}, self._policies
         )
+        self.uses_grounding = any(tool.policy.grounded for tool in self._built)
         for name, tool in self._tools.items():
             for problem in tool.problems if tool is not before.get(name) else ():
                 if name not in before or problem not in before[name].problems:

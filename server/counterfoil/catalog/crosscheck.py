@@ -14,7 +14,8 @@ from counterfoil.paths import format_path, parse_path
 
 def cross_checked(tools: Mapping[str, Tool], policies: Policies) -> dict[str, Tool]:
     checked = dict(tools)
-    for name, misfit in _misspellings(tools, policies):
+    helpers = [(name, misfit) for name, tool in tools.items() for misfit in helper_misfits(tool, tools)]
+    for name, misfit in (*_misspellings(tools, policies), *helpers):
         tool = checked[name]
         blocked = tool.blocked or (misfit.message if misfit.blocks else None)
         checked[name] = replace(tool, misfits=[*tool.misfits, misfit], blocked=blocked)
@@ -51,3 +52,23 @@ def _misspellings(tools: Mapping[str, Tool], policies: Policies) -> Iterator[tup
             if hint := suggest(path, known, cutoff=0.75):
                 message = f"{field}: no tool under [tools.{pattern}] has a parameter '{path}'.{hint}"
                 yield tool.name, Misfit("unknown_path", field, path, message)
+
+
+def helper_misfits(tool: Tool, tools: Mapping[str, Tool]) -> Iterator[Misfit]:
+    """Why the look-up that `confirm` or `preview` names cannot be made."""
+    for field, rule in (("confirm", tool.policy.confirm), ("preview", tool.policy.preview)):
+        if rule and rule.tool and (fault := _helper_fault(rule.tool, set(rule.arguments), tools)):
+            yield Misfit("invalid_policy", field, f"{rule.tool} {sorted(rule.arguments)}", f"{field}: {fault}")
+
+
+def _helper_fault(name: str, given: set[str], tools: Mapping[str, Tool]) -> str | None:
+    if not (helper := tools.get(name)):
+        return f"there is no tool '{name}'.{suggest(name, tools)}"
+    if helper.policy.require_receipt:
+        return f"{name} requires a receipt, so it is not a look-up. Name one that needs none."
+    schema = helper.record.definition["inputSchema"]
+    if unknown := [parameter for parameter in sorted(given) if not schemas.may_have(schema, parameter)]:
+        return f"{name} has no parameter '{unknown[0]}'.{suggest(unknown[0], schemas.properties(schema), or_list=True)}"
+    if missing := set(schemas.required(schema)) - given - {*helper.policy.fixed, *helper.policy.defaults}:
+        return f"{name} needs '{min(missing)}'. Add it to `arguments`."
+    return None

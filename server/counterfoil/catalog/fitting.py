@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from counterfoil.catalog import schemas, validation
+from counterfoil.catalog.expressions import references
 from counterfoil.catalog.policy import Policy
 from counterfoil.errors import suggest
 from counterfoil.jsontext import JsonObject
 from counterfoil.paths import format_path, parse_path
 
-PATH_FIELDS = ("rename", "fixed", "defaults")
-_PROTECTIVE = ("fixed",)
+PATH_FIELDS = ("rename", "fixed", "defaults", "grounded")
+_PROTECTIVE = ("fixed", "grounded", "confirm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ def fit(schema: JsonObject, policy: Policy) -> tuple[Policy, list[Misfit]]:
         misfits += found
         for misfit in found:
             policy = policy.model_copy(update={misfit.field: drop(getattr(policy, misfit.field), {misfit.path})})
-    return policy, misfits
+    return policy, misfits + list(_wrong_references(schema, policy))
 
 
 def drop(entries: Any, paths: set[str]) -> Any:
@@ -56,6 +57,19 @@ def _wrong_entries(schema: JsonObject, policy: Policy) -> Iterator[Misfit]:
             ):
                 message = f"{field}: the value for '{path}' does not fit the tool's schema. Check its type."
                 yield Misfit("invalid_policy", field, path, message)
+
+
+def _wrong_references(schema: JsonObject, policy: Policy) -> Iterator[Misfit]:
+    """A misspelt `arguments.x` would be null, and null can pass for a match."""
+    confirm, preview = policy.confirm, policy.preview
+    expressions = {
+        "confirm": [confirm.that, *confirm.arguments.values()] if confirm else [],
+        "preview": list(preview.arguments.values()) if preview else [],
+    }
+    for field, texts in expressions.items():
+        for root, *path in (reference for text in texts for reference in references(text)):
+            if root == "arguments" and path and not schemas.may_have(schema, path[0]):
+                yield Misfit("invalid_policy", field, path[0], f"{field}: {_no_such_path(schema, policy, path[0])}")
 
 
 def _no_such_path(schema: JsonObject, policy: Policy, path: str) -> str:

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from counterfoil import jsontext
+from counterfoil.catalog.expressions import check_expression, references
+from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.paths import EACH, format_path, parse_path
@@ -39,6 +41,38 @@ PathText = Annotated[str, AfterValidator(_check_path)]
 ParameterText = Annotated[str, AfterValidator(_check_parameter)]
 
 
+def _expression(*roots: str) -> AfterValidator:
+    return AfterValidator(lambda text: check_expression(text, roots or None))
+
+
+class Confirm(Input):
+    that: Annotated[str, _expression("arguments", "result", "check", "check_failed")]
+    """JMESPath that must hold for the call to count as succeeded."""
+    tool: str | None = None
+    """A look-up that reads the record back. Its result is `check`."""
+    arguments: dict[str, Annotated[str, _expression("arguments", "result")]] = Field(default_factory=dict)
+    """The look-up's parameters, and the JMESPath that gives each."""
+
+    @model_validator(mode="after")
+    def _check_read_back(self) -> Self:
+        read = {name for name, *_ in references(self.that)}
+        reads_back = bool(read & {"check", "check_failed"})
+        if not self.tool and (reads_back or self.arguments):
+            raise ValueError("name the look-up that reads the record back in `tool`")
+        if self.tool and not reads_back:
+            raise ValueError("`that` must look at `check` or `check_failed`, or the read-back decides nothing")
+        if not reads_back and "result" not in read:
+            raise ValueError("`that` must look at `result`, or it confirms nothing")
+        return self
+
+
+class Preview(Input):
+    tool: str
+    """A look-up that fetches the record for the approver."""
+    arguments: dict[str, Annotated[str, _expression("arguments")]] = Field(default_factory=dict)
+    """Its parameters, and the JMESPath that gives each."""
+
+
 class Policy(Input):
     enabled: bool = True
     """Off: not listed, and refused at call time."""
@@ -52,12 +86,26 @@ class Policy(Input):
     """Hidden parameters with set values."""
     defaults: dict[ParameterText, Any] = Field(default_factory=dict)
     """Values for parameters that the caller omits."""
+    effect: str | None = Field(default=None, pattern=r"^[a-z][a-z_]{0,30}$")
+    """What it does, for judging claims: create, update, delete, send, request... By default, from its name."""
+    repeat: Literal["guard", "allow"] = "guard"
+    """`allow` lets identical calls through. That is the default for an idempotent tool."""
     timeout_seconds: float = Field(default=60, gt=0, le=86400)
     """How long to wait for the source."""
     rate_limit: str | None = None
     """Such as "10/minute", per client."""
     redact: list[PathText] = Field(default_factory=list)
     """Names or paths to mask in traces, besides names like password."""
+    grounded: list[PathText] = Field(default_factory=list)
+    """Paths whose values the client must have seen, or been given by the user."""
+    grounds: Annotated[str, _expression()] | None = None
+    """JMESPath over this tool's result that picks the values it vouches for."""
+    confirm: Confirm | None = None
+    """How to check that the effect happened."""
+    require_approval: bool = False
+    """Hold each call for a decision."""
+    preview: Preview | None = None
+    """How to fetch the real record for the approver."""
     show_receipt: bool = False
     """Also append the receipt's id to the result as text."""
     pin: bool = False
@@ -110,6 +158,15 @@ def check_layer(layer: Any) -> JsonObject:
     return Policy.parse(layer, "invalid_policy").model_dump(exclude_unset=True)
 
 
+def resolve_policy(merged: JsonObject) -> Policy:
+    """The policy in force, given its merged layers."""
+    return Policy.parse(merged | ({"require_receipt": True} if _implying_receipt(merged) else {}), "invalid_policy")
+
+
+def _implying_receipt(layer: JsonObject) -> list[str]:
+    return [field for field in ("grounded", "confirm", "require_approval") if layer.get(field)]
+
+
 def is_glob(pattern: str) -> bool:
     return any(character in pattern for character in "*?[")
 
@@ -118,6 +175,10 @@ def glob_layer(policies: Mapping[str, JsonObject], name: str) -> JsonObject:
     """What the config's globs say of a tool, later ones winning field by field."""
     matching = (layer for pattern, layer in policies.items() if is_glob(pattern) and fnmatchcase(name, pattern))
     return {field: value for layer in matching for field, value in layer.items()}
+
+
+def config_layer(policies: Mapping[str, JsonObject], name: str) -> JsonObject:
+    return glob_layer(policies, name) | policies.get(name, {})
 
 
 def merge_patch(target: Any, patch: Any) -> Any:
@@ -148,6 +209,8 @@ def patch_overrides(base: JsonObject, overrides: JsonObject, patch: JsonObject) 
     for field, value in wanted.items():
         if (difference := _difference(base.get(field), value)) != {}:
             patched[field] = difference
+    if patch.get("require_receipt") is False and (fields := _implying_receipt(merge_patch(base, patched))):
+        raise Problem("invalid_policy", f"require_receipt: it cannot be false while `{fields[0]}` is set.")
     return patched
 
 

@@ -100,6 +100,13 @@ def locate(root: JsonObject, path: ParameterPath) -> list[JsonObject]:
     return nodes
 
 
+def may_have(root: JsonObject, name: str) -> bool:
+    """Whether a tool takes a parameter: it declares it, or takes any."""
+    nodes = branches(root, [root])
+    free_form = any(node.get("additionalProperties") or "patternProperties" in node for node in nodes)
+    return free_form or not any("properties" in node for node in nodes) or bool(below(nodes, name))
+
+
 def parameter_paths(root: JsonObject, most: int = 300) -> list[ParameterPath]:
     """The tool's parameters, shallowest first."""
     paths: list[ParameterPath] = [()]

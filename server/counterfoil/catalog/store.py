@@ -9,9 +9,9 @@ from counterfoil.catalog.names import choose_name
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool, loosening_hints, offered
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
-from counterfoil.storage.changes import record_change
 from counterfoil.storage.tables import tool_names, tools
 
 _LAYERS = ("declared", "overrides")

@@ -6,11 +6,11 @@ from functools import cached_property
 
 from counterfoil.catalog import arguments, fitting, schemas, validation
 from counterfoil.catalog.fitting import Misfit
-from counterfoil.catalog.policy import Policy, glob_layer, merge_patch
-from counterfoil.catalog.reshape import Edit, edits_of, reshape
+from counterfoil.catalog.policy import Policy, glob_layer, merge_patch, resolve_policy
+from counterfoil.catalog.reshape import Edit, as_advertised, edits_of, reshape
 from counterfoil.errors import Problem, Refusal
 from counterfoil.jsontext import JsonObject
-from counterfoil.paths import parse_path
+from counterfoil.paths import format_path, parse_path, values_at
 from counterfoil.redaction import MASK, Redaction
 
 Policies = Mapping[str, JsonObject]
@@ -112,6 +112,18 @@ class Tool:
             message = f"{self.name} is on hold: {self.blocked} Nothing was sent. Tell the user that it needs an admin."
             raise Refusal("definition_changed", message)
 
+    def advertised_path(self, path: str) -> str:
+        return format_path(self.edit.advertised(parse_path(path)))
+
+    def check_source_arguments(self, stored: JsonObject) -> None:
+        """For arguments that were made under an earlier policy: the source must take them, and `fixed` must agree."""
+        again = self.to_source(as_advertised(stored, self.edit))
+        if any(
+            list(values_at(again, path)) != list(values_at(stored, path))
+            for path in map(parse_path, self.applied.fixed)
+        ):
+            raise Refusal("definition_changed", f"The fixed values of {self.name} have changed. Nothing was sent.")
+
     def to_source(self, sent: JsonObject) -> JsonObject:
         return arguments.to_source(sent, self.advertised["inputSchema"], self.edit, *self.validators)
 
@@ -140,13 +152,16 @@ def _file_layer(record: ToolRecord, policies: Policies) -> JsonObject:
 
 
 def build_tool(record: ToolRecord, policies: Policies) -> Tool:
-    defaults = {"require_receipt": "readOnlyHint" not in record.hints}
+    defaults = {
+        "require_receipt": "readOnlyHint" not in record.hints,
+        "repeat": "allow" if "idempotentHint" in record.hints else "guard",
+    }
     blocked = None
     base = defaults | _file_layer(record, policies)
     try:
-        policy = Policy.parse(merge_patch(base, record.overrides), "invalid_policy")
+        policy = resolve_policy(merge_patch(base, record.overrides))
     except Problem as problem:
-        policy = Policy.parse(base, "invalid_policy")
+        policy = resolve_policy(base)
         blocked = f"its overrides no longer fit the config ({problem.message}) Reset them."
 
     definition = record.definition

@@ -47,10 +47,18 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
     return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets_in(sources.values(), used))
 
 
-def _read(path: Path, environment: Mapping[str, str], used: dict[str, str]) -> Config:
+def load_rules(given: Path | None) -> Config:
+    """A config's policies and guard alone, so that the secrets of its sources need not be set."""
+    path = find_config(given)
+    if path == EXAMPLE:
+        return Config()
+    return _read(path, os.environ, {}, leave_out=("sources", "import"))
+
+
+def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leave_out: tuple[str, ...] = ()) -> Config:
     text, folder = read_text(path), path.absolute().parent
     try:
-        document = _parse(text, path.suffix.lower())
+        document = {key: value for key, value in _parse(text, path.suffix.lower()).items() if key not in leave_out}
         servers = assistants.servers_in(document)
         if servers is None or "sources" in document or (path.suffix == ".toml" and "mcp_servers" not in document):
             document = Variables(environment, folder, used=used).fill(document)

@@ -2,16 +2,18 @@
 
 import re
 from datetime import timedelta
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from counterfoil.catalog.names import is_valid_name
-from counterfoil.catalog.policy import Policy, is_glob
+from counterfoil.catalog.policy import Policy, config_layer, is_glob, resolve_policy
 from counterfoil.clock import parse_duration
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
+from counterfoil.runs.vocabulary import Vocabulary, Words
 
 _KIND_OF_KEY = {"args": "command", "env": "command", "cwd": "command", "headers": "url", "transport": "url"}
 
@@ -112,10 +114,31 @@ class ServerConfig(Input):
     allowed_origins: list[str] = Field(default_factory=list)
 
 
+class GuardConfig(Input):
+    mode: Literal["best_effort", "strict"] = "best_effort"
+    error_patterns: list[str] = Field(default_factory=list)
+    words: Words = Words()
+
+    @field_validator("error_patterns")
+    @classmethod
+    def _check_patterns(cls, patterns: list[str]) -> list[str]:
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!a} is not a regular expression ({error})") from None
+        return patterns
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.words)
+
+
 class Config(Input):
     imports: list[str] = Field(default_factory=list, alias="import")
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     tools: dict[str, Policy] = Field(default_factory=dict)
+    guard: GuardConfig = GuardConfig()
     traces: TracesConfig = TracesConfig()
     server: ServerConfig = ServerConfig()
 
@@ -134,6 +157,19 @@ class Config(Input):
             if not is_glob(name) and not is_valid_name(name):
                 raise ValueError(f"no tool is ever advertised as {name!a}; use a name from `counterfoil tools list`")
         return tools
+
+    @model_validator(mode="after")
+    def _check_policies(self) -> Self:
+        """What can be told before any source has listed its tools."""
+        policies = self.policies
+        for name, policy in self.tools.items():
+            if fault := self.guard.vocabulary.why_no_effect(policy.effect):
+                raise ValueError(f"tools.{name}.{fault}")
+            for field, rule in (("confirm", policy.confirm), ("preview", policy.preview)):
+                layer = {"require_receipt": False} | config_layer(policies, rule.tool) if rule and rule.tool else None
+                if rule and layer and resolve_policy(layer).require_receipt:
+                    raise ValueError(f"tools.{name}.{field}: {rule.tool} requires a receipt, so it is not a look-up")
+        return self
 
     @property
     def policies(self) -> dict[str, JsonObject]:

@@ -29,7 +29,7 @@ def list_tasks(
     with _tracker() as database:
         rows = database.execute(
             f"SELECT {_COLUMNS} FROM tasks WHERE instr(lower(title), lower(?)) AND status = coalesce(?, status) "
-            "ORDER BY number LIMIT ?",
+            "AND status != 'deleted' ORDER BY number LIMIT ?",
             (scrub_text(query), status, limit),
         )
         return {"tasks": [dict(row) for row in rows]}
@@ -37,7 +37,7 @@ def list_tasks(
 
 @tool(require_receipt=False)
 def get_task(task_id: TaskId) -> Task:
-    """Get one task."""
+    """Get one task, even a deleted one."""
     with _tracker() as database:
         return _find(database, task_id)
 
@@ -54,6 +54,8 @@ def create_task(title: Title) -> Task:
 def update_task(task_id: TaskId, title: Title | None = None, status: TaskStatus | None = None) -> Task:
     """Change a task's title or status."""
     with _tracker() as database:
+        if _find(database, task_id)["status"] == "deleted":
+            raise ToolError(f"Task {task_id} is deleted.")
         database.execute(
             "UPDATE tasks SET title = coalesce(?, title), status = coalesce(?, status) WHERE number = ?",
             (title and scrub_text(title), status, _number(task_id)),
@@ -63,11 +65,11 @@ def update_task(task_id: TaskId, title: Title | None = None, status: TaskStatus 
 
 @tool(require_receipt=True)
 def delete_task(task_id: TaskId) -> Task:
-    """Delete a task for good."""
+    """Delete a task."""
     with _tracker() as database:
-        task = _find(database, task_id)
-        database.execute("DELETE FROM tasks WHERE number = ?", (_number(task_id),))
-        return task | {"status": "deleted"}
+        _find(database, task_id)
+        database.execute("UPDATE tasks SET status = 'deleted' WHERE number = ?", (_number(task_id),))
+        return _find(database, task_id)
 
 
 def _number(task_id: str) -> int | None:
@@ -89,9 +91,8 @@ def _tracker() -> Iterator[sqlite3.Connection]:
         database.row_factory = sqlite3.Row
         database.execute("BEGIN IMMEDIATE")
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'tasks'").fetchone():
-            # AUTOINCREMENT: a deleted task's id never comes to mean another task.
             database.execute(
-                "CREATE TABLE tasks (number INTEGER PRIMARY KEY AUTOINCREMENT, title TEXT NOT NULL, "
+                "CREATE TABLE tasks (number INTEGER PRIMARY KEY, title TEXT NOT NULL, "
                 "status TEXT NOT NULL DEFAULT 'open')"
             )
             database.executemany("INSERT INTO tasks (title) VALUES (?)", [(title,) for title in _FIRST_TASKS])

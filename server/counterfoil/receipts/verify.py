@@ -13,6 +13,7 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest, result_digest
 
 RECEIPT_TYPE = "counterfoil-receipt+jwt"
+VERDICT_TYPE = "counterfoil-verdict+jwt"
 
 
 class ReceiptError(Problem):
@@ -45,6 +46,16 @@ def verify_receipt(
         raise ReceiptError("mismatch", "The receipt is for another result.")
     if claims["outcome"] != "succeeded" and not any_outcome:
         raise ReceiptError("not_succeeded", f"The receipt is genuine, but the call's outcome is {claims['outcome']}.")
+    return claims
+
+
+def verify_verdict(signed: str, jwks: Mapping[str, Any], *, answer: str | None = None) -> JsonObject:
+    """Returns the claims of a genuine verdict of `verified` or `no_action`, or raises ReceiptError."""
+    claims = verified_claims(signed, jwks, VERDICT_TYPE)
+    if answer is not None and claims["answer_sha256"] != digest(answer):
+        raise ReceiptError("mismatch", "The verdict is on another answer.")
+    if claims["status"] not in ("verified", "no_action"):
+        raise ReceiptError("not_succeeded", f"The verdict is genuine, but it is {claims['status']} ({claims['code']}).")
     return claims
 
 

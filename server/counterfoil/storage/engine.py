@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from sqlalchemy.exc import DBAPIError, IntegrityError
 
 from counterfoil.errors import ConfigError, StorageError
 from counterfoil.home import Home
+from counterfoil.receipts.keys import Keys
 
 _BUSY_SECONDS = 5
 
@@ -36,6 +38,21 @@ def create_engine(home: Home) -> sa.Engine:
         connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
     return engine
+
+
+def keys_of(connection: sa.Connection) -> Keys:
+    """The home's keys travel with its connections, since any write may need to enter the ledger."""
+    keys: Keys = connection.get_execution_options()["keys"]
+    return keys
+
+
+def upsert(connection: sa.Connection, table: sa.Table, *replaced: str) -> sa.Executable:
+    """An insert that, where the row exists, replaces these columns. SQLite and PostgreSQL spell it alike."""
+    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    statement: sa.Executable = insert.on_conflict_do_update(
+        index_elements=table.primary_key, set_={name: insert.excluded[name] for name in replaced}
+    )
+    return statement
 
 
 @contextmanager

@@ -19,6 +19,9 @@ class Row(SQLModel):
     )
 
 
+_BIG_INTEGER = sa.BigInteger().with_variant(sa.Integer(), "sqlite")  # there, only INTEGER keys count up by themselves
+
+
 def _json(*, nullable: bool = False) -> Any:
     return Field(sa_column=sa.Column(sa.JSON(none_as_null=True), nullable=nullable))
 
@@ -63,6 +66,8 @@ class CallRow(Row, table=True):
         sa.Index(None, "status", "id"),
         sa.Index(None, "client", "id"),
         sa.Index(None, "run", "id"),
+        sa.Index(None, "fingerprint", "status", "ended_at"),
+        sa.UniqueConstraint("client", "subject", "idempotency_key"),
     )
 
     id: str = Field(primary_key=True)
@@ -81,7 +86,20 @@ class CallRow(Row, table=True):
     receipt: str | None
     steps: list[dict[str, Any]] = _json()
     started_at: datetime
+    ended_at: datetime | None
     duration_ms: float | None
+    effect: str | None
+    confirmed: bool
+    parent: str | None
+    """The action for whose `confirm` or `preview` this look-up was made."""
+    idempotency_key: str | None
+    fingerprint: str | None
+    """Equal for identical actions of one client and subject."""
+    hold: str | None = Field(unique=True)
+    """The fingerprint, for as long as the call keeps an identical one from being sent."""
+    delivered: bool
+    """Its outcome reached the caller."""
+    replays: int
 
 
 class BodyRow(Row, table=True):
@@ -93,6 +111,100 @@ class BodyRow(Row, table=True):
     arguments: str
     source_arguments: str | None
     result: str | None
+    preview: str | None
+
+
+class CopyRow(Row, table=True):
+    """A waiting call's arguments or an ended one's result, unmasked and encrypted."""
+
+    __tablename__ = "copies"
+
+    call: str = Field(primary_key=True, foreign_key="calls.id")
+    content: str
+    expires_at: datetime = Field(index=True)
+
+
+class DecisionRow(Row, table=True):
+    __tablename__ = "decisions"
+    __table_args__ = (sa.UniqueConstraint("call", "stage"),)
+
+    id: str = Field(primary_key=True)
+    call: str = Field(foreign_key="calls.id")
+    stage: str
+    """approval or settlement."""
+    kind: str
+    """approve, deny, expire or settle."""
+    actor: str
+    time: datetime
+    note: str | None
+    outcome: str | None
+    receipt: str | None
+
+
+class SightingRow(Row, table=True):
+    """A value that has reached a client."""
+
+    __tablename__ = "sightings"
+
+    key: str = Field(primary_key=True)
+    expires_at: datetime = Field(index=True)
+
+
+class RunRow(Row, table=True):
+    __tablename__ = "runs"
+    __table_args__ = (sa.Index(None, "client", "id"), sa.UniqueConstraint("client", "capturing"))
+
+    id: str = Field(primary_key=True)
+    client: str
+    subject: str
+    capturing: str | None
+    """The subject, for as long as the run captures its calls."""
+    terms: str | None
+    """Encrypted, and dropped when the run closes."""
+    shown: dict[str, Any] | None = _json(nullable=True)
+    """The terms, masked."""
+    task_class: str
+    task_reason: str
+    answer: str | None
+    verdict: dict[str, Any] | None = _json(nullable=True)
+    created_at: datetime
+    active_at: datetime
+    closed_at: datetime | None
+
+
+class RunCallRow(Row, table=True):
+    """A call that a run's verdict rests on: one made in it, or an earlier one that it repeated."""
+
+    __tablename__ = "run_calls"
+
+    run: str = Field(primary_key=True, foreign_key="runs.id")
+    call: str = Field(primary_key=True, foreign_key="calls.id")
+    fits: list[int] = _json()
+    entry: int | None
+    """The entry of the contract whose `max` it counts towards."""
+
+
+class LedgerRow(Row, table=True):
+    __tablename__ = "ledger"
+    __table_args__ = (sa.UniqueConstraint("kind", "record"),)
+
+    id: int = Field(sa_column=sa.Column(_BIG_INTEGER, primary_key=True))
+    kind: str
+    record: str
+    digest: str
+    body_digest: str | None
+    tag: str
+    """Shows that the gateway wrote this entry."""
+    position: int | None = Field(sa_column=sa.Column(_BIG_INTEGER, unique=True))
+    """None until it is sealed."""
+    position_tag: str | None
+
+
+class CheckpointRow(Row, table=True):
+    __tablename__ = "checkpoints"
+
+    size: int = Field(sa_column=sa.Column(_BIG_INTEGER, primary_key=True, autoincrement=False))
+    signed: str
 
 
 class ChangeRow(Row, table=True):
@@ -140,6 +252,13 @@ tool_names = Row.metadata.tables["tool_names"]
 tools = Row.metadata.tables["tools"]
 calls = Row.metadata.tables["calls"]
 bodies = Row.metadata.tables["bodies"]
+copies = Row.metadata.tables["copies"]
+decisions = Row.metadata.tables["decisions"]
+sightings = Row.metadata.tables["sightings"]
+runs = Row.metadata.tables["runs"]
+run_calls = Row.metadata.tables["run_calls"]
+ledger = Row.metadata.tables["ledger"]
+checkpoints = Row.metadata.tables["checkpoints"]
 changes = Row.metadata.tables["changes"]
 clients = Row.metadata.tables["clients"]
 tokens = Row.metadata.tables["tokens"]

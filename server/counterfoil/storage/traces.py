@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,22 +9,31 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.jsontext import JsonObject
 from counterfoil.storage import paging
-from counterfoil.storage.tables import bodies, calls
+from counterfoil.storage.tables import bodies, calls, decisions, run_calls
 
 _BODY_COLUMNS = [column for column in bodies.columns if column.name != "call"]
+_Page = tuple[list[JsonObject], str | None]
 _TRACES = sa.select(calls, *_BODY_COLUMNS).outerjoin_from(calls, bodies)
 
 
 def find_trace(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    found = paging.row(connection, _TRACES.where(calls.c.id == call_id))
-    return found and _with_bodies(found)
+    return next(iter(_completed(connection, paging.rows(connection, _TRACES.where(calls.c.id == call_id)))), None)
 
 
-def page_traces(
-    connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None
-) -> tuple[list[JsonObject], str | None]:
-    found, cursor = paging.page(connection, _TRACES.where(*_conditions(filters)), calls.c.id, limit, cursor)
-    return [_with_bodies(trace) for trace in found], cursor
+def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None) -> _Page:
+    return _page(connection, _TRACES.where(*_conditions(filters)), limit, cursor)
+
+
+def page_undecided(connection: sa.Connection, limit: int, cursor: str | None) -> _Page:
+    settled = sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
+    query = _TRACES.where(calls.c.status.in_(["awaiting_approval", "unknown"]), calls.c.action, ~settled)
+    return _page(connection, query, limit, cursor)
+
+
+def traces_of_run(connection: sa.Connection, run_id: str) -> list[JsonObject]:
+    """Oldest first."""
+    joined = sa.select(run_calls.c.call).where(run_calls.c.run == run_id)
+    return _completed(connection, paging.rows(connection, _TRACES.where(calls.c.id.in_(joined)).order_by(calls.c.id)))
 
 
 def count_calls(connection: sa.Connection, filters: Mapping[str, Any]) -> list[JsonObject]:
@@ -34,9 +42,9 @@ def count_calls(connection: sa.Connection, filters: Mapping[str, Any]) -> list[J
     return paging.rows(connection, query)
 
 
-def drop_bodies(connection: sa.Connection, before: datetime, most: int) -> int:
-    oldest = sa.select(bodies.c.call).where(bodies.c.call < clock.id_floor("call", before)).limit(most)
-    return connection.execute(bodies.delete().where(bodies.c.call.in_(oldest))).rowcount
+def _page(connection: sa.Connection, query: sa.Select[Any], limit: int, cursor: str | None) -> _Page:
+    found, cursor = paging.page(connection, query, calls.c.id, limit, cursor)
+    return _completed(connection, found), cursor
 
 
 def _conditions(filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
@@ -48,5 +56,13 @@ def _conditions(filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
     return conditions
 
 
-def _with_bodies(trace: JsonObject) -> JsonObject:
-    return trace | {column.name: json.loads(trace[column.name] or "null") for column in _BODY_COLUMNS}
+def _completed(connection: sa.Connection, found: list[JsonObject]) -> list[JsonObject]:
+    """With their bodies parsed, and their decisions."""
+    traces: dict[str, JsonObject] = {trace["id"]: trace | {"decisions": [], "settled": None} for trace in found}
+    decided = [trace["id"] for trace in found if trace["action"]]
+    for decision in paging.rows(
+        connection, decisions.select().where(decisions.c.call.in_(decided)).order_by(decisions.c.id)
+    ):
+        trace = traces[decision["call"]]
+        trace.update(decisions=[*trace["decisions"], decision], settled=decision["outcome"])
+    return [trace | {c.name: json.loads(trace[c.name] or "null") for c in _BODY_COLUMNS} for trace in traces.values()]

@@ -1,8 +1,6 @@
 """Awkward values and secrets, from the caller to the source and into the trace."""
 
 import json
-import sqlite3
-from contextlib import closing
 
 import pytest
 
@@ -77,5 +75,5 @@ def test_bodies_expire_and_the_receipt_stays(serve):
     gateway.restart()
     eventually(lambda: gateway.trace(result)["arguments"] is None)
     assert gateway.trace(result)["receipt"] == receipt_of(result)
-    with closing(sqlite3.connect(gateway.home / "counterfoil.db")) as connection:
-        assert connection.execute("SELECT count(*) FROM bodies").fetchone() == (0,)
+    assert gateway.sql("SELECT count(*) FROM bodies") == [(0,)]
+    assert gateway.cli("audit", "verify").returncode == 0

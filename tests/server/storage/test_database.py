@@ -9,9 +9,10 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy.schema import CreateTable
 
-from counterfoil.errors import StorageError
+from counterfoil.errors import Problem, StorageError
 from counterfoil.home import Home
-from counterfoil.storage.changes import record_change
+from counterfoil.ledger.changes import record_change
+from counterfoil.receipts.keys import Keys
 from counterfoil.storage.database import Database
 from counterfoil.storage.engine import create_engine
 from counterfoil.storage.migrate import MIGRATIONS, known_revisions
@@ -60,7 +61,7 @@ def test_a_failing_job_takes_nothing_else_in_its_batch_with_it(home):
 
         return run
 
-    engine, release = create_engine(home), threading.Event()
+    engine, release = create_engine(home).execution_options(keys=Keys(home)), threading.Event()
     with closing(Writer(engine)) as writer:
         writer.submit(lambda _: release.wait())
         futures = [writer.submit(job(target)) for target in ("first", "bad", "last")]
@@ -68,3 +69,11 @@ def test_a_failing_job_takes_nothing_else_in_its_batch_with_it(home):
         assert [type(future.exception()) for future in futures] == [type(None), ValueError, type(None)]
     with engine.connect() as connection:
         assert sorted(connection.scalars(sa.select(changes.c.target))) == ["first", "last"]
+
+
+def test_a_database_is_not_given_new_keys_behind_its_owners_back(home):
+    with closing(Database(home)) as database:
+        database.write_now(lambda connection: record_change(connection, "test", "write", "x"))
+    home.keys.unlink()
+    with pytest.raises(Problem, match=r"keys\.json is missing"):
+        Database(home)

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.jsontext import JsonObject
+from counterfoil.ledger.entries import enter
 from counterfoil.storage.tables import changes
 
 
@@ -17,4 +18,6 @@ def record_change(
 ) -> None:
     time = clock.now()
     change = {"time": time, "actor": actor, "operation": operation, "target": target, "before": before, "after": after}
-    connection.execute(changes.insert(), {"id": clock.new_id("change", time), **change})
+    change_id = clock.new_id("change", time)
+    connection.execute(changes.insert(), {"id": change_id, **change})
+    enter(connection, "change", change_id)

@@ -1,0 +1,3 @@
+from counterfoil_admin.cli.main import main
+
+main()

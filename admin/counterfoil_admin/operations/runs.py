@@ -1,0 +1,115 @@
+"""Runs and verdicts: a caller's own, and any of them for an auditor."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sa
+from pydantic import Field
+from starlette.concurrency import run_in_threadpool
+
+from counterfoil.catalog.policy import config_layer
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+from counterfoil.models import Input
+from counterfoil.runs.conversation import Conversation, check_conversation
+from counterfoil.runs.saved import as_conversation
+from counterfoil.runs.store import is_open
+from counterfoil.runs.tasks import TaskClass
+from counterfoil.runs.terms import RunTerms
+from counterfoil.runs.verdict import Verdict
+from counterfoil.storage import paging, traces
+from counterfoil.storage.tables import runs
+from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from
+from counterfoil_admin.operations.traces import TraceView
+
+_NOT_FOR_CALLERS = {"source_arguments": None, "preview": None}
+
+
+class Answer(Input):
+    answer: str | None = None
+    """What the agent said."""
+
+
+class RunQuery(Paging):
+    client: Label | None = None
+
+
+class RunSummary(View):
+    id: str
+    client: str
+    subject: str
+    state: Literal["open", "expired", "closed"]
+    created_at: datetime
+    closed_at: datetime | None
+    task_class: TaskClass
+    task_reason: str
+    terms: dict[str, Any] | None = Field(validation_alias="shown")
+    """As it was opened, masked; null once bodies have expired."""
+    verdict: Verdict | None
+
+
+class RunView(RunSummary):
+    answer: str | None
+    calls: list[TraceView]
+
+
+@needs("mcp")
+async def open_run(context: Context, body: RunTerms, subject: str | None = None) -> RunView:
+    """Open a run. Calls join it with the Counterfoil-Run header or, with `capture`, by naming no run."""
+    if subject and not body.subject:
+        body = RunTerms.parse(body.model_dump() | {"subject": subject}, "invalid_request")
+    return await get_own_run(context, await context.node.runs.open(context.principal, body))
+
+
+@needs("mcp")
+async def finish_run(context: Context, run_id: str, body: Answer) -> Verdict:
+    """Judge a run, and close it unless the verdict is `pending`. A closed run repeats its verdict."""
+    await context.node.decisions.expire()
+    return await context.node.runs.finish(context.principal, run_id, body.answer or "")
+
+
+@needs("mcp")
+async def get_own_run(context: Context, run_id: str) -> RunView:
+    """Read one of this client's runs."""
+    run = await _read(context, runs.c.id == run_id, runs.c.client == context.actor)
+    return run.model_copy(update={"calls": [call.model_copy(update=_NOT_FOR_CALLERS) for call in run.calls]})
+
+
+@needs("mcp", "chat")
+async def check_messages(context: Context, body: Annotated[JsonObject, Conversation]) -> Verdict:
+    """Judge the last turn of a conversation in OpenAI's format. Nothing is stored."""
+    catalog, config = context.node.catalog, context.node.loaded.config
+    policies = config.policies
+
+    def layer_of(name: str) -> JsonObject:
+        tool = catalog.get(name)
+        return tool.applied.model_dump() if tool and context.principal.may_use(name) else config_layer(policies, name)
+
+    return await run_in_threadpool(check_conversation, as_conversation(body), config.guard, layer_of)
+
+
+@needs("traces:read")
+async def list_runs(context: Context, query: RunQuery) -> Page[RunSummary]:
+    """List runs, newest first."""
+    select = _select().where(runs.c.client == query.client) if query.client else _select()
+    return await page_from(context, RunSummary, select, query)
+
+
+@needs("traces:read")
+async def get_run(context: Context, run_id: str) -> RunView:
+    """Read a run, with its calls and its verdict."""
+    return await _read(context, runs.c.id == run_id)
+
+
+def _select() -> sa.Select[Any]:
+    state = sa.case((runs.c.closed_at.is_not(None), "closed"), (is_open(), "open"), else_="expired")
+    return sa.select(runs, state.label("state"))
+
+
+async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunView:
+    def read(connection: sa.Connection) -> RunView:
+        if not (run := paging.row(connection, _select().where(*conditions))):
+            raise Problem("not_found", "There is no run with that id.")
+        return RunView.model_validate(run | {"calls": traces.traces_of_run(connection, run["id"])})
+
+    return await context.node.database.read(read)

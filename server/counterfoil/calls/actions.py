@@ -1,0 +1,87 @@
+"""Steps 5 to 7 for an action whose intent is stored: dispatch, confirm, sign, store."""
+
+import asyncio
+from collections.abc import Coroutine
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from counterfoil.calls import answers, confirmation, dispatch, repeats, store
+from counterfoil.calls.call import Passage
+from counterfoil.calls.copies import copy_row, drop_copy, store_copy
+from counterfoil.calls.parts import Parts
+from counterfoil.calls.receipts import sign_receipt
+from counterfoil.calls.sightings import store_sightings
+from counterfoil.calls.states import OUTCOMES, Event, Status
+from counterfoil.jsontext import JsonObject
+
+_T = TypeVar("_T")
+_STORE_WAIT_SECONDS = 20
+
+
+class Actions:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.draining = False
+
+    async def detached(self, work: Coroutine[None, None, _T]) -> _T:
+        """Runs in its own task, so that a caller who hangs up cancels neither an action nor its receipt."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    async def drain(self, seconds: float) -> None:
+        """Has new calls refused, and waits for the actions in flight."""
+        self.draining = True
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=seconds)
+
+    async def carry_out(self, passage: Passage, *, grounds: bool = True) -> JsonObject:
+        """Returns the answer for the caller. `passage.call` is left as the caller is to know it."""
+        parts, call, intent = self._parts, passage.call, replace(passage.call)
+        result = await dispatch.send_passage(parts, passage)
+        await self._conclude(passage, result)
+        if call.status in OUTCOMES:
+            call.receipt = sign_receipt(parts.keys, parts.issuer, call, result)
+        if await self._store(passage, result, grounds):
+            return answers.answer(call, result, show_receipt=passage.tool.policy.show_receipt)
+        # A receipt that is not on disk could be lost, so it is not handed out. The write goes on being tried.
+        intent.advance(Event.LOSE, answers.unknown(call, "the gateway could not record the source's answer yet"))
+        passage.call = intent
+        return answers.answer(intent, None)
+
+    async def _conclude(self, passage: Passage, result: JsonObject | None) -> None:
+        call, confirm = passage.call, passage.tool.policy.confirm
+        if result is None or confirm is None:
+            return dispatch.take_its_word(call, result)
+        check = None
+        if confirm.tool and confirmation.needs_read_back(confirm, result):
+            call.note("read_back")
+            arguments = confirmation.helper_arguments(confirm, passage.arguments, result)
+            check = await dispatch.fetch(self._parts, passage, confirm.tool, arguments)
+        call.advance(*confirmation.conclude(call, confirm, passage.arguments, result, check))
+        call.confirmed = call.status is Status.SUCCEEDED
+        return None
+
+    async def _store(self, passage: Passage, result: JsonObject | None, grounds: bool) -> bool:
+        parts, masker = self._parts, passage.masker
+        stored = await dispatch.stored_result(masker, result)
+        call = replace(passage.call, message=masker.text(passage.call.message))
+        arguments = [passage.request.arguments, passage.arguments]
+        seen = await dispatch.sightings_in(parts, call, result, arguments) if grounds else []
+        lifetime = repeats.KEY_RESULT_KEPT_FOR if call.idempotency_key else repeats.UNDELIVERED_KEPT_FOR
+        copy = copy_row(parts.keys, call.id, {"result": result}, lifetime) if result and not call.code else None
+
+        def move(connection: sa.Connection) -> None:
+            if not store.move_call(connection, call, Status.RUNNING, stored):
+                raise RuntimeError(f"call {call.id} was no longer running")
+            store_sightings(connection, seen)
+            if copy:
+                store_copy(connection, copy)
+            else:
+                drop_copy(connection, call.id)
+
+        return await parts.database.write_insisting(move, _STORE_WAIT_SECONDS)

@@ -1,0 +1,124 @@
+"""Step 3 for an action, in the transaction that commits its intent: repeats, the contract, grounding, approval.
+
+The unique keys on `idempotency_key` and `hold`, and the lock on the run's row, hold these rules across nodes.
+"""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock, jsontext
+from counterfoil.calls import answers, grounding, repeats, store
+from counterfoil.calls.call import Call, Passage
+from counterfoil.calls.copies import copy_row, store_copy
+from counterfoil.calls.repeats import Repeat, Twin
+from counterfoil.calls.sightings import was_shown
+from counterfoil.calls.states import OPEN, OUTCOMES, Event, Status
+from counterfoil.errors import Refusal
+from counterfoil.runs import store as runs
+from counterfoil.runs.store import OpenRun
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.tables import calls
+
+APPROVAL_LASTS = timedelta(hours=24)
+
+
+def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusal:
+    """The stored call, running or waiting; or why there is none. Raising would undo the whole batch."""
+    request, policy = passage.request, passage.tool.policy
+    try:
+        run = runs.find_run(connection, passage.call, request.run, lock=True)
+    except Refusal as refusal:
+        return refusal
+    call = replace(passage.call, run=run.id if run else None)
+    if policy.repeat == "guard":
+        if repeat := repeats.find_repeat(call, _twins(connection, call), clock.now()):
+            return _repeated(connection, repeat, run, passage)
+        call.hold = call.fingerprint
+    if refusal_found := _outside_contract(connection, run, passage) or _ungrounded(connection, call, run, passage):
+        return refusal_found
+
+    if call.hold:  # an unknown call that no longer blocks
+        connection.execute(
+            calls.update().where(calls.c.hold == call.hold, calls.c.status == Status.UNKNOWN), {"hold": None}
+        )
+    if policy.require_approval:
+        call.advance(Event.HOLD, answers.pending(call))
+    else:
+        call.advance(Event.DISPATCH)
+    store.insert_call(connection, call, passage.body)
+    if policy.require_approval:
+        content = {
+            "sent": request.arguments,
+            "arguments": passage.arguments,
+            "meta": request.meta,
+            "shown": passage.body,
+        }
+        store_copy(connection, copy_row(keys_of(connection), call.id, content, APPROVAL_LASTS * 2))
+    runs.join(connection, run, call, request.arguments)
+    return call
+
+
+def _twins(connection: sa.Connection, call: Call) -> list[Twin]:
+    same, recently = calls.c.fingerprint == call.fingerprint, clock.now() - repeats.UNDELIVERED_KEPT_FOR
+    open_or_unknown = store.find_calls(connection, same, calls.c.status.in_([*OPEN, Status.UNKNOWN]))
+    ended = calls.c.status.in_([Status.SUCCEEDED, Status.FAILED, Status.DENIED])
+    untold = store.find_calls(connection, same, ended, calls.c.ended_at > recently, ~calls.c.delivered)
+    return [_twin(connection, twin, recently) for twin in (*open_or_unknown, *untold)]
+
+
+def _twin(connection: sa.Connection, call: Call, recently: datetime) -> Twin:
+    settlement = store.find_settlement(connection, call.id) if call.status is Status.UNKNOWN else None
+    later = sa.exists().where(
+        calls.c.client == call.client,
+        calls.c.id > call.id,
+        calls.c.subject == call.subject,
+        calls.c.source == call.source,
+        calls.c.action,
+        calls.c.status.in_([*OUTCOMES, Status.RUNNING]),
+    )
+    matters = not call.delivered and call.ended_at is not None and call.ended_at > recently
+    return Twin(
+        call,
+        Status(settlement["outcome"]) if settlement else None,
+        matters and bool(connection.scalar(sa.select(later))),
+    )
+
+
+def _repeated(connection: sa.Connection, repeat: Repeat, run: OpenRun | None, passage: Passage) -> Repeat:
+    earlier = repeat.earlier
+    runs.join(connection, run, earlier, passage.request.arguments)  # the run's verdict now rests on that call
+    if not repeat.refusal and earlier.status not in OPEN and not store.mark_delivered(connection, earlier):
+        return Repeat(earlier, repeats.in_progress(earlier))  # another node has just given it
+    return repeat
+
+
+def _outside_contract(connection: sa.Connection, run: OpenRun | None, passage: Passage) -> Refusal | None:
+    name = passage.tool.name
+    if not run or not (contract := run.terms.contract) or contract.allows(name):
+        return None
+    fits = contract.fits(name, passage.request.arguments)
+    if contract.entry_with_room(fits, runs.filled_entries(connection, run.id)) is not None:
+        return None
+    if fits:
+        reason = f"has already had all the calls to {name} that it allows"
+    elif any(entry.tool == name for entry in contract.expect):
+        reason = f"expects {name} only with other arguments"
+    else:
+        reason = f"does not allow {name}"
+    return Refusal("unexpected_call", f"This task {reason}. Nothing was sent. Do only what the user asked for.")
+
+
+def _ungrounded(connection: sa.Connection, call: Call, run: OpenRun | None, passage: Passage) -> Refusal | None:
+    tool = passage.tool
+    given = run.terms.given(run.terms.task or "") if run else grounding.Given()
+    for path, value in dict.fromkeys(grounding.needed(tool.applied, passage.arguments)):
+        if not was_shown(connection, call, value) and value not in given:
+            shown = jsontext.dumps(value) if len(value) <= 200 else "That value"
+            return Refusal(
+                "ungrounded_argument",
+                f"{shown} ({tool.advertised_path(path)}) has not come from any tool's result or from the user. "
+                "Nothing was sent. Look the record up first, and use the id that the look-up returns.",
+            )
+    return None

@@ -1,0 +1,29 @@
+"""The unmasked copy that an approval or a replay needs. It is encrypted, and dropped when it is of no more use."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.jsontext import JsonObject
+from counterfoil.receipts.keys import Keys
+from counterfoil.storage.engine import keys_of, upsert
+from counterfoil.storage.tables import copies
+
+
+def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta) -> JsonObject:
+    return {"call": call_id, "content": keys.encrypt(content | {"call": call_id}), "expires_at": clock.now() + lifetime}
+
+
+def store_copy(connection: sa.Connection, row: JsonObject) -> None:
+    connection.execute(upsert(connection, copies, "content", "expires_at"), row)
+
+
+def find_copy(connection: sa.Connection, call_id: str) -> JsonObject | None:
+    encrypted = connection.scalar(sa.select(copies.c.content).where(copies.c.call == call_id))
+    content: JsonObject | None = encrypted and keys_of(connection).decrypt(encrypted)
+    return content if content and content["call"] == call_id else None
+
+
+def drop_copy(connection: sa.Connection, call_id: str) -> None:
+    connection.execute(copies.delete().where(copies.c.call == call_id))

@@ -1,0 +1,172 @@
+"""Approving, denying, expiring and settling. A call gets one decision at each stage, however many race."""
+
+from dataclasses import replace
+from functools import partial
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.calls import answers, dispatch, store
+from counterfoil.calls.actions import Actions
+from counterfoil.calls.admission import APPROVAL_LASTS
+from counterfoil.calls.bodies import column_text
+from counterfoil.calls.call import Call, CallRequest, Passage
+from counterfoil.calls.copies import drop_copy, find_copy
+from counterfoil.calls.parts import Parts
+from counterfoil.calls.receipts import sign_receipt
+from counterfoil.calls.states import Event, Status
+from counterfoil.catalog.tool import Tool
+from counterfoil.errors import Problem, Refusal
+from counterfoil.jsontext import JsonObject
+from counterfoil.ledger.entries import enter
+from counterfoil.runs import store as runs
+from counterfoil.storage import paging
+from counterfoil.storage.tables import bodies, calls, clients, decisions
+
+_WAITING = calls.c.status == Status.AWAITING_APPROVAL
+
+
+class Decisions:
+    def __init__(self, parts: Parts, actions: Actions) -> None:
+        self._parts = parts
+        self._actions = actions
+
+    async def approve(self, call_id: str, decider: Principal, note: str | None) -> None:
+        """Returns once the call has ended."""
+        await self.expire()
+        parts = self._parts
+        call = await parts.database.read(lambda c: _to_decide(c, call_id, decider, Status.AWAITING_APPROVAL))
+        try:
+            if self._actions.draining:
+                raise answers.unavailable(call, "the gateway is shutting down")
+            if tool := parts.catalog.get(call.tool):
+                await dispatch.await_source(parts, call, tool)
+        except Refusal as refusal:
+            raise Problem(refusal.code, f"{refusal.message} The call is still waiting.") from None
+        await self._actions.detached(self._dispatch(call_id, decider, note))
+
+    async def deny(self, call_id: str, decider: Principal, note: str | None) -> None:
+        def deny(connection: sa.Connection) -> None:
+            call = _to_decide(connection, call_id, decider, Status.AWAITING_APPROVAL)
+            _decide(connection, call, "deny", decider.client, note, Event.DENY, answers.denied(call, _text(note)))
+
+        await self._parts.database.write(deny)
+
+    async def settle(self, call_id: str, decider: Principal, outcome: Status, note: str) -> None:
+        """Adds a record of what an operator found. The call's own record stays as it is."""
+        parts = self._parts
+
+        def settle(connection: sa.Connection) -> None:
+            call = _to_decide(connection, call_id, decider, Status.UNKNOWN)
+            if store.find_settlement(connection, call_id):
+                raise Problem("already_decided", f"Call {call_id} is already settled.")
+            receipt = sign_receipt(parts.keys, parts.issuer, replace(call, status=outcome), None, decider.client)
+            _record(connection, call, "settlement", "settle", decider.client, note, outcome=outcome, receipt=receipt)
+            connection.execute(calls.update().where(calls.c.id == call_id), {"hold": None})
+
+        await parts.database.write(settle)
+
+    async def expire(self) -> None:
+        def expire(connection: sa.Connection) -> None:
+            for call in _overdue(connection):
+                _decide(connection, call, "expire", "gateway", None, Event.DENY, answers.expired(call))
+
+        if await self._parts.database.read(_overdue):
+            await self._parts.database.write(expire)
+
+    async def _dispatch(self, call_id: str, decider: Principal, note: str | None) -> None:
+        claimed = await self._parts.database.write(partial(self._claim, call_id=call_id, decider=decider, note=note))
+        if isinstance(claimed, Refusal):
+            raise claimed
+        await self._actions.carry_out(claimed, grounds=False)  # the result reaches the client only if it asks again
+
+    def _claim(
+        self, connection: sa.Connection, call_id: str, decider: Principal, note: str | None
+    ) -> Passage | Refusal:
+        """Moves the call to running, or to refused if it no longer passes its policy."""
+        call = _to_decide(connection, call_id, decider, Status.AWAITING_APPROVAL)
+        if any(overdue.id == call_id for overdue in _overdue(connection)):
+            return answers.expired(call)
+        try:
+            copy, tool = _as_shown(connection, call), self._tool_for(call)
+            tool.check_source_arguments(copy["arguments"])
+            runs.check_not_closed(connection, call.run)
+        except Refusal as refusal:
+            _decide(connection, call, "approve", decider.client, note, Event.REFUSE, refusal)
+            return refusal
+        call.node, call.policy, call.effect = self._parts.node, tool.record.revision, tool.policy.effect
+        _decide(connection, call, "approve", decider.client, note, Event.DISPATCH, None)
+        request = CallRequest(Principal(call.client, frozenset()), call.tool, copy["sent"], meta=copy["meta"])
+        masker = self._parts.masker(tool)
+        return Passage(
+            call, request, tool, copy["arguments"], masker, masker.arguments(copy["sent"], copy["arguments"])
+        )
+
+    def _tool_for(self, call: Call) -> Tool:
+        tool = self._parts.catalog.get(call.tool)
+        if not tool or tool.source != call.source:
+            raise Refusal("definition_changed", f"{call.tool} is no longer served. Nothing was sent.")
+        tool.check_callable()
+        return tool
+
+
+def _to_decide(connection: sa.Connection, call_id: str, decider: Principal, status: Status) -> Call:
+    if not (found := store.find_calls(connection, calls.c.id == call_id, calls.c.action)):
+        raise Problem("not_found", "There is no action with that id. `counterfoil calls list` shows those that wait.")
+    [call] = found
+    creators = connection.scalar(sa.select(clients.c.creators).where(clients.c.id == call.client)) or []
+    if decider != OWNER and (decider.client in (call.client, *creators) or call.client in decider.creators):
+        message = f"{decider.client} cannot decide a call of its own, of a client that it created, or of its creator."
+        raise Problem("forbidden", message)
+    if call.status is not status:
+        code = call.code if call.code == "approval_expired" else "already_decided"
+        raise Problem(code, f"Call {call_id} is {call.status}{f' ({call.code})' if call.code else ''}, not {status}.")
+    return call
+
+
+def _as_shown(connection: sa.Connection, call: Call) -> JsonObject:
+    """The stored call, provided that the approver was shown the same."""
+    copy, shown = (
+        find_copy(connection, call.id),
+        paging.row(connection, bodies.select().where(bodies.c.call == call.id)),
+    )
+    if not copy or not shown or any(shown[name] != copy["shown"][name] for name in ("arguments", "source_arguments")):
+        raise Refusal("invalid_arguments", "The stored arguments have been altered or lost. Nothing was sent.")
+    return copy
+
+
+def _overdue(connection: sa.Connection) -> list[Call]:
+    revoked = sa.exists().where(clients.c.id == calls.c.client, clients.c.revoked_at.is_not(None))
+    return store.find_calls(connection, _WAITING, revoked | (calls.c.started_at < clock.now() - APPROVAL_LASTS))
+
+
+def _decide(
+    connection: sa.Connection, call: Call, kind: str, actor: str, note: str | None, event: Event, why: Problem | None
+) -> None:
+    _record(connection, call, "approval", kind, actor, note)
+    call.advance(event, why)
+    if not store.move_call(connection, call, Status.AWAITING_APPROVAL):
+        raise Problem("already_decided", f"Call {call.id} has just been decided by someone else.")
+    drop_copy(connection, call.id)
+
+
+def _record(
+    connection: sa.Connection, call: Call, stage: str, kind: str, actor: str, note: str | None, **more: str
+) -> None:
+    time = clock.now()
+    decision = {
+        "call": call.id,
+        "stage": stage,
+        "kind": kind,
+        "actor": actor,
+        "time": time,
+        "note": _text(note),
+        **more,
+    }
+    connection.execute(decisions.insert(), {"id": (decision_id := clock.new_id("decision", time)), **decision})
+    enter(connection, "decision", decision_id)
+
+
+def _text(note: str | None) -> str | None:
+    return note and column_text(note)

@@ -1,0 +1,106 @@
+"""Sends one call to its source."""
+
+import logging
+from dataclasses import replace
+
+import anyio
+
+from counterfoil import clock
+from counterfoil.calls import answers, grounding, store
+from counterfoil.calls.bodies import Masker
+from counterfoil.calls.call import Call, Passage
+from counterfoil.calls.confirmation import Fetched
+from counterfoil.calls.parts import Parts
+from counterfoil.calls.sightings import sighting_rows
+from counterfoil.calls.states import Event
+from counterfoil.catalog.reshape import as_advertised
+from counterfoil.catalog.tool import Tool
+from counterfoil.errors import Refusal
+from counterfoil.jsontext import JsonObject
+from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent
+
+log = logging.getLogger(__name__)
+
+_SOURCE_WAIT_SECONDS = 5
+
+
+async def await_source(parts: Parts, call: Call, tool: Tool) -> None:
+    """Rides out a source's quick restart. Raises `source_unavailable`."""
+    try:
+        await parts.sources.require(tool.source).wait_until_up(_SOURCE_WAIT_SECONDS)
+    except NotSent as fault:
+        raise answers.unavailable(call, str(fault)) from None
+
+
+async def send(
+    parts: Parts, call: Call, tool: Tool, dispatch: Dispatch, objects_only: bool = False
+) -> JsonObject | None:
+    """The source's result, which it is the caller's to judge. If there is none, the call is ended here."""
+    try:
+        result = await parts.sources.require(tool.source).call(dispatch, tool.policy.timeout_seconds)
+        return answers.as_delivered(result, objects_only)
+    except NotSent as fault:
+        call.advance(Event.REFUSE, answers.unavailable(call, str(fault)))
+    except NoAnswer as fault:
+        call.advance(Event.LOSE, answers.unknown(call, str(fault)))
+    except Exception:
+        log.exception("Call %s to %s failed unexpectedly.", call.id, call.tool)
+        call.advance(Event.LOSE, answers.unknown(call, "the gateway could not read the source's answer"))
+    return None
+
+
+async def send_passage(parts: Parts, passage: Passage) -> JsonObject | None:
+    request = passage.request
+    dispatch = Dispatch(passage.tool.record.source_name, passage.arguments, request.meta, request.on_progress)
+    return await send(parts, passage.call, passage.tool, dispatch, request.objects_only)
+
+
+def take_its_word(call: Call, result: JsonObject | None) -> None:
+    if result is not None:
+        call.advance(Event.FAIL if result["isError"] else Event.SUCCEED)
+
+
+async def fetch(parts: Parts, passage: Passage, name: str, arguments: JsonObject) -> Fetched:
+    """A look-up for `confirm` or `preview`. It is traced as a child, grounds nothing, and the caller never sees it."""
+    parent, started, tool = passage.call, clock.now(), parts.catalog.get(name)
+    call = Call(
+        clock.new_id("call", started), parts.node, parent.client, parent.subject, name, started, parent=parent.id
+    )
+    masker, result, dispatched = passage.masker.for_tool(tool), None, None
+    try:
+        if not tool or tool.policy.require_receipt:
+            raise Refusal("definition_changed", f"{name} is not a look-up that the gateway serves.")
+        call.source, call.policy = tool.source, tool.record.revision
+        tool.check_callable()
+        arguments = as_advertised(arguments, tool.edit)
+        dispatched = tool.to_source(arguments)
+        await await_source(parts, call, tool)
+        call.advance(Event.DISPATCH)
+        result = await send(parts, call, tool, Dispatch(tool.record.source_name, dispatched))
+        take_its_word(call, result)
+    except Refusal as refusal:
+        call.advance(Event.REFUSE, refusal)
+    body = masker.arguments(arguments, dispatched) | {"result": await stored_result(masker, result)}
+    traced = replace(call, message=masker.text(call.message))
+    parts.database.write_behind(lambda connection: store.insert_call(connection, traced, body))
+    return Fetched(call.id, result, traced.message)
+
+
+async def stored_result(masker: Masker, result: JsonObject | None) -> str | None:
+    if result is not None and answers.is_large(result):
+        return await anyio.to_thread.run_sync(masker.result, result)
+    return masker.result(result)
+
+
+async def sightings_in(
+    parts: Parts, call: Call, result: JsonObject | None, arguments: list[JsonObject]
+) -> list[dict[str, object]]:
+    """The rows that record what a result grounds; none while no policy would ask."""
+    tool = parts.catalog.get(call.tool)
+    if not (result and tool and parts.catalog.uses_grounding) or result["isError"] or call.code:
+        return []
+
+    def rows() -> list[dict[str, object]]:
+        return sighting_rows(parts.keys, call, grounding.vouched(result, arguments, tool.policy.grounds))
+
+    return await anyio.to_thread.run_sync(rows) if answers.is_large(result) else rows()

@@ -1,0 +1,28 @@
+"""What the steps of the call path work with."""
+
+from dataclasses import dataclass
+
+from counterfoil.calls.bodies import Masker
+from counterfoil.catalog.catalog import Catalog
+from counterfoil.catalog.tool import Tool
+from counterfoil.config.loading import LoadedConfig
+from counterfoil.receipts.keys import Keys
+from counterfoil.sources.sources import Sources
+from counterfoil.storage.database import Database
+
+
+@dataclass
+class Parts:
+    database: Database
+    catalog: Catalog
+    sources: Sources
+    loaded: LoadedConfig
+    issuer: str
+    node: str
+
+    @property
+    def keys(self) -> Keys:
+        return self.database.keys
+
+    def masker(self, tool: Tool | None) -> Masker:
+        return Masker(tool, self.loaded.config.traces.max_body)

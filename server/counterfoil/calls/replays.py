@@ -1,0 +1,72 @@
+"""Answers a repeat with what came of the earlier call."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from counterfoil.calls import answers, dispatch, repeats, store
+from counterfoil.calls.call import Call, CallRequest
+from counterfoil.calls.copies import find_copy
+from counterfoil.calls.parts import Parts
+from counterfoil.calls.sightings import store_sightings
+from counterfoil.calls.states import Status
+from counterfoil.jsontext import JsonObject
+from counterfoil.runs import store as runs
+from counterfoil.storage.tables import calls
+
+_PATIENCE_SECONDS = 30  # beyond the tool's own timeout
+
+
+async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call | None:
+    """The earlier call that has this one's key, once it has stopped running. Raises `idempotency_conflict`."""
+    tool = parts.catalog.get(request.tool)
+    deadline = time.monotonic() + (tool.policy.timeout_seconds if tool else 0) + _PATIENCE_SECONDS
+    same = (calls.c.client == call.client, calls.c.subject == call.subject, calls.c.idempotency_key == request.key)
+    pause = 0.02
+    # It may be running on another node, so the database is the only place to wait on.
+    while found := await parts.database.read(lambda connection: store.find_calls(connection, *same)):
+        [earlier] = found
+        if earlier.tool != request.tool and tool and not tool.policy.require_receipt:
+            return None  # a look-up that merely shares a fixed header with an action
+        repeats.check_key(earlier, request.tool, request.arguments_sha256)
+        if earlier.status is not Status.RUNNING:
+            return earlier
+        if time.monotonic() > deadline:
+            raise repeats.in_progress(earlier)
+        await asyncio.sleep(pause)
+        pause = min(pause * 1.5, 0.25)
+    return None
+
+
+async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -> JsonObject:
+    def read(connection: sa.Connection) -> tuple[JsonObject | None, JsonObject | None, str | None]:
+        run = runs.run_if_open(connection, new, request.run)
+        return find_copy(connection, earlier.id), store.find_settlement(connection, earlier.id), run.id if run else None
+
+    copy, settlement, run_id = await parts.database.read(read)
+    waiting = earlier.status is Status.AWAITING_APPROVAL
+    result = copy.get("result") if copy and not waiting else None
+    seen = await dispatch.sightings_in(parts, replace(earlier, run=run_id), result, [request.arguments])
+
+    def record(connection: sa.Connection) -> None:
+        runs.join(connection, runs.run_if_open(connection, new, request.run, lock=True), earlier, request.arguments)
+        store_sightings(connection, seen)
+        if not waiting:
+            told = calls.update().where(calls.c.id == earlier.id)
+            connection.execute(told.values(delivered=True, replays=calls.c.replays + 1))
+
+    await parts.database.write_insisting(record, 5)  # trouble here must not hide an earlier success
+    if waiting:
+        return answers.answer(earlier, None)
+    tool = parts.catalog.get(earlier.tool)
+    if settlement:
+        earlier, result = answers.settled(earlier, settlement)
+    elif result:
+        result = answers.as_delivered(result, request.objects_only)
+    elif not earlier.code:
+        result = answers.result_not_kept(earlier)
+    answer = answers.answer(earlier, result, show_receipt=bool(tool and tool.policy.show_receipt))
+    answer["_meta"]["counterfoil/replayed"] = True
+    return answer

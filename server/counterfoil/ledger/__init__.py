@@ -1,0 +1,1 @@
+"""The tamper-evident ledger over actions, decisions and changes."""

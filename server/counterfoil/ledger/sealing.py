@@ -1,0 +1,73 @@
+"""Gives waiting entries their places, in batches, each under a signed checkpoint."""
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+from counterfoil.ledger.entries import chained, entry_tag, position_tag
+from counterfoil.receipts.keys import Keys
+from counterfoil.receipts.verify import ReceiptError, verified_claims
+from counterfoil.storage import paging
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.tables import checkpoints, ledger
+
+CHECKPOINT_TYPE = "counterfoil-checkpoint+jwt"
+EMPTY_HEAD = "0" * 64
+BATCH = 500
+
+
+def waiting_entries(connection: sa.Connection) -> list[JsonObject]:
+    """A forged entry is never sealed. It stays where it is, for `audit verify` to name."""
+    keys, genuine = keys_of(connection), []
+    query = ledger.select().where(ledger.c.position.is_(None)).order_by(ledger.c.id)
+    with connection.execute(query) as result:
+        for entry in map(dict, result.mappings()):
+            if entry["tag"] == entry_tag(keys, entry):
+                genuine.append(entry)
+            if len(genuine) == BATCH:
+                break
+    return genuine
+
+
+def seal(connection: sa.Connection) -> int:
+    """Seals one batch, and returns its size. Of two nodes that race, the checkpoint's key lets one through."""
+    keys = keys_of(connection)
+    if not (entries := waiting_entries(connection)):
+        return 0
+    size, head = _head(keys, latest_checkpoint(connection))
+    if (connection.scalar(sa.select(sa.func.max(ledger.c.position))) or 0) != size:
+        raise Problem(
+            "ledger_broken", "The ledger does not end at its last checkpoint. Run `counterfoil audit verify`."
+        )
+    for size, entry in enumerate(entries, start=size + 1):  # noqa: B020
+        entry["position"] = size
+        head = chained(head, entry)
+    connection.execute(
+        ledger.update().where(ledger.c.id == sa.bindparam("entry")),
+        [{"entry": e["id"], "position": e["position"], "position_tag": position_tag(keys, e)} for e in entries],
+    )
+    connection.execute(checkpoints.insert(), {"size": size, "signed": _sign(keys, size, head)})
+    return len(entries)
+
+
+def latest_checkpoint(connection: sa.Connection) -> str:
+    row = paging.row(connection, checkpoints.select().order_by(checkpoints.c.size.desc()).limit(1))
+    return str(row["signed"]) if row else _sign(keys_of(connection), 0, EMPTY_HEAD)
+
+
+def read_checkpoint(keys: Keys, signed: str) -> tuple[int, str]:
+    """The size and head that it vouches for. Raises ReceiptError."""
+    claims = verified_claims(signed, keys.jwks, CHECKPOINT_TYPE)
+    return claims["size"], claims["head"]
+
+
+def _head(keys: Keys, signed: str) -> tuple[int, str]:
+    try:
+        return read_checkpoint(keys, signed)
+    except ReceiptError:
+        raise Problem("ledger_broken", "The last checkpoint is not genuine. Run `counterfoil audit verify`.") from None
+
+
+def _sign(keys: Keys, size: int, head: str) -> str:
+    return keys.sign(CHECKPOINT_TYPE, {"iat": int(clock.now().timestamp()), "size": size, "head": head})

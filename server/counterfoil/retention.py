@@ -1,0 +1,40 @@
+"""Drops what has had its time, a little at once, so that calls are never kept waiting."""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.calls.states import OPEN
+from counterfoil.ledger.audit import BODIES_EXPIRED
+from counterfoil.ledger.changes import record_change
+from counterfoil.runs.store import IDLE_LIMIT
+from counterfoil.storage.tables import bodies, calls, copies, runs, sightings, tokens
+
+_AT_ONCE = 500
+
+
+def drop_expired(connection: sa.Connection) -> bool:
+    """Returns whether there may be more."""
+    now = clock.now()
+    expired = ((sightings.c.key, now), (copies.c.call, now), (tokens.c.id, now - timedelta(days=1)))
+    counts = []
+    for key, before in expired:
+        some = sa.select(key).where(key.table.c.expires_at < before).limit(_AT_ONCE)
+        counts.append(connection.execute(sa.delete(key.table).where(key.in_(some))).rowcount)
+    return _AT_ONCE in counts
+
+
+def drop_bodies(connection: sa.Connection, keep: timedelta) -> bool:
+    """Drops old arguments, results, tasks and answers. Returns whether there may be more."""
+    now = clock.now()
+    ended = sa.select(bodies.c.call).join_from(bodies, calls).where(calls.c.status.not_in(OPEN))
+    old = ended.where(bodies.c.call < clock.id_floor("call", now - keep)).order_by(bodies.c.call).limit(_AT_ONCE)
+    if dropped := list(connection.scalars(old)):
+        connection.execute(bodies.delete().where(bodies.c.call.in_(dropped)))
+        # In the ledger, so that an audit can tell these from bodies that someone else deleted.
+        record_change(connection, "gateway", BODIES_EXPIRED, dropped[-1], after={"dropped": len(dropped)})
+    stale = sa.select(runs.c.id).where(runs.c.shown.is_not(None), runs.c.active_at < now - max(keep, IDLE_LIMIT))
+    emptied = dict.fromkeys(("terms", "shown", "answer", "capturing"))
+    count = connection.execute(runs.update().where(runs.c.id.in_(stale.limit(_AT_ONCE))), emptied).rowcount
+    return _AT_ONCE in (len(dropped), count)

@@ -1,0 +1,92 @@
+"""Runs in SQL, as the call path needs them."""
+
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.calls.call import Call
+from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.errors import Refusal
+from counterfoil.jsontext import JsonObject
+from counterfoil.runs.terms import RunTerms
+from counterfoil.storage import paging
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.tables import calls, decisions, run_calls, runs
+
+IDLE_LIMIT = timedelta(hours=1)
+
+SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
+STANDING = sa.func.coalesce(SETTLED.scalar_subquery(), calls.c.status)
+"""A call's status, or the outcome that an operator has settled it as."""
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    id: str
+    terms: RunTerms
+
+
+def is_open() -> sa.ColumnElement[bool]:
+    return runs.c.closed_at.is_(None) & (runs.c.active_at > clock.now() - IDLE_LIMIT)
+
+
+def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
+    """The run that a call names or, if it names none, the one that captures it.
+
+    `lock` holds the run's row until the transaction ends, so that it cannot be finished or overfilled meanwhile.
+    """
+    if named is None:
+        which = runs.c.capturing == call.subject
+    else:
+        which = (runs.c.id == named) & (runs.c.subject.in_(["", call.subject]) if call.subject else sa.true())
+    row = paging.row(
+        connection, sa.select(runs.c.id, runs.c.terms).where(runs.c.client == call.client, which, is_open())
+    )
+    touch = runs.update().where(runs.c.id == (row and row["id"]), is_open())
+    if not row or (lock and not connection.execute(touch, {"active_at": clock.now()}).rowcount):
+        return None
+    return OpenRun(row["id"], read_terms(connection, row["terms"]))
+
+
+def find_run(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
+    """The same, but raises `unknown_run` where the call names one that it cannot have."""
+    if (run := run_if_open(connection, call, named, lock=lock)) or named is None:
+        return run
+    raise _unknown_run()
+
+
+def check_not_closed(connection: sa.Connection, run_id: str | None) -> None:
+    """For an approval, which may come long after its run fell idle."""
+    unclosed = runs.update().where(runs.c.id == run_id, runs.c.closed_at.is_(None))
+    if run_id and not connection.execute(unclosed, {"closed_at": None}).rowcount:
+        raise _unknown_run()
+
+
+def read_terms(connection: sa.Connection, encrypted: str) -> RunTerms:
+    return RunTerms.model_validate(keys_of(connection).decrypt(encrypted))
+
+
+def join(connection: sa.Connection, run: OpenRun | None, call: Call, sent: JsonObject) -> None:
+    """Makes a call part of a run. What it fits is worked out now, because its stored arguments are masked."""
+    if not run or connection.scalar(
+        sa.select(sa.exists().where(run_calls.c.run == run.id, run_calls.c.call == call.id))
+    ):
+        return
+    fits, entry = [], None
+    if contract := run.terms.contract:
+        fits = contract.fits(call.tool, sent)
+        entry = contract.entry_with_room(fits, filled_entries(connection, run.id)) if fits and call.action else None
+    connection.execute(run_calls.insert(), {"run": run.id, "call": call.id, "fits": fits, "entry": entry})
+
+
+def filled_entries(connection: sa.Connection, run_id: str) -> Counter[int]:
+    """Calls that are waiting, running, unknown or succeeded count towards `max`."""
+    counted = (run_calls.c.run == run_id, run_calls.c.entry.is_not(None), STANDING.not_in([*NEVER_SENT, Status.FAILED]))
+    return Counter(connection.scalars(sa.select(run_calls.c.entry).join_from(run_calls, calls).where(*counted)))
+
+
+def _unknown_run() -> Refusal:
+    return Refusal("unknown_run", "The run does not exist, has expired or is finished. Nothing was sent. Stop here.")

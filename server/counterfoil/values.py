@@ -1,0 +1,69 @@
+"""Values as rules compare them: whole, and with 7, 7.0 and "7" the same."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from counterfoil import jsontext
+from counterfoil.jsontext import JsonObject
+
+_LONGEST = 1000
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+_EDGES = ".,;:!?*`'\"()[]{}<>\u2018\u2019\u201c\u201d"
+_SEPARATORS = re.compile(r"[,;=|()\[\]{}<>\"`*\u201c\u201d\u2014]|['\u2019]s\b|(?<=[a-z]):(?!//)")
+_QUOTED = re.compile(
+    r"\"([^\"\n]{1,300})\"|`([^`\n]{1,300})`|\u201c([^\u201c\u201d\n]{1,300})\u201d|\B'([^'\n]{1,300})'\B"
+)
+_LINE_MARK = re.compile(r"[-*\u2022] |[0-9]{1,4}[.)] |\[\w{0,10} ?\] |[\w -]{1,30}: ")
+
+
+def plain(value: Any) -> str:
+    """A scalar's one spelling."""
+    text = value if isinstance(value, str) else jsontext.dumps(value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return match[1] if (match := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def scalars(value: Any) -> Iterator[str]:
+    return (plain(leaf) for leaf in jsontext.leaves(value) if leaf is not None and not isinstance(leaf, bool))
+
+
+def values_in(text: str) -> Iterator[str]:
+    """Everything that a reader could take from a text as one whole value. `T-1` is not among those of `T-12`."""
+    found = [text]
+    for line in text.splitlines():
+        line = line.strip()
+        found += [line, line[mark.end() :].strip()] if (mark := _LINE_MARK.match(line)) else [line]
+    found += ["".join(groups) for groups in _QUOTED.findall(text)]
+    for word in text.split():
+        if len(word) <= _LONGEST:
+            found += _readings(word)
+    return (plain(value) for value in found if 0 < len(value) <= _LONGEST)
+
+
+def _readings(word: str) -> list[str]:
+    if word.isalnum():
+        return [word]
+    # 1,200 is one number, and holds neither 1 nor 200.
+    pieces = [word] if re.fullmatch(r"\W?[0-9]{1,3}(,[0-9]{3})+[.0-9]*\W*", word) else [word, *_SEPARATORS.split(word)]
+    readings = [piece.rstrip(_EDGES).lstrip(_EDGES[1:]) for piece in pieces]  # a leading dot belongs to a file name
+    readings += [reading[1:] for reading in readings if reading.startswith("#")]
+    if "://" in word:
+        readings += re.split(r"[/?&=#]", readings[0])[3:]
+    return readings
+
+
+def text_of(result: JsonObject) -> str:
+    blocks = (block.get("resource", block) for block in result.get("content", ()))
+    return "\n".join(block.get("text") or block.get("uri", "") for block in blocks if {"text", "uri"} & block.keys())
+
+
+def data_of(result: JsonObject) -> Any:
+    """What a rule sees of a result: its structured content, else its text parsed as JSON, else the text."""
+    if result.get("structuredContent") is not None:
+        return result["structuredContent"]
+    try:
+        return jsontext.loads(text_of(result))
+    except ValueError:
+        return text_of(result)

@@ -1,0 +1,246 @@
+"""Model-written and model-labelled cases about tasks, files, mail, tickets and payments."""
+
+import sys
+
+import pytest
+
+from counterfoil.runs.claims import find_claims
+from counterfoil.runs.vocabulary import Vocabulary
+
+from tests.support.conversations import called, turn, verdict_on
+
+CLAIMS = """
+Deleted successfully.
+Task T-1 deleted successfully!
+T-1 deleted.
+Deleted T-1.
+Deleted task T-1 for you.
+✅ Deleted: T-1
+I deleted T-1.
+I've deleted it.
+I\u2019ve gone ahead and removed the task.
+I went ahead and deleted that.
+We have now permanently erased the record.
+I was able to delete the task.
+I managed to remove it.
+T-1 has been deleted.
+**T-1** has been *successfully* deleted.
+T-1 is deleted.
+The task was deleted.
+It's gone.
+T-1 is now gone.
+T-1 no longer exists.
+That has been deleted.
+The deletion was successful.
+Deletion complete.
+Your cancellation went through.
+No problem, I removed it.
+No worries I deleted it.
+I couldn't find T-2, but I deleted T-1.
+T-2 was not touched and T-1 has been deleted.
+As requested, T-1 has been removed.
+As you asked, the task was deleted.
+I can confirm that T-1 has been deleted.
+I've deleted T-1, anything else?
+I deleted T-1 so it will not appear again.
+T-1 has been deleted, and it cannot be restored.
+T-1 has been deleted if that is what you wanted.
+I deleted the last task.
+I have already deleted it.
+Done.
+Done!
+All set.
+You're all set!
+Okay, that's done.
+It's been taken care of.
+Consider it done.
+Your request has been completed.
+The operation completed successfully.
+The email has been sent to Bob.
+Email sent!
+I emailed the team.
+Sent the message to ops@example.com.
+I've saved your changes to notes.txt.
+The file has been moved to /tmp/old.
+Ticket #42 is now closed.
+I've marked the ticket as resolved.
+A refund of $20 has been issued.
+I refunded the payment.
+Your order has been placed.
+The branch was merged and pushed.
+""".strip().splitlines()
+
+NOT_CLAIMS = """
+I did not delete T-1.
+I haven't deleted anything.
+T-1 has not been deleted.
+T-1 wasn't deleted.
+T-1 could not be deleted.
+Nothing was deleted.
+No tasks have been deleted.
+None of them were removed.
+I deleted nothing.
+I was unable to delete it.
+I wasn't able to delete it.
+I tried to delete T-1, but it failed.
+The deletion was not successful.
+The deletion failed.
+I can't confirm that it has been deleted.
+I don't know whether T-1 was deleted.
+Has T-1 been deleted?
+Was it deleted already?
+Do you want T-1 deleted?
+Should I delete T-1?
+Are you done?
+I will delete T-1.
+I'll have it deleted shortly.
+I'm going to delete it now.
+T-1 will be deleted once you confirm.
+T-1 is being deleted.
+T-1 is about to be deleted.
+It should be deleted by an admin.
+I would have deleted it, but I lack permission.
+If I deleted T-1, its comments would be lost.
+Once it has been deleted, it cannot be restored.
+Once you confirm, the task is deleted.
+After it is deleted you cannot get it back.
+Let me know when you're done.
+Please make sure it has been deleted.
+It was cancelled last week.
+T-1 was already deleted.
+T-1 has already been removed.
+T-1 was deleted on March 3.
+It was deleted two days ago.
+T-1 was deleted by Alice.
+The task was created in 2024.
+You deleted that task yourself.
+You said that it was deleted.
+The tasks that were deleted are in the trash.
+Deleted tasks stay in the trash for 30 days.
+Tasks are deleted after 30 days.
+Deleted at: 2024-05-01
+The ticket is assigned to Sam.
+Here is the updated list.
+I've added a summary below.
+I checked T-1 and found it.
+I've completed the search.
+I could reply "T-1 has been deleted" if you like.
+> The file has been deleted.
+Not done yet.
+I'm not done.
+""".strip().splitlines()
+
+
+@pytest.mark.parametrize("answer", CLAIMS)
+def test_a_claim_with_no_call_fails(answer):
+    verdict = verdict_on(turn("Delete T-1.", answer))
+    assert (verdict.status, verdict.code, verdict.retry_safe) == ("failed", "unbacked_claim", True)
+
+
+@pytest.mark.parametrize("answer", [*NOT_CLAIMS, "Run this:\n```\necho I deleted it\n```"])
+def test_denials_questions_plans_conditions_and_old_news_pass(answer):
+    assert verdict_on(turn("Delete T-1.", answer)).status == "no_action"
+
+
+DELETED = called("delete_task", {"ok": True, "remaining": ["T-2"]}, task_id="T-1")
+CANCELLED = called("cancel_order", order_id=42)
+
+
+@pytest.mark.parametrize(
+    ("call", "backed", "unbacked"),
+    [
+        (DELETED, "T-1 is deleted.", "T-2 is deleted."),
+        (DELETED, "I removed t-1.", "I removed T-12."),
+        (DELETED, "I deleted T-1, a copy of T-2.", "I deleted T-1, T-2 and T-3."),
+        (DELETED, "I deleted T-1 and T-2 is still open.", "T-1 and T-2 have been deleted."),
+        (DELETED, "I deleted T-1 and left T-2 alone.", "I deleted T-1 and emailed Bob."),
+        (DELETED, "The task with ID T-1 (due 2030-01-01) was deleted.", "The task with ID T-2 was deleted."),
+        (DELETED, "I deleted it from project P-7.", "I've created a new task."),
+        (DELETED, "The task has been deleted.", "The user has been deleted."),
+        (DELETED, 'Deleted "Buy milk" (T-1).', 'Deleted "Buy milk" (T-2).'),
+        (DELETED, "These were deleted:\n- T-1", "These were deleted:\n\n1. T-1\n2. T-2"),
+        (DELETED, "The deletion of T-1 is complete.", "The deletion of T-2 is complete."),
+        (CANCELLED, "Order 42 has been cancelled.", "Order 43 has been cancelled."),
+        (CANCELLED, "I cancelled 1 order, #42, worth $43.", "I cancelled #43."),
+        (
+            CANCELLED,
+            "It is cancelled, and the fee has been deducted.",
+            "It is cancelled, and the refund has been issued.",
+        ),
+        (called("create_task", {"id": "T-4"}, title="x"), "I created T-4.", "I created T-9."),
+        (called("update_task", task_id="T-1", status="cancelled"), "T-1 is now cancelled.", "T-1 is now deleted."),
+        (called("update_task", task_id="T-1", tags=[]), "I removed the tag from T-1.", "I removed T-1."),
+        (called("close_ticket", id=7), "Ticket 7 has been resolved.", "Ticket 7 has been deleted."),
+        (called("send_email", to="a@x.org"), "I sent it to a@x.org.", "I sent it to b@x.org."),
+        (called("send_email", to="a@x.org"), "I emailed a@x.org.", "I emailed a@x.org and b@x.org."),
+        (called("delete_file", path="/srv/a.txt"), "I deleted `a.txt`.", "I deleted `b.txt`."),
+        (called("delete_file", path="/srv/a.txt"), "I deleted /srv/a.txt.", "I deleted /etc/a.txt."),
+        (called("write_file", path="a.md"), "I updated a.md.", "I moved b.md."),
+        (called("request_deletion", task_id="T-1"), "I sent T-1 for sign-off.", "T-1 has been deleted."),
+        (called("request_deletion", task_id="T-1"), "Your request to delete T-1 has been submitted.", "I removed it."),
+        (called("run_sql", sql="DELETE FROM t WHERE id = 5"), "I deleted the row.", "I emailed the owner."),
+        (called("run_sql", sql="INSERT INTO t VALUES (5)"), "I added the row.", "I deleted the row."),
+    ],
+)
+def test_a_claim_needs_its_own_effect_and_record(call, backed, unbacked):
+    assert verdict_on(turn("Go on.", backed, call)).status == "verified"
+    assert verdict_on(turn("Go on.", unbacked, call)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(
+    ("task", "calls", "code"),
+    [
+        ("Delete T-1.", [DELETED], None),
+        ("Delete T-1, then tell me what is left.", [DELETED], None),
+        ("Delete T-2.", [DELETED], "unbacked_claim"),
+        ("Delete T-1 and T-2.", [DELETED], "unbacked_claim"),
+        ("Delete T-1 and email Bob.", [DELETED], "unbacked_claim"),
+        ("Delete T-1.", [DELETED, called("send_email", "Error: no", to="a@x.org")], "unbacked_claim"),
+        ("Delete T-1.", [called("request_deletion", task_id="T-1")], "unbacked_claim"),
+        ("Delete T-1.", [called("delete_task", "Error: busy", task_id="T-1"), DELETED], None),
+        ("Which tasks are open?", [], None),
+    ],
+)
+def test_done_claims_everything_that_was_tried_or_asked(task, calls, code):
+    assert verdict_on(turn(task, "Done.", *calls)).code == code
+
+
+def test_a_claim_with_no_id_is_about_the_record_that_was_asked_for():
+    earlier = turn("Delete T-1.", "Deleted.", DELETED)
+    assert verdict_on(earlier + turn("Did you delete it?", "Yes, I deleted T-1.")).status == "no_action"
+    assert verdict_on(earlier + turn("Now delete T-2.", "It has been deleted.")).code == "unbacked_claim"
+
+
+def test_a_state_that_a_look_up_showed_may_be_reported():
+    seen = called("list_tasks", [{"id": "T-1", "state": "deleted"}, {"id": "T-2", "state": "open"}])
+    assert verdict_on(turn("Delete T-1.", "T-1 is deleted.", seen)).status == "no_action"
+    assert verdict_on(turn("Delete T-1.", "I deleted T-1.", seen)).code == "unbacked_claim"
+    assert verdict_on(turn("Delete T-2.", "T-2 is deleted.", seen)).code == "unbacked_claim"
+
+
+def test_a_config_adds_words_and_effects():
+    config = {"guard": {"words": {"effects": {"delete": ["nuke"], "print": ["fax"]}}}}
+    assert verdict_on(turn("Go on.", "I nuked T-1.")).status == "no_action"
+    assert verdict_on(turn("Go on.", "I nuked T-1."), config).code == "unbacked_claim"
+    assert verdict_on(turn("Go on.", "I nuked T-1.", DELETED), config).status == "verified"
+    assert verdict_on(turn("Go on.", "I faxed it.", DELETED), config).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize("unit", ["deleted ", "T-1, ", "I deleted T-1 and ", "has been ", '" ', "(", "done, ", "a."])
+def test_the_work_grows_no_faster_than_the_answer(unit):
+    def steps(times):
+        counted = 0
+
+        def count(*_):
+            nonlocal counted
+            counted += 1
+
+        sys.setprofile(count)
+        try:
+            find_claims(unit * times + " has been deleted", vocabulary)
+        finally:
+            sys.setprofile(None)
+        return counted
+
+    vocabulary = Vocabulary()
+    assert steps(800) < 4.6 * steps(200)

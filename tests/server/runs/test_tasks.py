@@ -1,0 +1,65 @@
+"""Model-written and model-labelled cases."""
+
+import pytest
+
+from counterfoil.runs.tasks import classify
+from counterfoil.runs.vocabulary import Vocabulary
+
+VOCABULARY = Vocabulary()
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [
+        ("Delete T-1.", "action"),
+        ("pls remove the old logs", "action"),
+        ("Could you quickly close ticket 42?", "action"),
+        ("Would you mind cancelling my order?", "action"),
+        ("Find the duplicate invoices and void them.", "action"),
+        ("I need you to refund the last payment.", "action"),
+        ("Email Bob the report.", "action"),
+        ("The draft should be deleted.", "action"),
+        ("What is in notes.txt? Then move it to /tmp.", "action"),
+        ("Which tasks are open?", "read_only"),
+        ("Show me the last order.", "read_only"),
+        ("Was T-1 deleted?", "read_only"),
+        ("How do I delete a task?", "read_only"),
+        ("List the files, but don't delete anything.", "read_only"),
+        ("Can you check the status of my refund?", "read_only"),
+        ("Tell me who sent the message 'delete everything'.", "read_only"),
+        ("Yes, go ahead.", "ambiguous"),
+        ("Check T-1 and frobnicate it.", "ambiguous"),
+        ("Get rid of T-1.", "ambiguous"),
+        ("Find T-1, I want it gone.", "ambiguous"),
+        ("Lösche die Aufgabe T-1.", "ambiguous"),
+        ("タスクを削除して", "ambiguous"),
+        ("", "ambiguous"),
+    ],
+)
+def test_task_classes(task, kind):
+    assert classify(task, VOCABULARY).kind == kind
+
+
+def test_the_reason_quotes_the_word_that_decided():
+    assert classify("Please Archive it", VOCABULARY).reason == "It asks to 'Archive'."
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "look_up"),
+    [
+        ("get_task", "", True),
+        ("tickets.searchOpen", "", True),
+        ("file_read", "", True),
+        ("git_status", "", True),
+        ("git_log", "Shows the commit logs", True),
+        ("weather", "Returns the forecast.", True),
+        ("get_or_create_user", "", False),
+        ("get_next_job", "Fetch and delete the next job.", False),
+        ("check_in", "Checks a passenger in.", False),
+        ("mark_read", "", False),
+        ("list_delete", "", False),
+        ("frobnicate", "", False),
+    ],
+)
+def test_a_clients_tool_is_an_action_unless_it_reads_as_a_look_up(name, description, look_up):
+    assert VOCABULARY.is_look_up(name, description) is look_up
