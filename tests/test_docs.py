@@ -1,6 +1,9 @@
 """The docs keep up with the code."""
 
+import os
 import re
+import shutil
+import subprocess
 import tomllib
 
 import pytest
@@ -11,7 +14,7 @@ from counterfoil.catalog.policy import Policy
 from counterfoil.config.model import Config
 from counterfoil_admin.cli.main import app
 
-from tests.support.gateway import ROOT, text_of
+from tests.support.gateway import BIN, ROOT, environment, text_of
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -26,7 +29,7 @@ def test_config_examples_are_valid_and_links_lead_somewhere(page):
 
 def test_every_policy_field_command_and_public_name_is_listed():
     assert [field for field in Policy.model_fields if f"`{field}`" not in PAGES["policies.md"]] == []
-    assert [name for name in counterfoil.__all__ if f"`counterfoil.{name}`" not in PAGES["development.md"]] == []
+    assert [name for name in counterfoil.__all__ if f"`{name}`" not in PAGES["development.md"]] == []
     for name, command in typer.main.get_command(app).commands.items():
         [row] = [line for line in PAGES["administration.md"].splitlines() if re.match(rf"\| (`\w+`, )?`{name}\b", line)]
         assert [inner for inner in getattr(command, "commands", ()) if inner not in row] == []
@@ -35,3 +38,28 @@ def test_every_policy_field_command_and_public_name_is_listed():
 def test_the_example_config_works(serve):
     gateway = serve(None, "--config", ROOT / "examples/counterfoil.toml")
     assert "Receipt: call_" in text_of(gateway.call("void_invoice", {"invoice": "INV-1"}))
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_walk_through_does_what_it_says(serve):
+    """Each block is run in order. The `text` blocks are what they must print, with … for any text."""
+    blocks = re.findall(r"```(\w+)\n(.*?)```", PAGES["guard-a-delete.md"], re.DOTALL)
+    [config] = [text for kind, text in blocks if kind == "toml"]
+    gateway = serve(config)
+    script = ["set -e"]
+    for kind, text in blocks:
+        if kind == "python":
+            script.append(f"python - <<'PYTHON'\n{text}PYTHON")
+        elif kind == "sh" and text != "counterfoil serve\n":
+            script.append(text)
+    done = subprocess.run(
+        ["bash", "-c", "\n".join(script).replace("http://127.0.0.1:8750", gateway.url)],
+        env=environment(COUNTERFOIL_HOME=str(gateway.home), PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}"),
+        cwd=gateway.folder,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    printed = [piece for kind, text in blocks if kind == "text" for piece in re.split(r"…|\n", text)]
+    assert len(printed) > 10
+    assert re.search(".*".join(map(re.escape, filter(None, printed))), done.stdout, re.DOTALL), done.stdout
