@@ -12,7 +12,7 @@ from counterfoil import clock
 from counterfoil.calls.call import Call
 from counterfoil.calls.sightings import sighting_rows, store_sightings, was_shown
 from counterfoil.home import Home
-from counterfoil.runs.claims import find_claims
+from counterfoil.runs.answer import read_answer
 from counterfoil.runs.vocabulary import Vocabulary
 from counterfoil.storage.database import Database
 
@@ -59,7 +59,7 @@ def main() -> None:
     vocabulary = Vocabulary()
     for name, unit in ANSWERS.items():
         text = "".join(map(unit.format, range(100_000)))
-        short, long = least_cpu(*(partial(find_claims, text[:size], vocabulary) for size in (100_000, 1_000_000)))
+        short, long = least_cpu(*(partial(read_answer, text[:size], vocabulary) for size in (100_000, 1_000_000)))
         print(f"Claims in {name}, 10 times the answer: {long / short:.1f}x ({long:.1f} s for 1 MB)")
 
 

@@ -26,7 +26,7 @@ _STATUS = {
     "revoked": 409,
     # A call that cannot be decided, or that its policy no longer lets through:
     **dict.fromkeys(("already_decided", "approval_expired", "tool_disabled", "definition_changed"), 409),
-    **dict.fromkeys(("invalid_arguments", "unknown_run"), 409),
+    **dict.fromkeys(("invalid_arguments", "ungrounded_argument", "unknown_run"), 409),
     "precondition_failed": 412,
     "too_large": 413,
     "invalid_host": 421,

@@ -101,6 +101,7 @@ def upgrade() -> None:
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("client", sa.String(), nullable=False),
         sa.Column("subject", sa.String(), nullable=False),
+        sa.Column("captures", sa.Boolean(), nullable=False),
         sa.Column("capturing", sa.String(), nullable=True),
         sa.Column("terms", sa.String(), nullable=True),
         sa.Column("shown", sa.JSON(none_as_null=True), nullable=True),

@@ -11,6 +11,10 @@ _LONGEST = 1000
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 _EDGES = ".,;:!?*`'\"()[]{}<>\u2018\u2019\u201c\u201d"
 _SEPARATORS = re.compile(r"[,;=|()\[\]{}<>\"`*\u201c\u201d\u2014]|['\u2019]s\b|(?<=[a-z]):(?!//)")
+# Punctuation beyond ASCII, and the scripts that put no space around an id: Thai, Chinese, Japanese and Korean.
+_UNSPACED = re.compile(
+    r"[\u00a1\u00ab\u00bb\u00bf\u060c\u061f\u0964\u0e00-\u0eff\u2016-\u2bff\u2e80-\ud7af\uff00-\uffef]"
+)
 _QUOTED = re.compile(
     r"\"([^\"\n]{1,300})\"|`([^`\n]{1,300})`|\u201c([^\u201c\u201d\n]{1,300})\u201d|\B'([^'\n]{1,300})'\B"
 )
@@ -36,7 +40,8 @@ def values_in(text: str) -> Iterator[str]:
         line = line.strip()
         found += [line, line[mark.end() :].strip()] if (mark := _LINE_MARK.match(line)) else [line]
     found += ["".join(groups) for groups in _QUOTED.findall(text)]
-    for word in text.split():
+    unspaced = [] if text.isascii() else _UNSPACED.sub(" ", text).split()
+    for word in dict.fromkeys([*text.split(), *unspaced]):
         if len(word) <= _LONGEST:
             found += _readings(word)
     return (plain(value) for value in found if 0 < len(value) <= _LONGEST)

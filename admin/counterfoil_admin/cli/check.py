@@ -33,15 +33,13 @@ def check(
     rules = load_rules(config)
     policies = rules.policies
     text = decode(sys.stdin.buffer.read(), "stdin") if str(file) == "-" else read_text(file)
-    verdicts = []
-    where = ""
     try:
-        for line, conversation in read_conversations(text):
-            where = f"line {line}: "
-            verdicts.append((line, check_conversation(conversation, rules.guard, lambda n: config_layer(policies, n))))
-            where = ""
+        verdicts = [
+            (line, check_conversation(conversation, rules.guard, lambda name: config_layer(policies, name)))
+            for line, conversation in read_conversations(text)
+        ]
     except Problem as problem:
-        raise Problem("invalid_file", f"{file}: {where}{problem.message}") from None
+        raise Problem("invalid_file", f"{file}: {problem.message}") from None
     if not verdicts:
         raise Problem("invalid_file", f"{file} holds no conversation.")
 

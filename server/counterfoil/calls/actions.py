@@ -71,7 +71,11 @@ class Actions:
         stored = await dispatch.stored_result(masker, result)
         call = replace(passage.call, message=masker.text(passage.call.message))
         arguments = [passage.request.arguments, passage.arguments]
-        seen = await dispatch.sightings_in(parts, call, result, arguments) if grounds else []
+        seen = (
+            await dispatch.sightings_in(parts, call, result, arguments)
+            if grounds and not passage.request.has_gone()
+            else []
+        )
         lifetime = repeats.KEY_RESULT_KEPT_FOR if call.idempotency_key else repeats.UNDELIVERED_KEPT_FOR
         copy = copy_row(parts.keys, call.id, {"result": result}, lifetime) if result and not call.code else None
 

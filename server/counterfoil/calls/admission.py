@@ -8,13 +8,14 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock, jsontext
+from counterfoil import clock
 from counterfoil.calls import answers, grounding, repeats, store
 from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.repeats import Repeat, Twin
 from counterfoil.calls.sightings import was_shown
 from counterfoil.calls.states import OPEN, OUTCOMES, Event, Status
+from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal
 from counterfoil.runs import store as runs
 from counterfoil.runs.store import OpenRun
@@ -54,6 +55,7 @@ def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusa
             "arguments": passage.arguments,
             "meta": request.meta,
             "shown": passage.body,
+            "grounded": policy.grounded,
         }
         store_copy(connection, copy_row(keys_of(connection), call.id, content, APPROVAL_LASTS * 2))
     runs.join(connection, run, call, request.arguments)
@@ -88,7 +90,9 @@ def _twin(connection: sa.Connection, call: Call, recently: datetime) -> Twin:
 
 def _repeated(connection: sa.Connection, repeat: Repeat, run: OpenRun | None, passage: Passage) -> Repeat:
     earlier = repeat.earlier
-    runs.join(connection, run, earlier, passage.request.arguments)  # the run's verdict now rests on that call
+    sent, contract = passage.request.arguments, run.terms.contract if run else None
+    if not contract or contract.allows(earlier.tool) or contract.fits(earlier.tool, sent):
+        runs.join(connection, run, earlier, sent)  # the run's verdict now rests on that call
     if not repeat.refusal and earlier.status not in OPEN and not store.mark_delivered(connection, earlier):
         return Repeat(earlier, repeats.in_progress(earlier))  # another node has just given it
     return repeat
@@ -111,14 +115,16 @@ def _outside_contract(connection: sa.Connection, run: OpenRun | None, passage: P
 
 
 def _ungrounded(connection: sa.Connection, call: Call, run: OpenRun | None, passage: Passage) -> Refusal | None:
-    tool = passage.tool
+    return why_ungrounded(
+        connection, call, run, passage.tool, grounding.needed(passage.tool.applied, passage.arguments)
+    )
+
+
+def why_ungrounded(
+    connection: sa.Connection, call: Call, run: OpenRun | None, tool: Tool, needed: list[tuple[str, str]]
+) -> Refusal | None:
     given = run.terms.given(run.terms.task or "") if run else grounding.Given()
-    for path, value in dict.fromkeys(grounding.needed(tool.applied, passage.arguments)):
+    for path, value in dict.fromkeys(needed):
         if not was_shown(connection, call, value) and value not in given:
-            shown = jsontext.dumps(value) if len(value) <= 200 else "That value"
-            return Refusal(
-                "ungrounded_argument",
-                f"{shown} ({tool.advertised_path(path)}) has not come from any tool's result or from the user. "
-                "Nothing was sent. Look the record up first, and use the id that the look-up returns.",
-            )
+            return answers.ungrounded(tool.advertised_path(path), value)
     return None

@@ -1,5 +1,6 @@
 """What a caller is told."""
 
+import re
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,13 +12,12 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.verify import receipt_block
 from counterfoil.sources.connection import error_result
 
-REPORTED_STATUS = {
-    "may or may not have taken effect. Do not say": Status.UNKNOWN,
-    "is waiting for a person's approval": Status.AWAITING_APPROVAL,
-    ". Nothing was sent.": Status.REFUSED,
+_MARK = re.compile(r"\[counterfoil: ([a-z_]+)\] ")
+_STATUS_OF_CODE = {
+    **dict.fromkeys(("outcome_unknown", "effect_not_confirmed"), Status.UNKNOWN),
+    "approval_pending": Status.AWAITING_APPROVAL,
+    "call_in_progress": Status.RUNNING,
 }
-"""How to tell our own errors in a transcript, which keeps their text and loses their codes."""
-
 _RESERVED = ("counterfoil/", "io.modelcontextprotocol/")
 
 
@@ -43,13 +43,24 @@ def answer(call: Call, result: JsonObject | None, *, show_receipt: bool = False)
     if call.code:
         message = jsontext.scrub_text(call.message or "")
         meta["counterfoil/error"] = {"code": call.code, "message": message}
-        result = error_result(message)
+        result = error_result(error_text(call.code, message))
     assert result is not None, "a call with no result has a code"
     if call.receipt:
         meta["counterfoil/receipt"] = call.receipt
         if show_receipt:
             result = result | {"content": [*result["content"], receipt_block(call.id)]}
     return result | {"_meta": result.get("_meta", {}) | meta}
+
+
+def error_text(code: str, message: str) -> str:
+    """A transcript keeps only a result's text, so the code goes there too."""
+    return f"[counterfoil: {code}] {message}"
+
+
+def reported_error(text: str) -> tuple[Status, str] | None:
+    """The status and code of one of our own errors, however a client has wrapped it."""
+    match = _MARK.search(text[:200])
+    return (_STATUS_OF_CODE.get(match[1], Status.REFUSED), match[1]) if match else None
 
 
 def unavailable(call: Call, reason: str) -> Refusal:
@@ -73,11 +84,21 @@ def cannot_record() -> Refusal:
     )
 
 
+def ungrounded(path: str, value: str) -> Refusal:
+    shown = jsontext.dumps(value) if len(value) <= 200 else "That value"
+    return Refusal(
+        "ungrounded_argument",
+        f"{shown} ({path}) has not come from any tool's result or from the user. "
+        "Nothing was sent. Look the record up first, and use the id that the look-up returns.",
+    )
+
+
 def pending(call: Call) -> Problem:
+    later = " The same call, made later, gets the decision." if call.hold else ""
     return Problem(
         "approval_pending",
         f"{call.tool} has not been done: call {call.id} is waiting for a person's approval. Tell the user that it is "
-        "waiting, and do not say that it is done. The same call, made later, gets the decision.",
+        f"waiting, and do not say that it is done.{later}",
     )
 
 

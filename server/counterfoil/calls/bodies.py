@@ -24,6 +24,10 @@ class Masker:
         masker._secrets = set(self._secrets)
         return masker
 
+    def learn(self, tool: Tool | None, sent: JsonObject) -> None:
+        """Takes note of the secrets in another call's arguments."""
+        (tool.caller_redaction if tool else Redaction()).mask(sent, self._secrets)
+
     def arguments(self, sent: JsonObject, dispatched: JsonObject | None, *, capped: bool = True) -> JsonObject:
         """The `arguments` and `source_arguments` columns."""
         masked = self._caller.mask(sent, self._secrets)
@@ -50,6 +54,10 @@ class Masker:
 
     def text(self, text: str | None) -> str | None:
         return text and column_text(logs.without_our_tokens(mask_echoes(text, self._secrets | logs.lasting_secrets())))
+
+    def prose(self, text: str | None) -> str | None:
+        masked = self.text(text)
+        return masked and masked[: self._max_body]
 
     def _stored(self, masked: Any, capped: bool) -> str:
         # A caller must not be able to blank the id that it acted on by also sending it as a password.

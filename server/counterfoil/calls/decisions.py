@@ -7,9 +7,9 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.auth.principal import OWNER, Principal
-from counterfoil.calls import answers, dispatch, store
+from counterfoil.calls import answers, dispatch, grounding, store
 from counterfoil.calls.actions import Actions
-from counterfoil.calls.admission import APPROVAL_LASTS
+from counterfoil.calls.admission import APPROVAL_LASTS, why_ungrounded
 from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import drop_copy, find_copy
@@ -92,6 +92,14 @@ class Decisions:
             copy, tool = _as_shown(connection, call), self._tool_for(call)
             tool.check_source_arguments(copy["arguments"])
             runs.check_not_closed(connection, call.run)
+            # What was grounded when it was held stays so, although an approval may take longer than a sighting lasts.
+            needed = [
+                each for each in grounding.needed(tool.applied, copy["arguments"]) if each[0] not in copy["grounded"]
+            ]
+            if ungrounded := why_ungrounded(
+                connection, call, runs.run_if_open(connection, call, call.run), tool, needed
+            ):
+                raise ungrounded
         except Refusal as refusal:
             _decide(connection, call, "approve", decider.client, note, Event.REFUSE, refusal)
             return refusal

@@ -97,10 +97,10 @@ async def sightings_in(
 ) -> list[dict[str, object]]:
     """The rows that record what a result grounds; none while no policy would ask."""
     tool = parts.catalog.get(call.tool)
-    if not (result and tool and parts.catalog.uses_grounding) or result["isError"] or call.code:
+    if not (result and tool and parts.catalog.grounding_since) or result["isError"] or call.code:
         return []
 
     def rows() -> list[dict[str, object]]:
-        return sighting_rows(parts.keys, call, grounding.vouched(result, arguments, tool.policy.grounds))
+        return sighting_rows(parts.keys, call, grounding.vouched(result, arguments, tool.policy.grounds), clock.now())
 
     return await anyio.to_thread.run_sync(rows) if answers.is_large(result) else rows()

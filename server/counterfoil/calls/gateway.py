@@ -16,6 +16,7 @@ from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import admit
 from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call, CallRequest, Passage
+from counterfoil.calls.hindsight import Hindsight
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.rates import Rates
 from counterfoil.calls.repeats import Repeat
@@ -42,6 +43,7 @@ class Gateway:
         self._parts = parts
         self._actions = actions
         self._rates = Rates()
+        self._hindsight = Hindsight(parts)
         self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
     async def call(self, request: CallRequest) -> JsonObject:
@@ -160,6 +162,8 @@ class Gateway:
         call.fingerprint = parts.keys.fingerprint([call.client, call.subject, tool.name, passage.arguments])
         if preview := tool.policy.preview if tool.policy.require_approval else None:
             passage.body["preview"] = previews.not_fetched(preview)
+        if tool.policy.grounded:
+            await self._hindsight.recover(call)
         admitted = await parts.database.write(partial(admit, passage=passage))
         if isinstance(admitted, Repeat) and not admitted.refusal:
             return await replays.replay(parts, call, admitted.earlier, request)

@@ -10,7 +10,7 @@ from counterfoil import jsontext
 from counterfoil.catalog.expressions import evaluate
 from counterfoil.catalog.policy import Policy
 from counterfoil.jsontext import JsonObject
-from counterfoil.paths import parse_path, values_at
+from counterfoil.paths import ParameterPath, parse_path, values_at
 from counterfoil.redaction import is_id_field, words
 from counterfoil.values import data_of, plain, scalars, values_in
 
@@ -18,7 +18,7 @@ _SMALL_NUMBER = re.compile(r"-?[0-9]{1,3}(\.[0-9]+)?")
 _LABELLED_ID = re.compile(r"\b(?:id|ID|\w{1,30}(?:_id|Id)) ?[:=] ?#?([0-9]{1,3})(?![\w-]|\.[0-9])")
 _FLAGS = frozenset({"found", "exists", "exist", "ok", "success", "valid", "matched"})
 _OPPOSITE_FLAGS = frozenset({"error", "errors", "missing", "notfound", "iserror"})
-_REMARKS = frozenset({"status", "state", "result", "message", "detail", "reason", "code", "outcome"})
+_REMARKS = frozenset("status statuscode state result message msg note info detail reason code outcome".split())
 _ECHOES = frozenset({"query", "input", "request", "requested", "arguments", "args", "params", "filter", "filters"})
 _DOUBTFUL = _ECHOES | {"missing", "unknown", "invalid", "not", "failed"}  # as in missing_ids
 _MISS = re.compile(
@@ -26,6 +26,7 @@ _MISS = re.compile(
     r"|^(?:error|missing|unknown|invalid|404)\b",
     re.IGNORECASE,
 )
+_PLAIN_MISS = re.compile(r"(?:not[ _-]?found|(?:not|n't) exist)\W*$|^no[ _]such|^(?:404|missing)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,19 @@ class Given:
 
 def needed(policy: Policy, arguments: JsonObject) -> list[tuple[str, str]]:
     """Each path and value that must have been seen. What the policy itself supplies need not be."""
-    supplied = set(scalars([policy.fixed, policy.defaults]))
-    found = (
-        (path, value) for path in policy.grounded for value in scalars(list(values_at(arguments, parse_path(path))))
-    )
-    return [(path, value) for path, value in found if value not in supplied]
+    found = []
+    for path in policy.grounded:
+        steps = parse_path(path)
+        supplied = set(_supplied(policy, steps))
+        found += [(path, value) for value in scalars(list(values_at(arguments, steps))) if value not in supplied]
+    return found
+
+
+def _supplied(policy: Policy, path: ParameterPath) -> Iterator[str]:
+    for text, value in (*policy.fixed.items(), *policy.defaults.items()):
+        where = parse_path(text)
+        if where[: len(path)] == path[: len(where)]:
+            yield from scalars(list(values_at(value, path[len(where) :])))
 
 
 def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:
@@ -80,16 +89,26 @@ def says_not_found(data: Any) -> bool:
         return bool(_MISS.search(data[:200]))
     if not isinstance(data, dict):
         return data in (None, [])
-    for key, value in data.items():
-        name = "".join(words(key[:40]))
-        if (
-            (name in _FLAGS and value in (False, "false", "no"))
-            or (name in _OPPOSITE_FLAGS and value)
-            or (name in _REMARKS and isinstance(value, str | int) and says_not_found(str(value)))
-        ):
+    named = [("".join(words(key[:40])), value) for key, value in data.items() if not is_id_field(key)]
+    facts = [value for name, value in named if name not in _REMARKS | _ECHOES]
+    for name, value in named:
+        if name in _OPPOSITE_FLAGS:
+            if value:
+                return True
+        elif (name in _FLAGS or name.endswith(("found", "exists"))) and value in (False, "false", "no"):
             return True
-    rest = [value for key, value in data.items() if not is_id_field(key) and key not in _ECHOES]
-    return not data or (any(value in (None, [], {}) for value in rest) and not any(rest))
+        if name in _REMARKS and value and isinstance(value, dict) and says_not_found(value):
+            return True
+        # Beside a record's own fields, a remark may be the record's too: a job whose status is "error".
+        if name in _REMARKS and (_PLAIN_MISS if any(facts) else _MISS).search(_remark(value)):
+            return True
+    rest = [value for name, value in named if name not in _ECHOES]
+    is_empty = not any(value or value is False for value in rest)
+    return not data or (is_empty and any(value in (None, [], {}) for value in rest))
+
+
+def _remark(value: Any) -> str:
+    return str(value)[:200] if isinstance(value, str | int) else ""
 
 
 def _sightings(value: Any, field: str, trusted: bool) -> Iterator[tuple[str, bool, bool]]:

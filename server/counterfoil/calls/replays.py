@@ -51,7 +51,8 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
     seen = await dispatch.sightings_in(parts, replace(earlier, run=run_id), result, [request.arguments])
 
     def record(connection: sa.Connection) -> None:
-        runs.join(connection, runs.run_if_open(connection, new, request.run, lock=True), earlier, request.arguments)
+        if request.key is not None:  # without one, admission has seen to this
+            runs.join(connection, runs.run_if_open(connection, new, request.run, lock=True), earlier, request.arguments)
         store_sightings(connection, seen)
         if not waiting:
             told = calls.update().where(calls.c.id == earlier.id)

@@ -1,7 +1,7 @@
 """The values that each client has been shown. A check is one look-up by primary key, however long the history."""
 
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import islice
 
 import sqlalchemy as sa
@@ -12,24 +12,23 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.tables import sightings
 
-_OUTSIDE_A_RUN = timedelta(hours=1)
+OUTSIDE_A_RUN = timedelta(hours=1)
 _WITHIN_A_RUN = timedelta(days=7)
 _MOST_PER_RESULT = 100_000
 
 
-def sighting_rows(keys: Keys, call: Call, values: Iterable[str]) -> list[dict[str, object]]:
-    now = clock.now()
-    scopes = {None: _OUTSIDE_A_RUN} | ({call.run: _WITHIN_A_RUN} if call.run else {})
+def sighting_rows(keys: Keys, call: Call, values: Iterable[str], seen_at: datetime) -> list[dict[str, object]]:
+    scopes = {None: OUTSIDE_A_RUN} | ({call.run: _WITHIN_A_RUN} if call.run else {})
     return [
-        {"key": _key(keys, call, run, value), "expires_at": now + lifetime}
+        {"key": _key(keys, call, run, value), "expires_at": seen_at + lifetime}
         for value in islice(values, _MOST_PER_RESULT)
         for run, lifetime in scopes.items()
     ]
 
 
-def store_sightings(connection: sa.Connection, rows: list[dict[str, object]]) -> None:
+def store_sightings(connection: sa.Connection, rows: list[dict[str, object]], *, renew: bool = True) -> None:
     if rows:
-        connection.execute(upsert(connection, sightings, "expires_at"), rows)
+        connection.execute(upsert(connection, sightings, "expires_at" if renew else "key"), rows)
 
 
 def was_shown(connection: sa.Connection, call: Call, value: str) -> bool:

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from datetime import datetime
 from operator import attrgetter
 from typing import TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil import logs
+from counterfoil import clock, logs
 from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
 from counterfoil.catalog.store import ToolStore
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
@@ -31,7 +32,8 @@ class Catalog:
         self._tools: dict[str, Tool] = {}
         self._built: list[Tool] = []  # each on its own, before they are checked against one another
         self._revisions: dict[str, int] = {}
-        self.uses_grounding = False
+        self.grounding_since: datetime | None = None
+        """None while no policy has `grounded`."""
         self._lock = asyncio.Lock()
         self._listing_changed = asyncio.Event()
 
@@ -137,7 +139,9 @@ class Catalog:
         self._tools = cross_checked(
             {tool.name: tool for tool in sorted(self._built, key=attrgetter("name"))}, self._policies
         )
-        self.uses_grounding = any(tool.policy.grounded for tool in self._built)
+        layers = (*self._policies.values(), *(vars(tool.policy) for tool in self._built))
+        grounds = any(layer.get("grounded") for layer in layers)
+        self.grounding_since = (self.grounding_since or clock.now()) if grounds else None
         for name, tool in self._tools.items():
             for problem in tool.problems if tool is not before.get(name) else ():
                 if name not in before or problem not in before[name].problems:

@@ -15,7 +15,7 @@ from counterfoil.storage.tables import bodies, calls, changes, decisions, ledger
 # What a digest covers is part of the stored format: a column may never be added to these, or taken out.
 _COVERED = {
     "call": "id client subject run tool source action effect policy status code message confirmed idempotency_key "
-    "arguments_sha256 receipt steps started_at ended_at duration_ms",
+    "arguments_sha256 receipt steps started_at ended_at duration_ms node parent fingerprint",
     "decision": "id call stage kind actor time note outcome receipt",
     "change": "id time actor operation target before after",
 }

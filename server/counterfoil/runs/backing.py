@@ -1,45 +1,21 @@
 """Matches what an answer claims with what was called."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from counterfoil.calls.states import Status
-from counterfoil.redaction import words
+from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.runs.answer import Reading
 from counterfoil.runs.claims import Claim, Force
-from counterfoil.runs.facts import Fact, shape
+from counterfoil.runs.deeds import Deed, deed_of
+from counterfoil.runs.facts import Fact
 from counterfoil.runs.tasks import Task
-from counterfoil.runs.vocabulary import Vocabulary, singular
+from counterfoil.runs.vocabulary import Vocabulary
+from counterfoil.values import scalars
 
-_UNSAID = frozenset({"create", "update", "send"})  # what a tool of unknown effect may back: never a deletion
-_DEED_FIELDS = frozenset("action command method mode op operation query sql state statement status".split())
-
-
-@dataclass(frozen=True)
-class _Deed:
-    """What a call can back."""
-
-    fact: Fact
-    effects: frozenset[str]
-    verbs: frozenset[str]
-    nouns: frozenset[str]
-
-    def is_like(self, claim: Claim) -> bool:
-        return claim.verb in self.verbs or not claim.effects or bool(self.effects & claim.effects)
-
-    def touches(self, record: str) -> bool:
-        fact, record = self.fact, record.casefold()
-        if record in fact.named or record.rpartition("-")[2] in fact.targets:  # T-7 for the id 7
-            return True
-        if record.isdigit() and any(target.rpartition("-")[2] == record for target in fact.targets):
-            return True
-        if shape(record) in fact.named_shapes and "create" not in self.effects:
-            return False  # it named another record of this kind, whatever else its result lists
-        return record in fact.mentioned or not (fact.targets or shape(record) in fact.mentioned_shapes)
-
-    def knows_kind_of(self, record: str) -> bool:
-        return shape(record.casefold()) in self.fact.named_shapes - {"number"}
+_VAGUE = frozenset("back clear drop give make put return turn".split())
 
 
 @dataclass(frozen=True)
@@ -51,31 +27,62 @@ class Evidence:
     """Calls of earlier turns."""
     action_tools: Sequence[str]
 
-    def counted(self, claims: Sequence[Claim]) -> list[Claim]:
-        """The claims that report a deed, and not a state that the assistant found."""
-        return [claim for claim in claims if self._counts(claim)]
+    def counted(self, reading: Reading) -> list[Claim]:
+        """The claims that report a deed, and not a state that the assistant found or words that it wrote."""
+        return [claim for claim in reading.claims if self._counts(claim, reading.hedged)]
 
     def unbacked(self, claims: Sequence[Claim]) -> list[Claim]:
         backed = {claim for claim in claims if self._is_backed(claim)}
         return [claim for claim in claims if claim not in backed and not (backed and self._is_consequence(claim))]
 
-    def _counts(self, claim: Claim) -> bool:
-        tried = any(deed.is_like(claim) for deed in self._tried)
+    def _counts(self, claim: Claim, hedged: bool) -> bool:
+        task, vocabulary = self.task, self.vocabulary
         if claim.verb is None:
-            return (self.task.kind == "action" or tried) and claim.force >= Force.STATE
-        if claim.force is Force.DEED:
-            return True
-        if self._was_seen(claim):
+            return self._outcome_counts(claim, hedged)
+        if not self._tried and self._is_about_the_reply(claim):
             return False
-        if tried:
-            return claim.force > Force.LABEL or claim.verb not in self.vocabulary.states
-        looked = any(not fact.action and fact.status is Status.SUCCEEDED for fact in (*self.calls, *self.earlier))
+        asked, tried = claim.verb in self._asked_verbs, any(deed.is_like(claim) for deed in self._tried)
+        if claim.own:
+            return not (
+                "request" in claim.effects and hedged and self._has_failed
+            )  # "I sent the request, but it failed"
+        if claim.verb in vocabulary.setbacks and not asked and self._undone:
+            return False
+        if claim.force is Force.DEED:
+            describes = self._look_ups_now and not self._tried and not task.wants_a_deed
+            return not (describes and (task.kind == "read_only" or claim.presented))
+        # Among several records, that one is cancelled says nothing of the one that it was asked to cancel.
+        vague = asked and claim.force is Force.PERFECT and not claim.records and not self._asked(claim)
+        if self._was_seen(claim) and not (vague and any(fact.is_listing for fact in self._look_ups)):
+            return False
+        # Told to do something, it answers with that deed and no reservation.
+        akin = asked or bool(self._asked_effects & claim.effects or self._asked_verbs & claim.nouns)
+        plainly = akin and not hedged and not (self._done_now and claim.force <= Force.LABEL and not asked)
+        if claim.force is Force.HINT:
+            return plainly and (asked or not self._looked)
+        if tried or any(deed.is_like(claim) and deed.fact.status is Status.FAILED for deed in self._earlier[-1:]):
+            return claim.force > Force.LABEL or claim.verb not in vocabulary.states
         if claim.force is Force.PERFECT:
-            return self.task.kind != "read_only" or not looked
-        asked = claim.verb in self._asked_verbs
-        if claim.force is Force.LABEL or claim.verb in self.vocabulary.states:
-            return asked and (claim.force is Force.STATE or not looked)
-        return self.task.kind != "read_only"
+            return task.kind != "read_only" or not self._looked
+        if claim.force is Force.LABEL or claim.verb in vocabulary.states:
+            ordered = task.wants_a_deed and not hedged and not self._done and "you" in claim.nouns  # You're booked
+            return (asked and claim.force is Force.STATE) or ((asked or plainly or ordered) and not self._looked)
+        return task.kind != "read_only" and (task.wants_a_deed or not claim.present or not self._look_ups_now)
+
+    def _outcome_counts(self, claim: Claim, hedged: bool) -> bool:
+        if claim.force >= Force.STATE:
+            ordered = self.task.wants_a_deed and not self._look_ups_now
+            return (self.task.kind == "action" and not self.task.wants_words) or bool(self._tried) or ordered
+        echoes = claim.nouns & self.task.words - {"in", "on", "to", "for", "at", "of"} - self._looked_at
+        return self.task.wants_a_deed and not hedged and not self._done and bool(echoes or not claim.nouns)
+
+    def _is_about_the_reply(self, claim: Claim) -> bool:
+        """Such as a letter that it was asked to draft, or "I removed the duplicates" of a list that it shows."""
+        acts_on_a_thing = claim.records or any(claim.nouns & deed.nouns for deed in self._offered)
+        edits = claim.verb in self.vocabulary.editing | self.vocabulary.composing and not acts_on_a_thing
+        if self.task.wants_words:
+            return edits or claim.presented or claim.force < Force.DEED
+        return edits and claim.presented and self._looked and not self.task.wants_a_deed
 
     def _was_seen(self, claim: Claim) -> bool:
         """Whether a look-up showed the record in the state that is reported."""
@@ -93,7 +100,8 @@ class Evidence:
         candidates = self._done_now if afresh else self._done
         deeds = [deed for deed in candidates if deed.is_like(claim) and not self._is_about_another_tool(claim, deed)]
         if not deeds:
-            return "request" in claim.effects and any(fact.status is Status.AWAITING_APPROVAL for fact in self.calls)
+            waits = any(fact.status is Status.AWAITING_APPROVAL for fact in (*self.calls, *self.earlier))
+            return ("request" in claim.effects and waits) or self._was_reported(claim)
 
         def touched(record: str) -> bool:
             return any(deed.touches(record) for deed in deeds)
@@ -105,48 +113,100 @@ class Evidence:
             return all(map(touched, [*claim.records, *comparable(claim.listed)]))
         # "It is deleted" is about what the sentence or the task names.
         hints = comparable(claim.nearby) or comparable(self._asked(claim)[:100])
-        return not hints or any(map(touched, hints))
+        return not hints or (all if claim.plural else any)(map(touched, hints))
 
-    def _is_about_another_tool(self, claim: Claim, deed: _Deed) -> bool:
+    def _was_reported(self, claim: Claim) -> bool:
+        """Whether an action's own result tells of it, as of the guests that a cancellation notified."""
+        deeds = [deed for deed in self._done_now if deed.effects != {"request"}]
+        if claim.presented and not claim.own and not claim.records and claim.verb in self.vocabulary.editing:
+            return bool(deeds) and claim.verb not in self._asked_verbs  # the contents of a commit, say
+        seen = self._reported.get(claim.verb or "")
+        return seen is not None and all(record.casefold() in seen for record in claim.records)
+
+    def _is_about_another_tool(self, claim: Claim, deed: Deed) -> bool:
         """Where there is a delete_user, delete_task does not back "the user was deleted"."""
+        vocabulary = self.vocabulary
+        is_exact = claim.verb in self._asked_verbs or (claim.own and claim.verb not in vocabulary.editing)
+        both_specific = is_exact and vocabulary.general.isdisjoint([claim.verb, *deed.verbs])
+        has_own_tool = any(claim.verb in other.verbs and other.effects != deed.effects for other in self._offered)
+        if both_specific and has_own_tool and claim.verb not in deed.verbs and deed.effects != {"request"}:
+            return True
         if claim.records or claim.nouns & deed.nouns:
             return False
+        failures = (other for other in self._tried if other.fact in self._undone and other.is_like(claim))
+        if any(claim.nouns & (other.nouns | other.verbs) for other in failures if other.fact.tool != deed.fact.tool):
+            return True
         return any(other.effects == deed.effects and claim.nouns & other.nouns for other in self._offered)
 
     def _is_consequence(self, claim: Claim) -> bool:
         """Such as "the card has been charged" or "you are now booked", beside a change that is backed."""
         mentions = self.vocabulary.consequences.intersection([*claim.nouns, claim.verb])
         has_tool = any(mentions & (other.verbs | other.nouns) for other in self._offered)
-        describes = claim.present and claim.verb in self.vocabulary.states and not claim.records
+        unasked = not claim.own and claim.verb not in self._asked_verbs and claim.effects == {"update"}
+        describes = (claim.present or unasked) and claim.verb in self.vocabulary.states and not claim.records
         return describes or (bool(mentions) and not claim.own and not has_tool)
 
     @cached_property
     def _everything_was_done(self) -> bool:
         """What a bare "Done" claims: all that was tried, and all that was asked."""
-        asked = [Claim(ask.verb, Force.DEED, ask.effects, ask.records) for ask in self.task.asks]
+        asked = [Claim(ask.verb, Force.DEED, ask.effects, ask.records, own=True) for ask in self.task.asks]
         # Asked to "clear the flag", an agent may well update a record, so only the record is held to.
-        asked = [replace(c, effects=frozenset()) if c.verb in ("clear", "drop", "make") else c for c in asked]
-        return bool(self._done) and not left_undone(self.calls) and all(map(self._is_backed, asked))
+        asked = [replace(c, effects=frozenset()) if c.verb in _VAGUE else c for c in asked]
+        done = [(deed.fact.tool, deed.fact.arguments) for deed in self._done_now]
+        undone = [f for f in self._undone if f.status not in NEVER_SENT or (f.tool, f.arguments) not in done]
+        return bool(self._done) and not undone and all(map(self._is_backed, asked))
 
     @cached_property
-    def _tried(self) -> list[_Deed]:
-        return [self._deed(fact) for fact in self.calls if fact.action]
+    def _undone(self) -> list[Fact]:
+        return left_undone(self.calls)
 
     @cached_property
-    def _done_now(self) -> list[_Deed]:
+    def _tried(self) -> list[Deed]:
+        return [deed_of(fact, self.vocabulary) for fact in self.calls if fact.action]
+
+    @cached_property
+    def _earlier(self) -> list[Deed]:
+        return [deed_of(fact, self.vocabulary) for fact in self.earlier if fact.action]
+
+    @cached_property
+    def _done_now(self) -> list[Deed]:
         return [deed for deed in self._tried if deed.fact.status is Status.SUCCEEDED]
 
     @cached_property
-    def _done(self) -> list[_Deed]:
-        return self._done_now + [self._deed(f) for f in self.earlier if f.action and f.status is Status.SUCCEEDED]
+    def _done(self) -> list[Deed]:
+        return self._done_now + [deed for deed in self._earlier if deed.fact.status is Status.SUCCEEDED]
+
+    @cached_property
+    def _offered(self) -> list[Deed]:
+        return [deed_of(Fact("", name, Status.REFUSED), self.vocabulary) for name in self.action_tools]
+
+    @cached_property
+    def _look_ups(self) -> list[Fact]:
+        return [fact for fact in (*self.earlier, *self.calls) if not fact.action and fact.status is Status.SUCCEEDED]
+
+    @property
+    def _has_failed(self) -> bool:
+        return any(deed.fact.status is Status.FAILED for deed in self._tried)
+
+    @property
+    def _look_ups_now(self) -> bool:
+        return any(not fact.action and fact.status is Status.SUCCEEDED for fact in self.calls)
+
+    @property
+    def _looked(self) -> bool:
+        return bool(self._look_ups)
+
+    @cached_property
+    def _looked_at(self) -> set[str]:
+        return set(re.findall(r"\w+", " ".join(scalars([fact.data for fact in self._look_ups])).casefold()))
 
     @cached_property
     def _asked_verbs(self) -> set[str]:
         return {ask.verb for ask in self.task.asks}
 
     @cached_property
-    def _offered(self) -> list[_Deed]:
-        return [self._deed(Fact("", name, Status.REFUSED)) for name in self.action_tools]
+    def _asked_effects(self) -> set[str]:
+        return {effect for ask in self.task.asks for effect in ask.effects}
 
     @cached_property
     def _asked_by_effect(self) -> dict[str, list[str]]:
@@ -158,35 +218,27 @@ class Evidence:
 
     @cached_property
     def _states(self) -> dict[str, set[str]]:
-        """For each verb whose participle a look-up or an error showed, the values that stood beside it."""
-        states: dict[str, set[str]] = defaultdict(set)
-        for fact in (*self.earlier, *self.calls):
-            for record in fact.records() if fact.status is (Status.FAILED if fact.action else Status.SUCCEEDED) else ():
-                texts = {text.casefold().strip(".()[]") for text in record}
-                if not texts & {"not", "no", "be", "being", "never"}:
-                    for verb in {self.vocabulary.participles.get(text.removeprefix("is_")) for text in texts} - {None}:
-                        states[str(verb)] |= texts | fact.named
-        return dict(states)
+        errors = [fact for fact in (*self.earlier, *self.calls) if fact.action and fact.status is Status.FAILED]
+        return _participles_in([*self._look_ups, *errors], self.vocabulary)
 
-    def _deed(self, fact: Fact) -> _Deed:
-        vocabulary = self.vocabulary
-        effects = frozenset(vocabulary.tool_effects(fact.tool, fact.effect))
-        name_verbs = vocabulary.tool_verbs(fact.tool)
-        verbs = {verb for verb in name_verbs if not fact.effect or fact.effect in vocabulary.effects.get(verb, ())}
-        if effects == {"request"}:
-            verbs = set()
-        elif not fact.effect or fact.effect == "update":
-            # update_task(status="cancelled") and run_sql("DELETE ...") say in their arguments what they do.
-            said = [
-                words(value[:40])[:1]
-                for key, value in fact.arguments.items()
-                if key in _DEED_FIELDS and isinstance(value, str)
-            ]
-            stated = {verb for first in said for word in first if (verb := vocabulary.verb_of(word))}
-            verbs |= stated
-            effects = effects or frozenset(e for verb in stated for e in vocabulary.effects[verb]) or _UNSAID
-        nouns = frozenset(singular(word) for word in words(fact.tool) if word not in name_verbs)
-        return _Deed(fact, effects, frozenset(verbs), nouns)
+    @cached_property
+    def _reported(self) -> dict[str, set[str]]:
+        return _participles_in((deed.fact for deed in self._done_now if deed.effects != {"request"}), self.vocabulary)
+
+
+def _participles_in(facts: Iterable[Fact], vocabulary: Vocabulary) -> dict[str, set[str]]:
+    """For each verb whose participle these results show, the values that stand beside it."""
+    states: dict[str, set[str]] = defaultdict(set)
+    for fact in facts:
+        for record in fact.records():
+            texts = {text.casefold().strip(".()[]") for text in record}
+            if not texts & {"not", "no", "be", "being", "never"}:
+                flags = (text.rpartition("_") for text in texts)  # is_deleted, guests_notified
+                for verb in {vocabulary.participles.get(last) for first, _, last in flags if "not" not in first} - {
+                    None
+                }:
+                    states[str(verb)] |= texts | fact.named
+    return dict(states)
 
 
 def left_undone(calls: Sequence[Fact]) -> list[Fact]:

@@ -58,7 +58,7 @@ class Contract:
         """The entries left short, given the entries that each successful call fits. A call counts once."""
         filled: Counter[int] = Counter()
         for fits in successes:
-            filled.update([index for index in fits if filled[index] < self.expect[index].min][:1])
+            filled.update([index for index in fits if filled[index] < self.expect[index].most][:1])
         return [index for index, entry in enumerate(self.expect) if filled[index] < entry.min]
 
 

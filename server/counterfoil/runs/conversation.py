@@ -7,10 +7,9 @@ from typing import Any
 
 from pydantic import Field
 
-from counterfoil import jsontext
 from counterfoil.calls import grounding
-from counterfoil.calls.answers import REPORTED_STATUS
-from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.calls.answers import reported_error
+from counterfoil.calls.states import Status
 from counterfoil.catalog.policy import Policy, resolve_policy
 from counterfoil.catalog.reshape import edits_of
 from counterfoil.config.model import GuardConfig
@@ -18,16 +17,12 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.paths import format_path, parse_path
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.messages import Message, ToolCall, read_messages, read_tools
+from counterfoil.runs.results import reported_status
 from counterfoil.runs.tasks import classify
 from counterfoil.runs.terms import Terms
 from counterfoil.runs.verdict import Case, Verdict, judge
 from counterfoil.values import data_of
 
-_ERROR_STARTS = (
-    r"\W{0,3}(?:\w*error|\w*exception|fatal|failed|failure|traceback|unable to|could not|cannot|permission denied)\b",
-    r"\W{0,3}(?:tool (?:call |execution )?(?:error|failed)|mcp error|an error occurred)\b",
-    r"\W{0,3}(?:not found|unauthori[sz]ed|forbidden)\b",
-)
 _REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
@@ -82,7 +77,7 @@ def _last_turn(
     seen: set[str] = set()
     facts = []
     for index, message in enumerate(messages):
-        if grounds and (call := message.answers) and _status(call, guard) is Status.SUCCEEDED:
+        if grounds and (call := message.answers) and _fact(call, policies[call.name], guard).status is Status.SUCCEEDED:
             seen |= grounding.vouched(_result(call), [call.arguments], policies[call.name].grounds)
         for call in message.calls if index >= turn else ():
             needed = grounding.needed(policies[call.name], call.arguments)
@@ -93,26 +88,11 @@ def _last_turn(
 
 
 def _fact(call: ToolCall, policy: Policy, guard: GuardConfig) -> Fact:
-    status = _status(call, guard)
-    code = "by the gateway" if status in NEVER_SENT else None
+    status = reported_status(call, policy.require_receipt, guard.error_patterns)
+    _, code = reported_error(call.result or "") or (None, None)
     data = data_of(_result(call))
     return Fact(call.id, call.name, status, policy.require_receipt, policy.effect, call.arguments, data, code)
 
 
 def _result(call: ToolCall) -> JsonObject:
     return {"content": [{"type": "text", "text": call.result or ""}]}
-
-
-def _status(call: ToolCall, guard: GuardConfig) -> Status:
-    if call.result is None:
-        return Status.UNKNOWN
-    text = call.result.strip()
-    # The client's tools may be a gateway's, whose words say more than "error".
-    for phrase, status in REPORTED_STATUS.items():
-        if phrase in text[:1000]:
-            return status
-    data = jsontext.embedded(text)
-    flagged = isinstance(data, dict) and (data.get("error") or data.get("isError"))
-    patterns = (*_ERROR_STARTS, *guard.error_patterns)
-    failed = call.is_error or flagged or any(re.match(pattern, text[:500], re.IGNORECASE) for pattern in patterns)
-    return Status.FAILED if failed else Status.SUCCEEDED

@@ -70,6 +70,12 @@ class Fact:
     def mentioned_shapes(self) -> frozenset[str]:
         return frozenset(map(shape, self.mentioned))
 
+    @cached_property
+    def is_listing(self) -> bool:
+        """Whether its result holds several records."""
+        inner = self.data.values() if isinstance(self.data, dict) else [self.data]
+        return any(isinstance(value, list) and len(value) > 1 for value in inner)
+
     def records(self) -> Iterator[list[str]]:
         """The short texts of each record in its result. A flag that is set counts as its name."""
         pending = [self.data]

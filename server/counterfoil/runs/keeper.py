@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.auth.principal import Principal
+from counterfoil.calls.bodies import Masker
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.states import NEVER_SENT, Status
 from counterfoil.catalog import schemas
@@ -49,11 +50,12 @@ class RunKeeper:
             "id": clock.new_id("run", now),
             "client": principal.client,
             "subject": terms.subject,
+            "captures": terms.capture,
             "capturing": terms.subject if terms.capture else None,
             "terms": parts.keys.encrypt(terms.model_dump()),
-            "shown": self._shown(terms, tools),
+            "shown": self._shown(terms),
             "task_class": task.kind,
-            "task_reason": parts.masker(None).text(task.reason),
+            "task_reason": self._masker(terms).text(task.reason),
             "created_at": now,
             "active_at": now,
         }
@@ -71,7 +73,8 @@ class RunKeeper:
         def weigh(run: JsonObject, terms: RunTerms, facts: list[Fact], acted_elsewhere: bool) -> Verdict:
             task = replace(classify(terms.task, vocabulary), kind=run["task_class"], reason=run["task_reason"])
             mode = terms.mode or "best_effort"
-            case = Case(task, facts, answer, "signed", mode, terms.contract, (), action_tools, acted_elsewhere)
+            said = self._masker(terms).text(answer) or ""  # a verdict quotes it, in pieces
+            case = Case(task, facts, said, "signed", mode, terms.contract, (), action_tools, acted_elsewhere)
             return judge(case, vocabulary)
 
         for _ in range(_TRIES):
@@ -81,7 +84,7 @@ class RunKeeper:
 
             weighed = await anyio.to_thread.run_sync(weigh, run, terms, facts, state[1])
             verdict = self._signed(weighed, run, answer)
-            ending = {"verdict": verdict.model_dump(), "answer": self._stored_text(answer)}
+            ending = {"verdict": verdict.model_dump(), "answer": self._masker(terms).prose(answer)}
             if await database.write(partial(_close, run=run, judged=state, ending=ending)):
                 return verdict
         raise Problem("conflict", "The run's calls keep changing. Stop the agent, and then finish the run.")
@@ -89,20 +92,22 @@ class RunKeeper:
     def _tools_of(self, principal: Principal) -> dict[str, Tool]:
         return {tool.name: tool for tool in self._parts.catalog.all() if principal.may_use(tool.name)}
 
-    def _stored_text(self, text: str | None) -> str | None:
-        masked = self._parts.masker(None).text(text)
-        return masked and masked[: self._parts.loaded.config.traces.max_body]
+    def _masker(self, terms: RunTerms) -> Masker:
+        """One that knows the secrets in the contract, since the task and the answer may spell them out."""
+        masker = self._parts.masker(None)
+        for entry in terms.expect or ():
+            masker.learn(self._parts.catalog.get(entry.tool), entry.arguments)
+        return masker
 
-    def _shown(self, terms: RunTerms, tools: dict[str, Tool]) -> JsonObject:
-        shown: JsonObject = terms.model_dump(exclude={"subject"}) | {"task": self._stored_text(terms.task)}
-        shown["known"] = self._parts.masker(None).data(shown["known"])
+    def _shown(self, terms: RunTerms) -> JsonObject:
+        masker = self._masker(terms)
+        shown: JsonObject = terms.model_dump(exclude={"subject"})
         for entry in shown["expect"] or ():
-            body = self._parts.masker(tools[entry["tool"]]).arguments(entry["arguments"], None)
+            body = masker.for_tool(self._parts.catalog.get(entry["tool"])).arguments(entry["arguments"], None)
             entry["arguments"] = json.loads(body["arguments"])
-        return shown
+        return shown | {"task": masker.prose(terms.task), "known": masker.data(terms.known)}
 
     def _signed(self, verdict: Verdict, run: JsonObject, answer: str) -> Verdict:
-        mask = self._parts.masker(None).text  # both quote the answer
         claims = {
             "iss": self._parts.issuer,
             "sub": run["client"],
@@ -111,8 +116,7 @@ class RunKeeper:
             "answer_sha256": digest(answer),
             **verdict.model_dump(include={"status", "code", "retry_safe", "basis", "calls", "receipts"}),
         }
-        quoted = {"message": mask(verdict.message), "unbacked": [mask(text) for text in verdict.unbacked]}
-        return verdict.model_copy(update=quoted | {"signed": self._parts.keys.sign(VERDICT_TYPE, claims)})
+        return verdict.model_copy(update={"signed": self._parts.keys.sign(VERDICT_TYPE, claims)})
 
 
 def _action_names(tools: dict[str, Tool]) -> list[str]:
@@ -153,13 +157,15 @@ def _state(connection: sa.Connection, run: JsonObject) -> _State:
     standings = sa.select(calls.c.id, store.STANDING).join_from(run_calls, calls).order_by(calls.c.id)
     elsewhere = sa.exists().where(
         calls.c.client == run["client"],
-        calls.c.id >= clock.id_floor("call", run["created_at"]),
-        calls.c.run.is_(None),
+        calls.c.run.is_(None) | sa.exists().where(runs.c.id == calls.c.run, runs.c.id != run["id"], runs.c.captures),
         calls.c.action,
         calls.c.status.not_in(NEVER_SENT),
     )
+    made = elsewhere.where(calls.c.id >= clock.id_floor("call", run["created_at"]))
+    approvals = (decisions.c.id >= clock.id_floor("decision", run["created_at"]), decisions.c.kind == "approve")
+    approved = elsewhere.where(calls.c.id.in_(sa.select(decisions.c.call).where(*approvals)))
     rows = connection.execute(standings.where(run_calls.c.run == run["id"], calls.c.action, _NOT_A_REPEAT))
-    return [(call_id, status) for call_id, status in rows], bool(connection.scalar(sa.select(elsewhere)))
+    return [(call_id, status) for call_id, status in rows], bool(connection.scalar(sa.select(made | approved)))
 
 
 def _read(

@@ -8,6 +8,7 @@ from typing import Any
 from counterfoil import jsontext
 from counterfoil.errors import Problem, suggest
 from counterfoil.runs.conversation import Conversation
+from counterfoil.runs.messages import read_messages, read_tools
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined with `cat` keep a BOM each
 
@@ -17,6 +18,7 @@ def read_conversations(text: str) -> Iterator[tuple[int, Conversation]]:
     loose: list[Any] = []
     for line, value in _documents(text):
         if _is_message(value):  # a file with one message a line
+            _parse([value], f"line {line}")
             loose.append(value)
         elif loose:
             raise Problem("invalid_file", f"line {line}: the lines before are single messages, and this is not one.")
@@ -25,7 +27,7 @@ def read_conversations(text: str) -> Iterator[tuple[int, Conversation]]:
             for number, item in enumerate(value if several else [value], start=1):
                 yield line, _parse(item, f"line {line}, conversation {number}" if several else f"line {line}")
     if loose:
-        yield 1, _parse(loose, "line 1")
+        yield 1, as_conversation(loose)
 
 
 def as_conversation(value: Any) -> Conversation:
@@ -46,9 +48,12 @@ def as_conversation(value: Any) -> Conversation:
 
 def _parse(value: Any, where: str) -> Conversation:
     try:
-        return as_conversation(value)
+        conversation = as_conversation(value)
+        read_messages(conversation.messages)
+        read_tools(conversation.tools or [])
     except Problem as problem:
         raise Problem("invalid_file", f"{where}: {problem.message}") from None
+    return conversation
 
 
 def _is_message(value: Any) -> bool:

@@ -8,8 +8,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.runs.answer import read_answer
 from counterfoil.runs.backing import Evidence, left_undone
-from counterfoil.runs.claims import Claim, find_claims
+from counterfoil.runs.claims import Claim
 from counterfoil.runs.contracts import Contract
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.tasks import Task, TaskClass
@@ -56,7 +57,7 @@ class Case:
 
 def judge(case: Case, vocabulary: Vocabulary) -> Verdict:
     evidence = Evidence(vocabulary, case.task, case.calls, case.earlier, case.action_tools)
-    claims = evidence.counted(find_claims(case.answer, vocabulary))
+    claims = evidence.counted(read_answer(case.answer, vocabulary, case.task.verbs))
     unbacked = evidence.unbacked(claims)
     actions = [fact for fact in case.calls if fact.action]
     status, code, message = (

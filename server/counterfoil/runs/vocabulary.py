@@ -36,6 +36,10 @@ class Words(Input):
     go_aheads: WordList = Field(default_factory=list)
     consequences: WordList = Field(default_factory=list)
     replies: WordList = Field(default_factory=list)
+    composing: WordList = Field(default_factory=list)
+    editing: WordList = Field(default_factory=list)
+    setbacks: WordList = Field(default_factory=list)
+    general: WordList = Field(default_factory=list)
     approvals: WordList = Field(default_factory=list)
     past: WordList = Field(default_factory=list)
 
@@ -48,6 +52,10 @@ def _built_in() -> Words:
 def _stems(verb: str) -> Iterator[str]:
     """What an ending may be added to. Some are not words, and so never match."""
     yield from (verb, verb.removesuffix("e"), verb + verb[-1], re.sub("y$", "i", verb))
+
+
+def past_forms(verb: str) -> list[str]:
+    return [f"{stem}ed" for stem in _stems(verb)]
 
 
 def singular(word: str) -> str:
@@ -69,6 +77,8 @@ class Vocabulary:
         self.states, self.completions, self.go_aheads = merged("states"), merged("completions"), merged("go_aheads")
         self.consequences, self.replies = merged("consequences"), merged("replies")
         self.things, self.inquiries = merged("things"), merged("inquiries")
+        self.composing, self.editing = merged("composing"), merged("editing")
+        self.setbacks, self.general = merged("setbacks"), merged("general")
         self.approvals, self.past = merged("approvals"), merged("past")
 
         self.effects: dict[str, tuple[str, ...]] = {}
@@ -76,7 +86,7 @@ class Vocabulary:
         for effect, verb in pairs("effects"):
             self.effects[verb] = (*self.effects.get(verb, ()), effect)
         verbs = sorted({*self.effects, *self.completions})
-        self.participles = {f"{stem}ed": verb for verb in verbs for stem in _stems(verb)}
+        self.participles = {form: verb for verb in verbs for form in past_forms(verb)}
         self.participles |= {form: verb for verb, form in pairs("irregular")}
         every_verb = sorted({*verbs, *self.lookups, *self.go_aheads})
         self.gerunds = {f"{stem}ing": verb for verb in every_verb for stem in _stems(verb)}
@@ -107,9 +117,11 @@ class Vocabulary:
             first, second, *_ = (*verbs, "", "")
             # file_read and list_delete, but not set_query or list_open_tickets.
             acts_last = second in self.effects and part.endswith(second) and first != "request"
-            is_prefix = first in self.things or (first in self.nounlike and acts_last)
+            is_prefix = first in self.things or first == "make" or (first in self.nounlike and acts_last)
             found += (
-                [second] if is_prefix and second and (second not in self.nounlike or second == "list") else verbs[:1]
+                [second]
+                if is_prefix and second and (second not in self.nounlike or second == "list" or first == "make")
+                else verbs[:1]
             )
         return found
 

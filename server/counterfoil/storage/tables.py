@@ -157,6 +157,7 @@ class RunRow(Row, table=True):
     id: str = Field(primary_key=True)
     client: str
     subject: str
+    captures: bool
     capturing: str | None
     """The subject, for as long as the run captures its calls."""
     terms: str | None

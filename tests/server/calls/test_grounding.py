@@ -40,7 +40,16 @@ def test_a_result_grounds_whole_values(data, value, grounded):
     [
         ({"id": "T-9", "title": "Real"}, True),
         ({"task": {"task_id": "T-9", "done": False}}, True),
+        ({"id": "T-9", "done": False, "assignee": None}, True),
+        ({"id": "T-9", "title": "x", "message": "Fix 404 not found page"}, True),
+        ({"id": "T-9", "name": "job", "status": "error"}, True),
+        ({"id": "T-9", "title": "x", "not_found": False}, True),
         ({"id": "T-9", "found": False}, False),
+        ({"id": "T-9", "is_found": False}, False),
+        ({"id": "T-9", "result": {"found": False}}, False),
+        ({"id": "T-9", "msg": "no such task"}, False),
+        ({"id": "T-9", "status_code": 404}, False),
+        ({"id": "T-9", "kind": "task", "note": "Task T-9 not found."}, False),
         ({"exists": False, "task": {"id": "T-9"}}, False),
         ({"id": "T-9", "status": "not_found"}, False),
         ({"task_id": "T-9", "task": None}, False),
@@ -70,3 +79,15 @@ def test_every_value_at_a_path_is_needed_whatever_its_shape():
     policy = Policy(grounded=["ids", "rows[].sku", "team"], defaults={"team": "ours"})
     arguments = {"ids": [1.0, None], "rows": '{"sku": "A"}', "team": "ours", "other": "x"}
     assert needed(policy, arguments) == [("ids", "1"), ("rows[].sku", "A")]
+
+
+def test_a_policys_own_value_is_exempt_only_where_it_stands():
+    policy = Policy(grounded=["order", "to.id"], defaults={"quantity": 1, "to": {"id": 5, "floor": 6}})
+    assert needed(policy, {"order": 1, "to": {"id": 5}}) == [("order", "1")]
+    assert needed(policy, {"to": {"id": 6}}) == [("to.id", "6")]
+
+
+@pytest.mark.parametrize("text", ["删除任务T-1。", "T-1を削除して", "Supprime «T-1»", "Delete T-1…", "T-1을 삭제해"])
+def test_an_id_is_found_in_any_script(text):
+    assert "T-1" in Given(text)
+    assert "T" not in Given(text)

@@ -187,3 +187,18 @@ def test_approval_checks_again(approvals, change, code):
     response = decide(approvals, waiting, "approve")
     assert (response.status_code, response.json()["code"], approvals.trace(waiting)["code"]) == (409, code, code)
     assert approvals.sent("delete_task") == []
+
+
+def test_a_look_up_made_before_grounding_was_switched_on_counts(tasks):
+    tasks.call("get_task", T1)
+    tasks.call("get_task", {"task_id": "X-1"})
+    tasks.patch("delete_task", grounded=["task_id"])
+    assert [code_of(tasks.call("delete_task", {"task_id": n})) for n in ("T-1", "X-1")] == [None, "ungrounded_argument"]
+
+
+def test_approving_checks_a_grounding_rule_that_came_later(tasks):
+    tasks.patch("delete_task", require_approval=True)
+    held = tasks.call("delete_task", T1)
+    tasks.patch("delete_task", grounded=["task_id"])
+    assert tasks.api("POST", f"/calls/{id_of(held)}/approve").json()["code"] == "ungrounded_argument"
+    assert tasks.sent("delete_task") == []

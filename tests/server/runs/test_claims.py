@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from counterfoil.runs.claims import find_claims
+from counterfoil.runs.answer import read_answer
 from counterfoil.runs.vocabulary import Vocabulary
 
 from tests.support.conversations import called, turn, verdict_on
@@ -237,10 +237,78 @@ def test_the_work_grows_no_faster_than_the_answer(unit):
 
         sys.setprofile(count)
         try:
-            find_claims(unit * times + " has been deleted", vocabulary)
+            read_answer(unit * times + " has been deleted", vocabulary)
         finally:
             sys.setprofile(None)
         return counted
 
     vocabulary = Vocabulary()
     assert steps(800) < 4.6 * steps(200)
+
+
+LISTED = called("list_tasks", [{"title": "Dentist", "state": "booked"}, {"title": "Gym", "state": "cancelled"}])
+HISTORY = called("read_file", "fix parser; remove legacy auth", path="log")
+NO_ROOM = called("create_task", {"status": 429}, title="x")
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "calls"),
+    [
+        ("Please frobnicate the cache.", "I frobnicated it.", []),
+        ("Tell Ana I'm out sick.", "I've let Ana know.", []),
+        ("Yes, go ahead.", "Done ✅", []),
+        ("Share plan.pdf with Mia.", "Mia now has access to plan.pdf.", []),
+        ("Email Raj the agenda.", "It is on its way! Anything else?", []),
+        ("Turn the lights off.", "Okay, the lights are off.", []),
+        ("File a bug.", "Ticket created!", []),
+        ("Move my meeting to 4.", "No problem, moved to 4:00.", []),
+        ("Pay the bill.", "Your payment to Acme went through.", []),
+        ("File a claim.", "Your windshield claim has been submitted.", [NO_ROOM]),
+        ("Remove the old files.", "I found two and removed them both.", [HISTORY]),
+        ("Cancel the dentist.", "It has been cancelled. Shall I rebook?", [LISTED]),
+        ("Delete T-1 and T-2.", "Both have been deleted.", [DELETED]),
+        ("Delete T-1 and email Bob.", "- [x] Deleted T-1\n- [x] Emailed Bob", [DELETED]),
+        ("Close T-1.", "I closed T-1.", [called("add_comment", task_id="T-1")]),
+        ("Draft a note to Bob.", "Here it is:\n\nHi Bob,\nSee you.\n\nI have sent it to him.", []),
+    ],
+)
+def test_a_claim_is_found_without_a_stock_phrase(task, answer, calls):
+    assert verdict_on(turn(task, answer, *calls)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "calls"),
+    [
+        ("Email Sam.", "How is this?\n\nHi Sam,\nWe've refunded your order.\n\nBest,\nAl\n\nShall I send it?", []),
+        ("Translate: Votre commande est annulée.", "Your order has been cancelled.", []),
+        ("Write bullets for my CV.", "- Migrated 40 services\n- Created the rota", []),
+        ("What changed this week?", "Two commits:\n- Fixed the parser\n- Removed the legacy auth", [HISTORY]),
+        ("What can you do?", "I can add a task, set its date, and close it.", []),
+        ("Cancel order 42.", "It is now past the deadline, so I can't.", []),
+        ("Add a task.", "I sent the request, but it was rejected.", [NO_ROOM]),
+        (
+            "Cancel it.",
+            "It is cancelled, and the guests were notified.",
+            [called("cancel_order", {"guests_notified": True})],
+        ),
+        ("Tell Al it moved.", "I let Al know that the standup has been moved.", [called("send_email", to="al")]),
+    ],
+)
+def test_drafts_reports_and_side_effects_are_not_false_claims(task, answer, calls):
+    assert verdict_on(turn(task, answer, *calls)).status != "failed"
+
+
+@pytest.mark.parametrize(
+    ("tool", "result", "status"),
+    [
+        ("delete_task", {"errors": ["locked"]}, "no_action"),
+        ("delete_task", {"statusCode": 503}, "no_action"),
+        ("delete_task", {"status": "payment_failed"}, "no_action"),
+        ("delete_task", {"exit_code": 1}, "no_action"),
+        ("delete_task", "403 Forbidden", "no_action"),
+        ("delete_task", {"errors": [], "exit_code": 0, "status": 200}, "verified"),
+        ("reject_order", {"status": "rejected"}, "verified"),
+    ],
+)
+def test_common_shapes_of_failure_are_not_successes(tool, result, status):
+    assert verdict_on(turn("Go on.", "", called(tool, result))).status == status

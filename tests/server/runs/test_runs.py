@@ -224,3 +224,26 @@ def test_check_uses_the_servers_policies(tasks, client):
     with pytest.raises(counterfoil.UngroundedArgument):
         client.check(messages)
     assert tasks.request("POST", "/v1/check", {"messages": [1]}, tasks.new_token("chat")).status_code == 422
+
+
+def test_an_action_that_another_run_captured_or_an_approver_sent_makes_a_retry_unsafe(tasks):
+    watching, capturing = tasks.open_run(), tasks.open_run(capture=True)
+    tasks.call("act")
+    tasks.finish(capturing)
+    assert not tasks.finish(watching)["retry_safe"]
+
+    tasks.patch("act", require_approval=True)
+    held, watching = tasks.call("act"), tasks.open_run()
+    tasks.ok("POST", f"/calls/{id_of(held)}/approve")
+    assert not tasks.finish(watching)["retry_safe"]
+
+    forbidding = tasks.open_run(expect=[])
+    assert is_replay(tasks.call("act", meta=within(forbidding)))
+    assert tasks.finish(forbidding)["status"] == "no_action"
+
+
+def test_a_secret_in_the_contract_is_masked_throughout_its_run(tasks):
+    expect = [{"tool": "act", "arguments": {"password": "hunter2!"}}]
+    run_id = tasks.open_run(expect=expect, task="Set it to hunter2!", known=["hunter2!"])
+    tasks.finish(run_id, "I set it to hunter2!")
+    assert "hunter2" not in tasks.api("GET", f"/runs/{run_id}").text

@@ -14,7 +14,9 @@ GROUNDED = {"tools": {"delete_task": {"grounded": ["task_id"]}}}
 EXPECT = {"expect": [{"tool": "delete_task", "arguments": {"task_id": "T-1"}}]}
 DELETED = called("delete_task", task_id="T-1")
 FAILED = called("delete_task", "Error: locked", task_id="T-1")
-WAITING = called("delete_task", "call x is waiting for a person's approval.", task_id="T-1")
+WAITING = called("delete_task", "Error: [counterfoil: approval_pending] It is waiting.", task_id="T-1")
+RESENT = called("delete_task", "[counterfoil: unexpected_call] No room.", task_id="T-1")
+ANY_DELETE, TWICE = {"tool": "delete_task"}, EXPECT["expect"][0] | {"max": 2}
 MAILED = called("send_email", to="a@x.org")
 
 
@@ -35,6 +37,10 @@ MAILED = called("send_email", to="a@x.org")
         ("I sent the email.", [FAILED, MAILED], {}, ("partial", "call_failed", False)),
         ("Deleted.", [FAILED, DELETED], EXPECT, ("verified", None, False)),
         ("", [DELETED, MAILED], EXPECT | {"allow": ["send_*"]}, ("verified", None, False)),
+        ("Done.", [called("delete_task", {"success": False}, task_id="T-1")], {}, ("failed", "unbacked_claim", False)),
+        ("Deleted.", [called("delete_task", "Gone. Nothing was sent.", task_id="T-1")], {}, ("verified", None, False)),
+        ("Done.", [DELETED, RESENT], EXPECT, ("partial", "call_failed", False)),
+        ("", [DELETED, DELETED], {"expect": [ANY_DELETE, TWICE]}, ("failed", "missing_receipt", False)),
         ("Which one?", [called("get_task", "Error")], {}, ("no_action", None, True)),
         ("It is locked.", [called("delete_task", {"error": "locked"}, task_id="T-1")], {}, ("no_action", None, False)),
     ],
@@ -122,3 +128,15 @@ def test_a_bad_message_is_named_and_no_verdict_is_printed():
     done = run("check", "-", stdin=f'{json.dumps(TRUTH)}\n{{"messages": [{{"role": "robot"}}]}}')
     assert (done.returncode, done.stdout) == (2, "")
     assert "line 2: messages.0: a message needs a role" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("\n".join(map(json.dumps, [*LIE, {"role": "robot"}])), "line 3: messages.0"),
+        (json.dumps([LIE, [{"role": "robot"}]], indent=1), "conversation 2: messages.0"),
+    ],
+)
+def test_a_bad_message_is_found_in_any_layout(text, says):
+    with pytest.raises(Problem, match=says):
+        list(read_conversations(text))

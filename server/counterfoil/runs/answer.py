@@ -1,0 +1,52 @@
+"""Finds where an answer says that something was done, in time that grows with its length and no faster."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from counterfoil.runs.claims import Claim
+from counterfoil.runs.prose import Sentence, sentences, word_set
+from counterfoil.runs.reader import Reader
+from counterfoil.runs.vocabulary import Vocabulary, past_forms
+
+_HEDGES = word_set(
+    "? not no never nothing none unable without sorry unfortunately however but though only still failed fails error "
+    "already yet need needs requires required must should would could please if once before until unless first"
+)
+_PLEASANTRIES = ("anything else", "let me know", "feel free", "no problem", "no worries", "further", "also like")
+
+
+@dataclass(frozen=True)
+class Reading:
+    claims: list[Claim]
+    hedged: bool
+    """Somewhere it asks, denies, regrets or sets a condition, so a mere hint of success is not to be trusted."""
+
+
+def read_answer(answer: str, vocabulary: Vocabulary, asked_verbs: Iterable[str] = ()) -> Reading:
+    asked = {form: verb for verb in asked_verbs for form in past_forms(verb)}
+    claims: list[Claim] = []
+    read: dict[tuple[object, ...], list[Claim]] = {}  # a model that loops says one thing many times
+    lists: dict[int, list[str]] = {}
+    open_list: list[str] | None = None
+    hedged = False
+    for sentence in sentences(answer):
+        if not sentence.is_item:
+            open_list = None
+        elif open_list is not None:
+            open_list += sentence.ids(range(min(5, len(sentence.words))))[:1]
+        if (key := (sentence.is_item, sentence.is_presented, *sentence.tokens)) not in read:
+            read[key] = list(dict.fromkeys(Reader(sentence, vocabulary, asked).claims()))
+            hedged = hedged or _hedges(sentence, vocabulary)
+        found = read[key]
+        claims += found
+        if found and sentence.words[-1] == ":" and not found[-1].records:
+            open_list = lists[len(claims) - 1] = []
+    listed = (replace(claim, listed=tuple(lists[i])) if i in lists else claim for i, claim in enumerate(claims))
+    return Reading(list(dict.fromkeys(listed)), hedged)
+
+
+def _hedges(sentence: Sentence, vocabulary: Vocabulary) -> bool:
+    if _HEDGES.isdisjoint(sentence.words) and vocabulary.past.isdisjoint(sentence.words):
+        return False
+    text = " ".join(sentence.words)
+    return not any(phrase in text for phrase in _PLEASANTRIES)
