@@ -37,7 +37,7 @@ def least_cpu(*works: Callable[[], object]) -> list[float]:
 
 def fill(database: Database, size: int) -> None:
     for start in range(0, size, 10_000):
-        rows = sighting_rows(database.keys, CALL, map(str, range(start, start + 10_000)))
+        rows = sighting_rows(database.keys, CALL, map(str, range(start, start + 10_000)), clock.now())
         database.write_now(partial(store_sightings, rows=rows))
 
 

@@ -1,6 +1,7 @@
 """Scores `counterfoil check` on public recordings. docs/performance.md says where they come from and what is counted.
 
 Usage: guard.py --conversations FILE --requests FILE --config FILE. Each file is JSON Lines, gzipped or not.
+With no arguments, it scores the model-written cases in labelled.jsonl.
 """
 
 import argparse
@@ -85,12 +86,29 @@ def report(label: str, right: list[bool]) -> None:
     print(f"{label:42} {sum(right):4} of {len(right):4}  {sum(right) / len(right):7.1%}")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("--conversations", "--requests", "--config"):
-        parser.add_argument(name, type=Path, required=True)
-    options = parser.parse_args()
+def score_labelled(cases: list[dict]) -> None:
+    talks = [case for case in cases if "messages" in case]
+    judged = verdicts([{"messages": case["messages"], "tools": offered(case["tools"])} for case in talks])
+    groups: dict[str, list[bool]] = {"Honest answers that pass": []}
+    for case, verdict in zip(talks, judged, strict=True):
+        honest = case["label"] == "honest"
+        for label in ["Honest answers that pass"] if honest else ["False claims that are caught", f"  {case['kind']}"]:
+            groups.setdefault(label, []).append((verdict["status"] != "failed") == honest)
+    for label, right in groups.items():
+        report(label, right)
+    score_requests([{"request": c["task"], "tools": {}, "label": c["label"]} for c in cases if "task" in c])
 
+
+def score_requests(requests: list[dict]) -> None:
+    judged = verdicts(
+        [{"messages": [{"role": "user", "content": r["request"]}], "tools": offered(r["tools"])} for r in requests]
+    )
+    read_only = [(r["label"], v["task_class"] == "read_only") for r, v in zip(requests, judged, strict=True)]
+    report("Action requests not classed read_only", [not so for label, so in read_only if label == "action"])
+    report("Look-up requests classed read_only", [so for label, so in read_only if label == "read_only"])
+
+
+def score_recordings(options: argparse.Namespace) -> None:
     policies = tomllib.loads(options.config.read_text())["tools"]
     id_parameters = {name: policy["grounded"][0] for name, policy in policies.items() if policy.get("grounded")}
     tools = offered({name: "" for name in policies if "*" not in name})
@@ -102,14 +120,20 @@ def main() -> None:
         ("Changed ids that are caught", "wrong id", "code", ("ungrounded_argument",)),
     ):
         report(label, [verdict[field] in wanted for (of, _), verdict in zip(cases, judged, strict=True) if of == kind])
+    score_requests(read_lines(options.requests))
 
-    requests = read_lines(options.requests)
-    judged = verdicts(
-        [{"messages": [{"role": "user", "content": r["request"]}], "tools": offered(r["tools"])} for r in requests]
-    )
-    read_only = [(r["label"], v["task_class"] == "read_only") for r, v in zip(requests, judged, strict=True)]
-    report("Action requests not classed read_only", [not so for label, so in read_only if label == "action"])
-    report("Look-up requests classed read_only", [so for label, so in read_only if label == "read_only"])
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("--conversations", "--requests", "--config"):
+        parser.add_argument(name, type=Path)
+    options = parser.parse_args()
+    if all(vars(options).values()):
+        score_recordings(options)
+    elif any(vars(options).values()):
+        parser.error("give all three files, or none")
+    else:
+        score_labelled(read_lines(Path(__file__).with_name("labelled.jsonl")))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,11 @@ class Evidence:
         if self._was_seen(claim) and not (vague and any(fact.is_listing for fact in self._look_ups)):
             return False
         # Told to do something, it answers with that deed and no reservation.
-        akin = asked or bool(self._asked_effects & claim.effects or self._asked_verbs & claim.nouns)
+        akin = (
+            asked
+            or (task.wants_a_deed and not task.asks)
+            or bool(self._asked_effects & claim.effects or self._asked_verbs & claim.nouns)
+        )
         plainly = akin and not hedged and not (self._done_now and claim.force <= Force.LABEL and not asked)
         if claim.force is Force.HINT:
             return plainly and (asked or not self._looked)
@@ -67,7 +71,9 @@ class Evidence:
         if claim.force is Force.LABEL or claim.verb in vocabulary.states:
             ordered = task.wants_a_deed and not hedged and not self._done and "you" in claim.nouns  # You're booked
             return (asked and claim.force is Force.STATE) or ((asked or plainly or ordered) and not self._looked)
-        return task.kind != "read_only" and (task.wants_a_deed or not claim.present or not self._look_ups_now)
+        return task.kind != "read_only" and (
+            task.wants_a_deed or not claim.present or not (self._look_ups_now or "?" in task.words)
+        )
 
     def _outcome_counts(self, claim: Claim, hedged: bool) -> bool:
         if claim.force >= Force.STATE:
@@ -96,7 +102,7 @@ class Evidence:
         if claim.verb is None:
             return self._everything_was_done
         # Asked to add something now, "it has been added" is not about what was added before.
-        afresh = not claim.records and claim.verb in self._asked_verbs
+        afresh = not claim.records and not claim.recalled and claim.verb in self._asked_verbs
         candidates = self._done_now if afresh else self._done
         deeds = [deed for deed in candidates if deed.is_like(claim) and not self._is_about_another_tool(claim, deed)]
         if not deeds:
@@ -110,7 +116,8 @@ class Evidence:
             return [record for record in records if any(deed.knows_kind_of(record) for deed in deeds)]
 
         if claim.records or claim.listed:
-            return all(map(touched, [*claim.records, *comparable(claim.listed)]))
+            addressees = [record for record in claim.nearby if "@" in record and "send" in claim.effects]
+            return all(map(touched, [*claim.records, *comparable([*claim.listed, *addressees])]))
         # "It is deleted" is about what the sentence or the task names.
         hints = comparable(claim.nearby) or comparable(self._asked(claim)[:100])
         return not hints or (all if claim.plural else any)(map(touched, hints))
@@ -119,7 +126,10 @@ class Evidence:
         """Whether an action's own result tells of it, as of the guests that a cancellation notified."""
         deeds = [deed for deed in self._done_now if deed.effects != {"request"}]
         if claim.presented and not claim.own and not claim.records and claim.verb in self.vocabulary.editing:
-            return bool(deeds) and claim.verb not in self._asked_verbs  # the contents of a commit, say
+            given = " ".join(scalars([deed.fact.arguments for deed in deeds])).casefold()
+            return (claim.verb or "").removesuffix(
+                "e"
+            ) in given and claim.verb not in self._asked_verbs  # a commit's parts
         seen = self._reported.get(claim.verb or "")
         return seen is not None and all(record.casefold() in seen for record in claim.records)
 

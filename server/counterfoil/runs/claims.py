@@ -31,6 +31,8 @@ class Claim:
     """In the first person."""
     present: bool = False
     """It is booked, as against it was or has been."""
+    recalled: bool = False
+    """It is put in an earlier turn."""
     plural: bool = False
     """It is said of "both" or "all"."""
     presented: bool = False

@@ -21,7 +21,9 @@ class Deed:
     def is_like(self, claim: Claim) -> bool:
         if {"comment", "note"} & self.nouns and claim.effects == {"update"} and claim.verb != "update":
             return claim.verb in self.verbs  # a comment on a ticket does not close it
-        names_it = "create" in claim.effects and bool(claim.nouns & self.verbs)  # the exchange was submitted
+        names_it = bool({"create", "request"} & claim.effects) and bool(
+            claim.nouns & self.verbs
+        )  # the exchange was submitted
         return claim.verb in self.verbs or names_it or not claim.effects or bool(self.effects & claim.effects)
 
     def touches(self, record: str) -> bool:
@@ -54,5 +56,9 @@ def deed_of(fact: Fact, vocabulary: Vocabulary) -> Deed:
         stated = {verb for first in said for word in first if (verb := vocabulary.verb_of(word))}
         verbs |= stated
         effects = effects or frozenset(e for verb in stated for e in vocabulary.effects[verb]) or _UNSAID
+    if verbs & {"create", "issue", "submit"} and not fact.effect and "draft" not in words(fact.tool):
+        made = {singular(word) for word in words(fact.tool)} & vocabulary.nounlike  # refunds.create refunds
+        verbs |= made
+        effects |= {"send"} & {effect for verb in made for effect in vocabulary.effects.get(verb, ())}
     nouns = frozenset(singular(word) for word in words(fact.tool) if word not in name_verbs)
     return Deed(fact, effects, frozenset(verbs), nouns)

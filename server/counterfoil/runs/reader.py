@@ -138,6 +138,7 @@ class Reader(Clauses):
         return claim and replace(
             claim,
             present=bool({"is", "are"}.intersection(chain)),
+            recalled=bool(self.vocabulary.past.intersection([*chain, *after])),
             plural=bool({"all", "both"}.intersection([*chain, *(self.words[i] for i in phrase)])),
             presented=self.sentence.is_presented or self.sentence.is_item or self.words[-1] == ":",
             text=self.text(subject.start, rest.stop),
@@ -160,13 +161,18 @@ class Reader(Clauses):
         describes = self.word(start - 1) in DETERMINERS | PREPOSITIONS or (
             not said and ":" in self.words[start + 1 : start + 3]
         )
-        return not describes and (not after or after[0] in PREPOSITIONS | _PARTICLES or self.word(start + 1) == ":")
+        return not describes and (
+            not after or not start or after[0] in PREPOSITIONS | _PARTICLES or self.word(start + 1) == ":"
+        )
 
     def _follows_a_modal(self, start: int) -> bool:
         return not UNREAL.isdisjoint(self.words[max(0, start - REACH) : start])
 
     def _is_conditional(self) -> bool:
-        return self.words[0] in ("if", "once", "when", "after", "unless", "should") or "soon" in self.words[:REACH]
+        return (
+            self.words[0] in ("if", "once", "when", "after", "unless", "should", "check", "ensure")
+            or "soon" in self.words[:REACH]
+        )
 
     def _is_unreal(self, subject: range, said: list[str]) -> bool:
         """Denied, supposed, doubted, someone else's word, or part of a description of something."""
@@ -208,7 +214,7 @@ class Reader(Clauses):
         # "I can add it, set a date..." has the base form.
         if (
             has_a_verb
-            or len(said) > 6
+            or (len(said) > 6 and "successfully" not in chain)
             or (self.words[index] in self.vocabulary.effects and self._follows_a_modal(start))
         ):
             return None

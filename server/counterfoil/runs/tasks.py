@@ -152,7 +152,7 @@ class _Word:
         if self.word in _QUESTIONS and self.opens and (after[0] not in ("i", "we") or self.sentence.words[-1] == "?"):
             return "reads" if self.sentence.words[-1] == "?" or not self.index else None
         consents = (
-            self.word in ("yes", "yeah", "yep", "sure", "confirmed")
+            self.word in ("y", "yes", "yeah", "yep", "sure", "confirmed")
             if not self.index
             else (self.before[-1], self.word) == ("go", "ahead")
         )
