@@ -14,6 +14,7 @@ from counterfoil.mcp.door import McpDoor
 from counterfoil.node import Node
 from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.api.openapi import openapi_document
+from counterfoil_admin.chat import chat_routes
 from counterfoil_admin.oauth.gate import MCP_PATHS, Gate, ScopedRoute
 from counterfoil_admin.oauth.routes import oauth_routes
 from counterfoil_admin.problems import handle_error, json_response
@@ -40,6 +41,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
         routes=[
             *(ScopedRoute(path, door, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
+            *chat_routes(node),
             *oauth_routes(node, site),
             Route("/healthz", health),
             Route("/readyz", readiness),

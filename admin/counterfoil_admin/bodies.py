@@ -22,10 +22,10 @@ async def read_body(request: Request, largest: int = _LARGEST) -> bytes:
     return bytes(body)
 
 
-async def read_json(request: Request) -> dict[str, Any]:
+async def read_json(request: Request, largest: int = _LARGEST) -> dict[str, Any]:
     """An empty body reads as an empty object, and a lone surrogate as U+FFFD."""
     try:
-        body = jsontext.loads(await read_body(request) or b"{}")
+        body = jsontext.loads(await read_body(request, largest) or b"{}")
     except ValueError as error:
         raise Problem("invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):

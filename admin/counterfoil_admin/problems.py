@@ -1,4 +1,4 @@
-"""Errors over HTTP, as RFC 9457 problems."""
+"""Errors over HTTP: RFC 9457 problems, and OpenAI's shape for chat."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -10,7 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil import jsontext, logs
+from counterfoil.chat.output import ModelError
+from counterfoil.chat.replies import ChatError
 from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
 
 MEDIA_TYPE = "application/problem+json"
 _STATUS = {
@@ -35,6 +38,8 @@ _STATUS = {
     "source_unavailable": 503,
     "storage_unavailable": 503,
 }
+_CHAT_STATUS = {"invalid_request": 400, "no_model": 503, "idempotency_conflict": 409, "invalid_checkpoint": 409}
+INTERNAL = Problem("internal_error", "The gateway failed unexpectedly. Its log has the details.")
 
 
 class ProblemView(BaseModel):
@@ -57,11 +62,37 @@ def problem_response(problem: Problem, headers: Mapping[str, str] | None = None)
     return json_response(view.model_dump(), status, headers, MEDIA_TYPE)
 
 
+def openai_error(problem: Problem) -> tuple[int, JsonObject]:
+    """The status and body that OpenAI's clients expect."""
+    status, extra = _CHAT_STATUS.get(problem.code) or _STATUS.get(problem.code, 422), {}
+    kind = "server_error" if status >= 500 else "authentication_error" if status == 401 else "invalid_request_error"
+    if isinstance(problem, ChatError):
+        status, kind, extra = problem.status, problem.kind, problem.extra
+    elif isinstance(problem, ModelError):
+        status, kind = problem.status, "provider_error"
+    error = {"type": kind, "code": problem.code, "message": logs.masked(problem.message), "param": None}
+    return status, {"error": error, **extra}
+
+
+def openai_error_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    status, body = openai_error(problem)
+    advice = {"x-should-retry": "false"} if isinstance(problem, ChatError) or problem.code in _CHAT_STATUS else {}
+    if isinstance(problem, ModelError) and (wait := problem.retry_after) and wait.isascii() and wait.isprintable():
+        advice["Retry-After"] = wait
+    return json_response(body | {"code": problem.code}, status, advice | dict(headers or {}))
+
+
+def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    is_chat = path.startswith(("/v1/chat/", "/v1/models"))
+    return (openai_error_response if is_chat else problem_response)(problem, headers)
+
+
 async def handle_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, Problem):
-        return problem_response(error)
+    path = request.scope["path"]
     if isinstance(error, HTTPException) and error.status_code == 405:
-        return problem_response(Problem("method_not_allowed", f"{request.method} is not allowed here."), error.headers)
+        return error_response(
+            path, Problem("method_not_allowed", f"{request.method} is not allowed here."), error.headers
+        )
     if isinstance(error, HTTPException):
-        return problem_response(Problem("not_found", "There is no such route. See /admin/v1/openapi.json."))
-    return problem_response(Problem("internal_error", "The gateway failed unexpectedly. Its log has the details."))
+        return error_response(path, Problem("not_found", "There is no such route. See /admin/v1/openapi.json."))
+    return error_response(path, error if isinstance(error, Problem) else INTERNAL)

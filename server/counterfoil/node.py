@@ -15,6 +15,7 @@ from counterfoil.calls.gateway import Gateway
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
+from counterfoil.chat.chat import Chat
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
@@ -49,6 +50,7 @@ class Node:
         self.gateway = Gateway(self._parts, self.actions)
         self.decisions = Decisions(self._parts, self.actions)
         self.runs = RunKeeper(self._parts)
+        self.chat = Chat(self._parts, self.gateway, self.runs, self.presence.is_alive)
         self._reloading = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -75,6 +77,7 @@ class Node:
             for chore in self._chores:
                 chore.cancel()
             await self.stop_sources()
+            await self.chat.close()
             await self.database.catch_up(10)
             with suppress(Problem):
                 await self._seal()

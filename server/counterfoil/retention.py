@@ -9,7 +9,7 @@ from counterfoil.calls.states import OPEN
 from counterfoil.ledger.audit import BODIES_EXPIRED
 from counterfoil.ledger.changes import record_change
 from counterfoil.runs.store import IDLE_LIMIT
-from counterfoil.storage.tables import bodies, calls, copies, runs, sightings, tokens
+from counterfoil.storage.tables import bodies, calls, copies, memories, runs, sightings, steps, tokens, turns
 
 _AT_ONCE = 500
 
@@ -17,11 +17,23 @@ _AT_ONCE = 500
 def drop_expired(connection: sa.Connection) -> bool:
     """Returns whether there may be more."""
     now = clock.now()
-    expired = ((sightings.c.key, now), (copies.c.call, now), (tokens.c.id, now - timedelta(days=1)))
+    expired = (
+        (sightings.c.key, now),
+        (copies.c.call, now),
+        (steps.c.key, now),
+        (memories.c.key, now),
+        (tokens.c.id, now - timedelta(days=1)),
+    )
     counts = []
     for key, before in expired:
         some = sa.select(key).where(key.table.c.expires_at < before).limit(_AT_ONCE)
         counts.append(connection.execute(sa.delete(key.table).where(key.in_(some))).rowcount)
+    stale = sa.select(turns.c.run).where(turns.c.expires_at < now)
+    counts.append(
+        connection.execute(
+            turns.update().where(turns.c.run.in_(stale.limit(_AT_ONCE))), dict.fromkeys(("checkpoint", "expires_at"))
+        ).rowcount
+    )
     return _AT_ONCE in counts
 
 
@@ -35,6 +47,6 @@ def drop_bodies(connection: sa.Connection, keep: timedelta) -> bool:
         # In the ledger, so that an audit can tell these from bodies that someone else deleted.
         record_change(connection, "gateway", BODIES_EXPIRED, dropped[-1], after={"dropped": len(dropped)})
     stale = sa.select(runs.c.id).where(runs.c.shown.is_not(None), runs.c.active_at < now - max(keep, IDLE_LIMIT))
-    emptied = dict.fromkeys(("terms", "shown", "answer", "capturing"))
+    emptied = dict.fromkeys(("terms", "shown", "answer", "withheld", "capturing"))
     count = connection.execute(runs.update().where(runs.c.id.in_(stale.limit(_AT_ONCE))), emptied).rowcount
     return _AT_ONCE in (len(dropped), count)

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from counterfoil.auth.principal import ANONYMOUS, Principal
 from counterfoil.errors import Problem
 from counterfoil.node import Node
-from counterfoil_admin.problems import problem_response
+from counterfoil_admin.problems import error_response
 from counterfoil_admin.site import Site
 
 PUBLIC = frozenset(
@@ -51,7 +51,7 @@ class Gate:
         except Problem as problem:
             parts = ['error="invalid_token"'] * ("authorization" in headers) + [scope["challenge"]]
             challenge = {"WWW-Authenticate": "Bearer " + ", ".join(parts + ['scope="mcp"'] * is_mcp)}
-            response = problem_response(problem, challenge if problem.code == "invalid_token" else None)
+            response = error_response(scope["path"], problem, challenge if problem.code == "invalid_token" else None)
             return await response(scope, receive, send)
         return await self._app(scope, receive, send)
 
@@ -89,5 +89,5 @@ class ScopedRoute(Route):
         if scope["method"] in (self.methods or ()) and scope["auth"].scopes.isdisjoint(self.scopes):
             problem = Problem("insufficient_scope", f"This needs a token with the scope {' or '.join(self.scopes)}.")
             challenge = f'Bearer error="insufficient_scope", scope="{self.scopes[0]}", {scope["challenge"]}'
-            return await problem_response(problem, {"WWW-Authenticate": challenge})(scope, receive, send)
+            return await error_response(scope["path"], problem, {"WWW-Authenticate": challenge})(scope, receive, send)
         return await super().handle(scope, receive, send)

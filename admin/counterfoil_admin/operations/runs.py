@@ -1,13 +1,13 @@
 """Runs and verdicts: a caller's own, and any of them for an auditor."""
 
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import sqlalchemy as sa
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from counterfoil.catalog.policy import config_layer
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
@@ -50,6 +50,8 @@ class RunSummary(View):
 
 class RunView(RunSummary):
     answer: str | None
+    withheld: list[str] | None
+    """What the model said in a chat that was kept from the client."""
     calls: list[TraceView]
 
 
@@ -78,13 +80,7 @@ async def get_own_run(context: Context, run_id: str) -> RunView:
 @needs("mcp", "chat")
 async def check_messages(context: Context, body: Annotated[JsonObject, Conversation]) -> Verdict:
     """Judge the last turn of a conversation in OpenAI's format. Nothing is stored."""
-    catalog, config = context.node.catalog, context.node.loaded.config
-    policies = config.policies
-
-    def layer_of(name: str) -> JsonObject:
-        tool = catalog.get(name)
-        return tool.applied.model_dump() if tool and context.principal.may_use(name) else config_layer(policies, name)
-
+    config, layer_of = context.node.loaded.config, partial(context.node.catalog.layer_for, context.principal.may_use)
     return await run_in_threadpool(check_conversation, as_conversation(body), config.guard, layer_of)
 
 

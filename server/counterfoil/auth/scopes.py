@@ -4,7 +4,7 @@ from counterfoil.errors import Problem, suggest
 
 SCOPES = {
     "mcp": "Call tools, open runs and check conversations",
-    "chat": "Check conversations",
+    "chat": "Use the chat endpoint, and check conversations",
     "tools:read": "Read tools and sources",
     "tools:write": "Change tools and sources",
     "traces:read": "Read traces, runs, statistics and the change log",

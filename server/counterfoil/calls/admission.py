@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.calls import answers, grounding, repeats, store
-from counterfoil.calls.call import Call, Passage
+from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.repeats import Repeat, Twin
 from counterfoil.calls.sightings import was_shown
@@ -20,9 +20,10 @@ from counterfoil.errors import Refusal
 from counterfoil.runs import store as runs
 from counterfoil.runs.store import OpenRun
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import calls
+from counterfoil.storage.tables import calls, steps
 
 APPROVAL_LASTS = timedelta(hours=24)
+_STEP_LASTS = timedelta(days=30)
 
 
 def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusal:
@@ -34,7 +35,8 @@ def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusa
         return refusal
     call = replace(passage.call, run=run.id if run else None)
     if policy.repeat == "guard":
-        if repeat := repeats.find_repeat(call, _twins(connection, call), clock.now()):
+        as_meant = replace(call, idempotency_key=None) if request.own_key else call
+        if repeat := repeats.find_repeat(as_meant, _twins(connection, call), clock.now()):
             return _repeated(connection, repeat, run, passage)
         call.hold = call.fingerprint
     if refusal_found := _outside_contract(connection, run, passage) or _ungrounded(connection, call, run, passage):
@@ -59,6 +61,7 @@ def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusa
         }
         store_copy(connection, copy_row(keys_of(connection), call.id, content, APPROVAL_LASTS * 2))
     runs.join(connection, run, call, request.arguments)
+    _bind_key(connection, request, call)
     return call
 
 
@@ -95,28 +98,33 @@ def _repeated(connection: sa.Connection, repeat: Repeat, run: OpenRun | None, pa
         runs.join(connection, run, earlier, sent)  # the run's verdict now rests on that call
     if not repeat.refusal and earlier.status not in OPEN and not store.mark_delivered(connection, earlier):
         return Repeat(earlier, repeats.in_progress(earlier))  # another node has just given it
+    if not repeat.refusal:
+        _bind_key(connection, passage.request, earlier)
     return repeat
+
+
+def _bind_key(connection: sa.Connection, request: CallRequest, call: Call) -> None:
+    """A step of a chat stays with the call that answered it, be that another step's or refused after approval."""
+    if request.own_key:
+        connection.execute(
+            steps.insert(), {"key": request.key, "call": call.id, "expires_at": clock.now() + _STEP_LASTS}
+        )
 
 
 def _outside_contract(connection: sa.Connection, run: OpenRun | None, passage: Passage) -> Refusal | None:
     name = passage.tool.name
     if not run or not (contract := run.terms.contract) or contract.allows(name):
         return None
-    fits = contract.fits(name, passage.request.arguments)
-    if contract.entry_with_room(fits, runs.filled_entries(connection, run.id)) is not None:
-        return None
-    if fits:
-        reason = f"has already had all the calls to {name} that it allows"
-    elif any(entry.tool == name for entry in contract.expect):
-        reason = f"expects {name} only with other arguments"
-    else:
-        reason = f"does not allow {name}"
-    return Refusal("unexpected_call", f"This task {reason}. Nothing was sent. Do only what the user asked for.")
+    return contract.why_not(name, passage.request.arguments, runs.filled_entries(connection, run.id))
 
 
 def _ungrounded(connection: sa.Connection, call: Call, run: OpenRun | None, passage: Passage) -> Refusal | None:
-    return why_ungrounded(
-        connection, call, run, passage.tool, grounding.needed(passage.tool.applied, passage.arguments)
+    tool, vouched = passage.tool, passage.request.vouched
+    needed = grounding.needed(tool.applied, passage.arguments)
+    if vouched is None:
+        return why_ungrounded(connection, call, run, tool, needed)
+    return next(
+        (answers.ungrounded(tool.advertised_path(at), value) for at, value in needed if value not in vouched), None
     )
 
 

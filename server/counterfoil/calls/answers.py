@@ -17,6 +17,7 @@ _STATUS_OF_CODE = {
     **dict.fromkeys(("outcome_unknown", "effect_not_confirmed"), Status.UNKNOWN),
     "approval_pending": Status.AWAITING_APPROVAL,
     "call_in_progress": Status.RUNNING,
+    **dict.fromkeys(("approval_denied", "approval_expired"), Status.DENIED),
 }
 _RESERVED = ("counterfoil/", "io.modelcontextprotocol/")
 
@@ -61,6 +62,13 @@ def reported_error(text: str) -> tuple[Status, str] | None:
     """The status and code of one of our own errors, however a client has wrapped it."""
     match = _MARK.search(text[:200])
     return (_STATUS_OF_CODE.get(match[1], Status.REFUSED), match[1]) if match else None
+
+
+def status_of(answer: JsonObject) -> Status:
+    """What a caller can tell of a call from its answer."""
+    if error := answer["_meta"].get("counterfoil/error"):
+        return _STATUS_OF_CODE.get(error["code"], Status.REFUSED)
+    return Status.FAILED if answer["isError"] else Status.SUCCEEDED
 
 
 def unavailable(call: Call, reason: str) -> Refusal:

@@ -38,6 +38,9 @@ class Masker:
             logs.hide_for_now(secret for secret in self._secrets if len(secret) >= 8)
         return body
 
+    def sent(self, arguments: JsonObject) -> Any:
+        return json.loads(self.arguments(arguments, None)["arguments"])
+
     def result(self, result: JsonObject | None) -> str | None:
         if result is None:
             return None

@@ -1,6 +1,6 @@
 """A call as it arrives, and as it goes along the path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -32,6 +32,10 @@ class CallRequest:
     """The caller's protocol allows only an object as structured content."""
     has_gone: Callable[[], bool] = lambda: False
     """Whether the caller has hung up, where that does not cancel the call."""
+    own_key: bool = False
+    """The chat loop made `key`. It says nothing of what the model meant, so identical calls are judged as keyless."""
+    vouched: Container[str] | None = None
+    """The grounded values, where the chat loop has worked them out from a whole conversation."""
 
     @cached_property
     def arguments_sha256(self) -> str:

@@ -43,15 +43,12 @@ class Gateway:
         self._parts = parts
         self._actions = actions
         self._rates = Rates()
-        self._hindsight = Hindsight(parts)
+        self.hindsight = Hindsight(parts)
         self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
     async def call(self, request: CallRequest) -> JsonObject:
         """Returns an MCP tool result in its wire form, or raises UnknownTool."""
-        started, name = clock.now(), column_text(request.tool[:200])
-        call = Call(
-            clock.new_id("call", started), self._parts.node, request.principal.client, request.subject, name, started
-        )
+        call = self._new_call(request)
         try:
             async with self._turn(request):
                 return await self._call(call, request)
@@ -63,6 +60,18 @@ class Gateway:
             if isinstance(refusal, UnknownTool):
                 raise
             return answer
+
+    async def refuse(self, request: CallRequest, refusal: Refusal, action: bool) -> JsonObject:
+        """Traces a call that the chat loop has stopped before it got here, or one to a client's own tool."""
+        call = self._new_call(request)
+        self._describe(call, self._parts.catalog.get(request.tool))
+        return await self._refuse(replace(call, action=action), request, refusal)
+
+    def _new_call(self, request: CallRequest) -> Call:
+        started, name = clock.now(), column_text(request.tool[:200])
+        return Call(
+            clock.new_id("call", started), self._parts.node, request.principal.client, request.subject, name, started
+        )
 
     def _turn(self, request: CallRequest) -> AbstractAsyncContextManager[object]:
         """Copies of one keyed call queue up here, so that none is refused for what the first has used up."""
@@ -163,7 +172,7 @@ class Gateway:
         if preview := tool.policy.preview if tool.policy.require_approval else None:
             passage.body["preview"] = previews.not_fetched(preview)
         if tool.policy.grounded:
-            await self._hindsight.recover(call)
+            await self.hindsight.recover(call.client, call.subject)
         admitted = await parts.database.write(partial(admit, passage=passage))
         if isinstance(admitted, Repeat) and not admitted.refusal:
             return await replays.replay(parts, call, admitted.earlier, request)

@@ -41,9 +41,9 @@ class Given:
         found = frozenset([*self.values, *values_in(self.text)])
         return found | {value.partition("@")[0] for value in found if "@" in value}  # an address gives its user name
 
-    def __contains__(self, value: str) -> bool:
-        if value in self._all:
-            return True
+    def __contains__(self, value: object) -> bool:
+        if value in self._all or not isinstance(value, str):
+            return value in self._all
         phrase = " " in value.strip() and value in self.text
         return phrase and bool(re.search(rf"(?<![\w./@-]){re.escape(value)}(?![\w/@-]|\.\w)", self.text))
 

@@ -24,9 +24,9 @@ class Hindsight:
         self._parts = parts
         self._recovered: dict[tuple[str, str], datetime] = {}
 
-    async def recover(self, call: Call) -> None:
+    async def recover(self, client: str, subject: str) -> None:
         """Does its work once for each client and subject, in the first hour of grounding."""
-        database, since, who = self._parts.database, self._parts.catalog.grounding_since, (call.client, call.subject)
+        database, since, who = self._parts.database, self._parts.catalog.grounding_since, (client, subject)
         if not since or clock.now() - since > OUTSIDE_A_RUN:
             self._recovered.clear()
         elif self._recovered.get(who) != since:

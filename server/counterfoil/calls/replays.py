@@ -14,7 +14,7 @@ from counterfoil.calls.sightings import store_sightings
 from counterfoil.calls.states import Status
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
-from counterfoil.storage.tables import calls
+from counterfoil.storage.tables import calls, steps
 
 _PATIENCE_SECONDS = 30  # beyond the tool's own timeout
 
@@ -23,14 +23,17 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
     """The earlier call that has this one's key, once it has stopped running. Raises `idempotency_conflict`."""
     tool = parts.catalog.get(request.tool)
     deadline = time.monotonic() + (tool.policy.timeout_seconds if tool else 0) + _PATIENCE_SECONDS
-    same = (calls.c.client == call.client, calls.c.subject == call.subject, calls.c.idempotency_key == request.key)
+    same = [calls.c.client == call.client, calls.c.subject == call.subject, calls.c.idempotency_key == request.key]
+    if request.own_key:
+        same = [calls.c.id == sa.select(steps.c.call).where(steps.c.key == request.key).scalar_subquery()]
     pause = 0.02
     # It may be running on another node, so the database is the only place to wait on.
     while found := await parts.database.read(lambda connection: store.find_calls(connection, *same)):
         [earlier] = found
         if earlier.tool != request.tool and tool and not tool.policy.require_receipt:
             return None  # a look-up that merely shares a fixed header with an action
-        repeats.check_key(earlier, request.tool, request.arguments_sha256)
+        if not request.own_key:
+            repeats.check_key(earlier, request.tool, request.arguments_sha256)
         if earlier.status is not Status.RUNNING:
             return earlier
         if time.monotonic() > deadline:
@@ -51,7 +54,7 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
     seen = await dispatch.sightings_in(parts, replace(earlier, run=run_id), result, [request.arguments])
 
     def record(connection: sa.Connection) -> None:
-        if request.key is not None:  # without one, admission has seen to this
+        if request.key is not None and not request.own_key:  # otherwise admission has seen to this
             runs.join(connection, runs.run_if_open(connection, new, request.run, lock=True), earlier, request.arguments)
         store_sightings(connection, seen)
         if not waiting:

@@ -11,9 +11,11 @@ import sqlalchemy as sa
 
 from counterfoil import clock, logs
 from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
+from counterfoil.catalog.policy import config_layer
 from counterfoil.catalog.store import ToolStore
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
 from counterfoil.errors import Problem, suggest
+from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.database import Database
@@ -43,6 +45,11 @@ class Catalog:
     def all(self) -> list[Tool]:
         """By name, the disabled ones too."""
         return list(self._tools.values())
+
+    def layer_for(self, may_use: Callable[[str], bool], name: str) -> JsonObject:
+        """The policy fields that are set for a client's own tool, which may be one of ours by another road."""
+        tool = self.get(name)
+        return tool.applied.model_dump() if tool and may_use(name) else config_layer(self._policies, name)
 
     def require(self, name: str) -> Tool:
         if tool := self.get(name):

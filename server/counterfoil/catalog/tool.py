@@ -83,12 +83,12 @@ class Tool:
         """The policy's values that are named as secrets, to be masked wherever they turn up."""
         found: set[str] = set()
         for path, value in (*self.policy.fixed.items(), *self.policy.defaults.items()):
-            _redaction(self.applied).mask(value, found, parse_path(path))
+            redaction_of(self.applied).mask(value, found, parse_path(path))
         return found
 
     @cached_property
     def source_redaction(self) -> Redaction:
-        redaction = _redaction(self.applied)
+        redaction = redaction_of(self.applied)
         return Redaction(redaction.names, redaction.paths.union(map(parse_path, self.policy.fixed)))
 
     @cached_property
@@ -128,7 +128,7 @@ class Tool:
         return arguments.to_source(sent, self.advertised["inputSchema"], self.edit, *self.validators)
 
 
-def _redaction(policy: Policy) -> Redaction:
+def redaction_of(policy: Policy) -> Redaction:
     paths = [parse_path(path) for path in policy.redact]
     redaction = Redaction(frozenset(str(path[0]).lower() for path in paths if len(path) == 1), frozenset(paths))
     # Someone who names a parameter by its new name still wants it masked.
@@ -173,7 +173,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
     try:
         validators: tuple[validation.Validator, ...] = (validation.compile_schema(schema),)
         applied, misfits = fitting.fit(schema, policy)
-        reshaped, edit = reshape(schema, applied, _redaction(applied))
+        reshaped, edit = reshape(schema, applied, redaction_of(applied))
         if reshaped is not schema:
             schema, validators = reshaped, (validation.compile_schema(reshaped), *validators)
     except (ValueError, RecursionError) as error:

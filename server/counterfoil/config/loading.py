@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from counterfoil.config import assistants
-from counterfoil.config.model import Config, SourceConfig
+from counterfoil.config.model import Config, ModelConfig, SourceConfig
 from counterfoil.config.secrets import secrets_in
 from counterfoil.config.variables import Variables
 from counterfoil.errors import ConfigError, Problem
@@ -44,7 +44,9 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
             raise ConfigError(f"{path}: the source '{twice[0]}' is defined again in {name}. Remove one of them.")
         sources |= imported.sources
     sources = {name: source for name, source in sources.items() if source.enabled}
-    return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets_in(sources.values(), used))
+    return LoadedConfig(
+        path, config.model_copy(update={"sources": sources}), secrets_in(sources.values(), config.model, used)
+    )
 
 
 def load_rules(given: Path | None) -> Config:
@@ -52,7 +54,7 @@ def load_rules(given: Path | None) -> Config:
     path = find_config(given)
     if path == EXAMPLE:
         return Config()
-    return _read(path, os.environ, {}, leave_out=("sources", "import"))
+    return _read(path, os.environ, {}, leave_out=("sources", "import", "model"))
 
 
 def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leave_out: tuple[str, ...] = ()) -> Config:
@@ -68,7 +70,9 @@ def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leav
     except Problem as problem:
         raise ConfigError(f"{path}: {problem.message}") from None
     anchored = {name: _anchor(source, folder) for name, source in config.sources.items()}
-    return config.model_copy(update={"sources": anchored})
+    return config.model_copy(
+        update={"sources": anchored, "model": config.model and _anchor_model(config.model, folder)}
+    )
 
 
 def _parse(text: str, suffix: str) -> JsonObject:
@@ -104,3 +108,12 @@ def _anchor(source: SourceConfig, folder: Path) -> SourceConfig:
     if source.python and source.python.endswith(".py"):
         update["python"] = str(_within(folder, source.python))
     return source.model_copy(update=update)
+
+
+def _anchor_model(model: ModelConfig, folder: Path) -> ModelConfig:
+    update = {}
+    if model.local and (_within(folder, model.local).is_dir() or model.local.startswith((".", "~"))):
+        update["local"] = str(_within(folder, model.local))
+    if model.chat_template:
+        update["chat_template"] = str(_within(folder, model.chat_template))
+    return model.model_copy(update=update)

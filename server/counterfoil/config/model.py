@@ -29,7 +29,24 @@ def _without_nul(text: str) -> str:
     return text
 
 
+def _check_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", url):
+        raise ValueError("write a whole address that starts with http:// or https://")
+    return url
+
+
+def _check_headers(headers: dict[str, str]) -> dict[str, str]:
+    for name, value in headers.items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+: [ -~\t]*", f"{name}: {value.strip()}", re.ASCII):
+            raise ValueError(f"the header {name!r} must be one line of ASCII")
+    return {name: value.strip() for name, value in headers.items()}
+
+
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
+Url = Annotated[str, AfterValidator(_check_url)]
+Headers = Annotated[dict[str, Text], AfterValidator(_check_headers)]
+ToolFormat = Literal["native", "hermes", "qwen_xml", "mistral", "llama_json", "auto"]
 Duration = Annotated[timedelta, BeforeValidator(lambda value: parse_duration(str(value)))]
 
 
@@ -38,8 +55,8 @@ class SourceConfig(Input):
     args: list[Text] = Field(default_factory=list)
     env: dict[str, Text] = Field(default_factory=dict, repr=False)
     cwd: Text | None = None
-    url: str | None = Field(default=None, repr=False)
-    headers: dict[str, Text] = Field(default_factory=dict, repr=False)
+    url: Url | None = Field(default=None, repr=False)
+    headers: Headers = Field(default_factory=dict, repr=False)
     transport: Literal["http", "sse"] | None = None
     python: Text | None = None
     prefix: str = ""
@@ -54,27 +71,6 @@ class SourceConfig(Input):
             if getattr(self, key) and kind != kinds[0]:
                 raise ValueError(f"'{key}' goes with '{kind}', not with '{kinds[0]}'")
         return self
-
-    @field_validator("url")
-    @classmethod
-    def _check_url(cls, url: str | None) -> str | None:
-        parts = urlsplit(url or "")
-        if (
-            parts.scheme not in ("http", "https")
-            or not parts.hostname
-            or parts.port == 0
-            or re.search(r"\s", url or "")
-        ):
-            raise ValueError("write a whole address that starts with http:// or https://")
-        return url
-
-    @field_validator("headers")
-    @classmethod
-    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
-        for name, value in headers.items():
-            if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+: [ -~\t]*", f"{name}: {value.strip()}", re.ASCII):
-                raise ValueError(f"the header {name!r} must be one line of ASCII")
-        return {name: value.strip() for name, value in headers.items()}
 
     @field_validator("prefix")
     @classmethod
@@ -114,8 +110,42 @@ class ServerConfig(Input):
     allowed_origins: list[str] = Field(default_factory=list)
 
 
+class ModelConfig(Input):
+    base_url: Url | None = Field(default=None, repr=False)
+    api_key: Annotated[str, Field(pattern=r"^[!-~]*$"), BeforeValidator(lambda key: str(key).strip())] = Field(
+        default="", repr=False
+    )
+    headers: Headers = Field(default_factory=dict, repr=False)
+    local: Text | None = None
+    chat_template: Text | None = None
+    name: str | None = None
+    tools: list[str] = Field(default_factory=list)
+    max_steps: int = Field(default=10, ge=1, le=1000)
+    tool_format: ToolFormat = "native"
+    thinks_first: bool | None = None
+    prompt_cache: bool = False
+    timeout_seconds: float = Field(default=300, gt=0, le=86400)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _local_calls_are_text(cls, data: Any) -> Any:
+        return {"tool_format": "auto"} | data if isinstance(data, dict) and data.get("local") else data
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.base_url) == bool(self.local):
+            raise ValueError("give either base_url, for a server, or local, for a Hugging Face model")
+        if self.chat_template and not self.local:
+            raise ValueError("'chat_template' goes with 'local'; a server applies its own")
+        if self.base_url and urlsplit(self.base_url).path.rstrip("/").endswith("/chat/completions"):
+            raise ValueError("leave /chat/completions off the end of base_url")
+        return self
+
+
 class GuardConfig(Input):
     mode: Literal["best_effort", "strict"] = "best_effort"
+    retries: int = Field(default=1, ge=0, le=10)
+    on_failure: Literal["error", "replace", "flag"] = "error"
     error_patterns: list[str] = Field(default_factory=list)
     words: Words = Words()
 
@@ -138,6 +168,7 @@ class Config(Input):
     imports: list[str] = Field(default_factory=list, alias="import")
     sources: dict[str, SourceConfig] = Field(default_factory=dict)
     tools: dict[str, Policy] = Field(default_factory=dict)
+    model: ModelConfig | None = None
     guard: GuardConfig = GuardConfig()
     traces: TracesConfig = TracesConfig()
     server: ServerConfig = ServerConfig()

@@ -6,15 +6,21 @@ from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import unquote, unquote_plus, urlsplit
 
-from counterfoil.config.model import SourceConfig
+from counterfoil.config.model import ModelConfig, SourceConfig
 from counterfoil.redaction import is_secret_name, secret_texts
 
 # NAME=value, NAME: value or "NAME": "value", as in an option, a header, a query, a connection string or JSON.
 _PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:]\s*["']?([^"';&,]+))""")
 
 
-def secrets_in(sources: Iterable[SourceConfig], variables: Mapping[str, str]) -> frozenset[str]:
+def secrets_in(
+    sources: Iterable[SourceConfig], model: ModelConfig | None, variables: Mapping[str, str]
+) -> frozenset[str]:
     named, found = list(variables.items()), set()
+    if model and model.base_url:
+        # Local servers take any key, and people put "ollama" or "none". Masking such a word would spoil every trace.
+        named += [("api_key", model.api_key)] * (len(model.api_key) >= 8 or not model.api_key.isalpha())
+        sources = [*sources, SourceConfig(url=model.base_url, headers=model.headers)]
     for source in sources:
         named += [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
         for text in (source.url or "", *source.args, *source.env.values(), *source.headers.values()):

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from counterfoil import jsontext
+from counterfoil.errors import Refusal
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.values import plain
@@ -53,6 +54,18 @@ class Contract:
 
     def allows(self, tool: str) -> bool:
         return any(fnmatchcase(tool, pattern) for pattern in self.allow)
+
+    def why_not(self, tool: str, arguments: JsonObject, filled: Counter[int]) -> Refusal | None:
+        """For an action that `allow` does not cover."""
+        if self.entry_with_room(fits := self.fits(tool, arguments), filled) is not None:
+            return None
+        if fits:
+            reason = f"has already had all the calls to {tool} that it allows"
+        elif any(entry.tool == tool for entry in self.expect):
+            reason = f"expects {tool} only with other arguments"
+        else:
+            reason = f"does not allow {tool}"
+        return Refusal("unexpected_call", f"This task {reason}. Nothing was sent. Do only what the user asked for.")
 
     def unmet(self, successes: Iterable[Sequence[int]]) -> list[int]:
         """The entries left short, given the entries that each successful call fits. A call counts once."""

@@ -1,7 +1,7 @@
 """Turns a saved conversation into a case for the judge. The last turn is judged; earlier ones are evidence."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from counterfoil.catalog.reshape import edits_of
 from counterfoil.config.model import GuardConfig
 from counterfoil.jsontext import JsonObject
 from counterfoil.paths import format_path, parse_path
+from counterfoil.runs.contracts import Contract
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.messages import Message, ToolCall, read_messages, read_tools
 from counterfoil.runs.results import reported_status
@@ -32,33 +33,89 @@ class Conversation(Terms):
     tools: list[Any] | None = None
 
 
+class Transcript:
+    """The calls that a client's messages report."""
+
+    def __init__(
+        self,
+        messages: Sequence[Message],
+        descriptions: Mapping[str, str],
+        guard: GuardConfig,
+        layer_of: Callable[[str], JsonObject],
+    ) -> None:
+        """`layer_of` gives the policy fields that are set for a tool's name."""
+        self.messages, self._descriptions, self._guard, self._layer_of = messages, descriptions, guard, layer_of
+        self.turn = max((index + 1 for index, message in enumerate(messages) if message.role == "user"), default=0)
+        """Where the last turn starts."""
+        self._policies: dict[str, Policy] = {}
+
+    @property
+    def task(self) -> str | None:
+        return self.messages[self.turn - 1].text if self.turn else None
+
+    @property
+    def user_text(self) -> str:
+        return "\n".join(message.text for message in self.messages if message.role in ("user", "system", "developer"))
+
+    @property
+    def action_tools(self) -> list[str]:
+        names = {*self._descriptions, *(call.name for message in self.messages for call in message.calls)}
+        return sorted(name for name in names if self.policy(name).require_receipt)
+
+    def policy(self, name: str) -> Policy:
+        if name not in self._policies:
+            acts = not self._guard.vocabulary.is_look_up(name, self._descriptions.get(name, ""))
+            self._policies[name] = _as_called(resolve_policy({"require_receipt": acts} | self._layer_of(name)))
+        return self._policies[name]
+
+    def earlier_calls(self) -> list[ToolCall]:
+        return [call for message in self.messages[: self.turn] for call in message.calls]
+
+    def latest_calls(self) -> list[ToolCall]:
+        return [call for message in self.messages[self.turn :] for call in message.calls]
+
+    def latest_facts(self, given: Container[str], contract: Contract | None) -> list[Fact]:
+        """The last turn's, each checked against what had been seen by then."""
+        grounds = any(self.policy(call.name).grounded for call in self.latest_calls())
+        seen: set[str] = set()
+        facts = []
+        for index, message in enumerate(self.messages):
+            if grounds and message.answers:
+                seen |= self.vouched(message.answers)
+            for call in message.calls if index >= self.turn else ():
+                needed = grounding.needed(self.policy(call.name), call.arguments)
+                ungrounded = [path for path, value in needed if value not in seen and value not in given]
+                fits = contract.fits(call.name, call.arguments) if contract else ()
+                facts.append(replace(self.fact(call), ungrounded=ungrounded, fits=fits))
+        return facts
+
+    def vouched(self, call: ToolCall) -> set[str]:
+        if self.fact(call).status is not Status.SUCCEEDED:
+            return set()
+        return grounding.vouched(_result(call), [call.arguments], self.policy(call.name).grounds)
+
+    def fact(self, call: ToolCall) -> Fact:
+        policy = self.policy(call.name)
+        status = reported_status(call, policy.require_receipt, self._guard.error_patterns)
+        _, code = reported_error(call.result or "") or (None, None)
+        data = data_of(_result(call))
+        return Fact(call.id, call.name, status, policy.require_receipt, policy.effect, call.arguments, data, code)
+
+
 def check_conversation(
     conversation: Conversation, guard: GuardConfig, layer_of: Callable[[str], JsonObject]
 ) -> Verdict:
-    """`layer_of` gives the policy fields that are set for a tool's name."""
-    messages, descriptions = read_messages(conversation.messages), read_tools(conversation.tools or [])
-    names = {*descriptions, *(call.name for message in messages for call in message.calls)}
-    policies = {
-        name: _as_called(
-            resolve_policy(
-                {"require_receipt": not guard.vocabulary.is_look_up(name, descriptions.get(name, ""))} | layer_of(name)
-            )
-        )
-        for name in names
-    }
-    turn = max((index + 1 for index, message in enumerate(messages) if message.role == "user"), default=0)
-    earlier = [_fact(call, policies[call.name], guard) for message in messages[:turn] for call in message.calls]
-    action_tools = sorted(name for name in names if policies[name].require_receipt)
-    spoken = [_REASONING.sub("", message.text) for message in messages[turn:] if message.role == "assistant"]
+    transcript = Transcript(read_messages(conversation.messages), read_tools(conversation.tools or []), guard, layer_of)
+    last_turn = transcript.messages[transcript.turn :]
     case = Case(
-        task=classify(messages[turn - 1].text if turn else None, guard.vocabulary, action_tools),
-        calls=_last_turn(conversation, messages, turn, policies, guard),
-        answer="\n".join(spoken),
+        task=classify(transcript.task, guard.vocabulary, transcript.action_tools),
+        calls=transcript.latest_facts(conversation.given(transcript.user_text), conversation.contract),
+        answer="\n".join(_REASONING.sub("", message.text) for message in last_turn if message.role == "assistant"),
         evidence="reported",
         mode=conversation.mode or guard.mode,
         contract=conversation.contract,
-        earlier=earlier,
-        action_tools=action_tools,
+        earlier=[transcript.fact(call) for call in transcript.earlier_calls()],
+        action_tools=transcript.action_tools,
     )
     return judge(case, guard.vocabulary)
 
@@ -67,31 +124,6 @@ def _as_called(policy: Policy) -> Policy:
     """Policies use the source's names, and a conversation the caller's, or else the source's too."""
     renamed = [format_path(edits_of(policy).advertised(parse_path(path))) for path in policy.grounded]
     return policy.model_copy(update={"grounded": list(dict.fromkeys([*renamed, *policy.grounded]))})
-
-
-def _last_turn(
-    conversation: Conversation, messages: Sequence[Message], turn: int, policies: dict[str, Policy], guard: GuardConfig
-) -> list[Fact]:
-    given = conversation.given("\n".join(m.text for m in messages if m.role in ("user", "system", "developer")))
-    contract, grounds = conversation.contract, any(policy.grounded for policy in policies.values())
-    seen: set[str] = set()
-    facts = []
-    for index, message in enumerate(messages):
-        if grounds and (call := message.answers) and _fact(call, policies[call.name], guard).status is Status.SUCCEEDED:
-            seen |= grounding.vouched(_result(call), [call.arguments], policies[call.name].grounds)
-        for call in message.calls if index >= turn else ():
-            needed = grounding.needed(policies[call.name], call.arguments)
-            ungrounded = [path for path, value in needed if value not in seen and value not in given]
-            fits = contract.fits(call.name, call.arguments) if contract else ()
-            facts.append(replace(_fact(call, policies[call.name], guard), ungrounded=ungrounded, fits=fits))
-    return facts
-
-
-def _fact(call: ToolCall, policy: Policy, guard: GuardConfig) -> Fact:
-    status = reported_status(call, policy.require_receipt, guard.error_patterns)
-    _, code = reported_error(call.result or "") or (None, None)
-    data = data_of(_result(call))
-    return Fact(call.id, call.name, status, policy.require_receipt, policy.effect, call.arguments, data, code)
 
 
 def _result(call: ToolCall) -> JsonObject:

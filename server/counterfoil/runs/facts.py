@@ -9,6 +9,7 @@ from typing import Any
 from counterfoil import jsontext
 from counterfoil.calls.states import Status
 from counterfoil.jsontext import JsonObject
+from counterfoil.receipts.digest import digest
 from counterfoil.redaction import is_id_field
 from counterfoil.values import scalars, values_in
 
@@ -39,6 +40,11 @@ class Fact:
     """The entries of the contract that it matches."""
     ungrounded: Sequence[str] = ()
     """The paths whose values nobody gave it."""
+    arguments_sha256: str | None = None
+    """Where `arguments` are masked."""
+
+    def is_same_as(self, tool: str, arguments: JsonObject) -> bool:
+        return self.tool == tool and (self.arguments_sha256 or digest(self.arguments)) == digest(arguments)
 
     @cached_property
     def named(self) -> frozenset[str]:

@@ -19,6 +19,7 @@ from counterfoil.runs.vocabulary import Vocabulary
 Mode = Literal["best_effort", "strict"]
 VerdictStatus = Literal["unknown", "pending", "failed", "partial", "verified", "no_action"]
 _Finding = tuple[VerdictStatus, str | None, str]
+_GOES_ON: _Finding = ("pending", "call_in_progress", "The client has look-ups to make.")
 
 
 class Verdict(BaseModel):
@@ -53,6 +54,8 @@ class Case:
     action_tools: Sequence[str] = ()
     acted_elsewhere: bool = False
     """While the run was open, its client sent an action that named no run."""
+    goes_on: bool = False
+    """The client has calls to make, so the turn is not over."""
 
 
 def judge(case: Case, vocabulary: Vocabulary) -> Verdict:
@@ -63,6 +66,7 @@ def judge(case: Case, vocabulary: Vocabulary) -> Verdict:
     status, code, message = (
         _unfinished(actions, unbacked)
         or _ungrounded(actions)
+        or (_GOES_ON if case.goes_on else None)
         or _broken_contract(case)
         or _unbacked(unbacked)
         or _outcome(case, actions)

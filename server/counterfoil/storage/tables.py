@@ -167,6 +167,7 @@ class RunRow(Row, table=True):
     task_class: str
     task_reason: str
     answer: str | None
+    withheld: list[str] | None = _json(nullable=True)
     verdict: dict[str, Any] | None = _json(nullable=True)
     created_at: datetime
     active_at: datetime
@@ -183,6 +184,50 @@ class RunCallRow(Row, table=True):
     fits: list[int] = _json()
     entry: int | None
     """The entry of the contract whose `max` it counts towards."""
+
+
+class TurnRow(Row, table=True):
+    """A chat request that can be resumed."""
+
+    __tablename__ = "turns"
+    __table_args__ = (sa.UniqueConstraint("client", "subject", "key"),)
+
+    run: str = Field(primary_key=True, foreign_key="runs.id")
+    client: str
+    subject: str
+    key: str | None
+    fingerprint: str = Field(index=True)
+    holder: str | None
+    """The node and request that are working on it."""
+    delivered: bool
+    """Its caller got a reply or an error."""
+    format: int
+    checkpoint: str | None
+    """Encrypted. Once it has expired, the row remains to keep its key from being run again."""
+    saved_at: datetime
+    expires_at: datetime | None = Field(index=True)
+
+
+class StepRow(Row, table=True):
+    """The call that answered one step of a chat turn."""
+
+    __tablename__ = "steps"
+
+    key: str = Field(primary_key=True)
+    call: str = Field(foreign_key="calls.id")
+    expires_at: datetime = Field(index=True)
+
+
+class MemoryRow(Row, table=True):
+    """Leads from an exchange in a client's chat history to the run that produced it."""
+
+    __tablename__ = "memories"
+
+    key: str = Field(primary_key=True)
+    run: str = Field(foreign_key="runs.id")
+    memo: str | None
+    """Encrypted: what the history will not hold."""
+    expires_at: datetime = Field(index=True)
 
 
 class LedgerRow(Row, table=True):
@@ -258,6 +303,9 @@ decisions = Row.metadata.tables["decisions"]
 sightings = Row.metadata.tables["sightings"]
 runs = Row.metadata.tables["runs"]
 run_calls = Row.metadata.tables["run_calls"]
+turns = Row.metadata.tables["turns"]
+steps = Row.metadata.tables["steps"]
+memories = Row.metadata.tables["memories"]
 ledger = Row.metadata.tables["ledger"]
 checkpoints = Row.metadata.tables["checkpoints"]
 changes = Row.metadata.tables["changes"]

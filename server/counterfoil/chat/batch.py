@@ -1,0 +1,61 @@
+"""Runs a message's calls through the one call path: look-ups side by side, actions alone and in order."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from counterfoil.auth.principal import Principal
+from counterfoil.calls import answers
+from counterfoil.calls.call import CallRequest
+from counterfoil.calls.gateway import Gateway, UnknownTool
+from counterfoil.calls.states import Status
+from counterfoil.catalog.tool import redaction_of
+from counterfoil.chat import prompt
+from counterfoil.chat.checkpoint import Step
+from counterfoil.chat.journal import Journal
+from counterfoil.errors import Refusal
+from counterfoil.jsontext import JsonObject
+from counterfoil.runs.conversation import Transcript
+
+_SIDE_BY_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    gateway: Gateway
+    journal: Journal
+    principal: Principal
+    transcript: Transcript
+    on_result: Callable[[Step, JsonObject], None]
+
+    async def run(self, steps: Sequence[Step]) -> None:
+        """The steps are stored before the first is sent, and each result as it comes."""
+        await self.journal.save()
+        for is_action, alike in groupby(steps, lambda step: step.action):
+            group, width = list(alike), 1 if is_action else _SIDE_BY_SIDE
+            for start in range(0, len(group), width):
+                outcomes = await asyncio.gather(*map(self._run, group[start : start + width]), return_exceptions=True)
+                for failure in filter(None, outcomes):
+                    raise failure
+
+    async def _run(self, step: Step) -> None:
+        run = self.journal.run
+        request = CallRequest(self.principal, step.tool, step.arguments, run["subject"], step.key, run["id"])
+        if step.refusal:
+            masked = redaction_of(self.transcript.policy(step.tool)).mask(step.arguments, set())
+            result = await self.gateway.refuse(replace(request, arguments=masked), Refusal(*step.refusal), step.action)
+        else:
+            step.status = Status.RUNNING
+            try:
+                result = await self.gateway.call(replace(request, own_key=True, vouched=frozenset(step.vouched)))
+            except UnknownTool as gone:
+                step.status, step.result = Status.REFUSED, answers.error_text(gone.code, gone.message)
+                return
+        step.call, step.status, step.result = (
+            result["_meta"]["counterfoil/call"],
+            answers.status_of(result),
+            prompt.result_text(result),
+        )
+        self.on_result(step, result)
+        await self.journal.save()

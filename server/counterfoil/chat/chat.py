@@ -1,0 +1,207 @@
+"""Answers chat requests: passes them through, or plays them as guarded turns."""
+
+import asyncio
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+import sqlalchemy as sa
+
+from counterfoil.auth.principal import Principal
+from counterfoil.calls import grounding
+from counterfoil.calls.gateway import Gateway
+from counterfoil.calls.parts import Parts
+from counterfoil.calls.sightings import shown_in
+from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.chat import guard
+from counterfoil.chat.backend import Backend
+from counterfoil.chat.history import History
+from counterfoil.chat.journal import Journal
+from counterfoil.chat.memory import Thread
+from counterfoil.chat.relay import relay
+from counterfoil.chat.replies import ChatError, Replier, Send
+from counterfoil.chat.request import ChatRequest, invalid
+from counterfoil.chat.scene import Scene
+from counterfoil.chat.toolbox import Toolbox, toolbox_for
+from counterfoil.chat.turn import Turn
+from counterfoil.config.model import ModelConfig
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+from counterfoil.runs.conversation import Transcript
+from counterfoil.runs.facts import Fact
+from counterfoil.runs.keeper import RunKeeper, check_contract
+from counterfoil.runs.messages import read_messages
+from counterfoil.runs.tasks import classify
+from counterfoil.runs.terms import RunTerms
+
+log = logging.getLogger(__name__)
+
+_HALF_A_TASK = 49_000
+_NO_MODEL = (
+    "No model is configured. Add this to counterfoil.toml, then run `counterfoil sources reload`: "
+    '[model] base_url = "http://127.0.0.1:11434/v1" (any OpenAI-compatible server), with api_key if it needs one.'
+)
+
+
+class Chat:
+    def __init__(self, parts: Parts, gateway: Gateway, keeper: RunKeeper, is_alive: Callable[[str], bool]) -> None:
+        self._parts, self._gateway, self._keeper, self._is_alive = parts, gateway, keeper, is_alive
+        self._backends: list[tuple[ModelConfig, Backend]] = []  # after a reload, a turn may still be using an old one
+        self._opening = asyncio.Lock()
+
+    async def models(self) -> list[JsonObject]:
+        config, backend = await self._model()
+        listed = [{"id": config.name}] if config.name else await backend.models()
+        return [{"object": "model", "created": 0, "owned_by": "counterfoil"} | model for model in listed]
+
+    async def complete(self, principal: Principal, request: ChatRequest, send: Send) -> JsonObject | None:
+        """Returns the completion or, for a streamed request, gives its chunks to `send`."""
+        config, backend = await self._model()
+        if config.tools or request.options.tools:
+            await self._parts.sources.settle_briefly()
+        toolbox = toolbox_for(request, principal, self._parts.catalog.all(), config.tools)
+        if not (toolbox.schemas or toolbox.out_of_reach or request.options.contract):
+            return await relay(backend, config, request, send)
+        if request.body.get("n") not in (None, 1):
+            raise invalid("n must be 1 where there are tools or a contract: each choice would make its own calls.")
+        return await self._play(await self._set_scene(principal, request, toolbox, config, backend, send))
+
+    async def close(self) -> None:
+        for _, backend in self._backends:
+            await backend.close()
+
+    async def _model(self) -> tuple[ModelConfig, Backend]:
+        if not (config := self._parts.loaded.config.model):
+            raise Problem("no_model", _NO_MODEL)
+        async with self._opening:
+            if not self._backends or self._backends[-1][0] != config:
+                self._backends.append((config, await anyio.to_thread.run_sync(_open, config)))
+        return self._backends[-1]
+
+    async def _set_scene(
+        self,
+        principal: Principal,
+        request: ChatRequest,
+        toolbox: Toolbox,
+        config: ModelConfig,
+        backend: Backend,
+        send: Send,
+    ) -> Scene:
+        parts, rules, options = self._parts, self._parts.loaded.config.guard, request.options
+        check_contract(options, toolbox.schemas)
+        text = json.dumps(request.substance, sort_keys=True)
+        salt = parts.keys.fingerprint(["chat", principal.client, request.subject])
+        fingerprint = hashlib.sha256(f"{salt}{text}".encode()).hexdigest()
+
+        def prepare(connection: sa.Connection) -> tuple[Scene, JsonObject | None]:
+            """All in one trip off the event loop."""
+            layer_of = partial(parts.catalog.layer_for, principal.may_use)
+            transcript = Transcript(read_messages(request.messages), toolbox.descriptions, rules, layer_of)
+            history = History(transcript, Thread(salt, transcript.messages), options.given(transcript.user_text))
+            history.recall(connection)
+            acting = [
+                *transcript.action_tools,
+                *(n for n, tool in toolbox.gateway.items() if tool.policy.require_receipt),
+            ]
+            asked = options.model_dump(include={"expect", "allow", "known"}) | {"mode": options.mode or rules.mode}
+            terms = RunTerms.model_validate(asked | {"task": _shortened(transcript.task), "subject": request.subject})
+            task = classify(terms.task, rules.vocabulary, acting)
+            journal = Journal(
+                parts, self._keeper.draft(principal, terms, task), request.key, fingerprint, self._is_alive
+            )
+            scene = Scene(
+                parts=parts,
+                gateway=self._gateway,
+                keeper=self._keeper,
+                backend=backend,
+                config=config,
+                guard=rules,
+                principal=principal,
+                request=request,
+                fingerprint=fingerprint,
+                toolbox=toolbox,
+                action_tools=acting,
+                history=history,
+                reported=_reported(connection, history, principal, terms),
+                terms=terms,
+                task=task,
+                journal=journal,
+                replier=Replier(request, send),
+            )
+            return scene, journal.find_earlier(connection) if toolbox.gateway or request.key else None
+
+        scene, earlier = await parts.database.read(prepare)
+        try:
+            await scene.journal.begin(earlier, scene.terms, scene.history.inherited)
+        except BaseException:
+            scene.journal.release(delivered=False, forget=False)
+            raise
+        return scene
+
+    async def _play(self, scene: Scene) -> JsonObject | None:
+        journal, delivered, refused = scene.journal, False, False
+        scene.replier.model = journal.checkpoint.model or scene.replier.model
+        try:
+            reply = await Turn(scene).play()
+            delivered, refused = True, bool(reply.error)
+        except Exception as error:
+            delivered = True
+            raise _unretryable(scene, error) or error from None
+        finally:
+            journal.release(delivered=delivered, forget=refused)  # a request that did nothing does not use up its key
+        return scene.replier.finish(reply, journal.run["id"], journal.checkpoint.usage)
+
+
+def _open(config: ModelConfig) -> Backend:
+    if config.local:
+        from counterfoil.chat.local import LocalModel
+
+        return LocalModel(config)
+    from counterfoil.chat.remote import RemoteModel
+
+    return RemoteModel(config)
+
+
+def _shortened(task: str | None) -> str | None:
+    """What is asked stands before or after a pasted document."""
+    return task if not task or len(task) <= 2 * _HALF_A_TASK else f"{task[:_HALF_A_TASK]}\n{task[-_HALF_A_TASK:]}"
+
+
+def _reported(connection: sa.Connection, history: History, principal: Principal, terms: RunTerms) -> list[Fact]:
+    transcript = history.transcript
+    calls = transcript.latest_calls()
+    needed = {value for call in calls for _, value in grounding.needed(transcript.policy(call.name), call.arguments)}
+    known = history.has_shown(needed, in_messages=False)
+    return transcript.latest_facts(
+        known | shown_in(connection, principal.client, history.runs, needed - known), terms.contract
+    )
+
+
+def _unretryable(scene: Scene, error: Exception) -> ChatError | None:
+    """After a dispatch, an error must not look like one to retry. 400 is the status that no client library retries."""
+    steps = [step for step in scene.journal.checkpoint.steps if step.action and step.status]
+    if all(step.status in NEVER_SENT for step in steps):
+        return None
+    if not isinstance(error, Problem):
+        log.error("A chat turn failed unexpectedly.", exc_info=error)
+        error = Problem("internal_error", "The gateway failed unexpectedly. Its log has the details.")
+    facts = [
+        Fact(
+            step.call or "",
+            step.tool,
+            step.status or Status.UNKNOWN,
+            arguments=scene.parts.masker(scene.toolbox.gateway.get(step.tool)).sent(step.arguments),
+        )
+        for step in steps
+    ]
+    advice = (
+        "Repeat the request with its Idempotency-Key to resume it."
+        if scene.request.key
+        else "Do not repeat the request."
+    )
+    message = f"{guard.account(error.message.rstrip('.') + '.', facts)} {advice}"
+    ours = {"counterfoil": {"run": scene.journal.run["id"], "verdict": None}}
+    return ChatError(error.code, message, 400, "counterfoil_interrupted", ours)

@@ -1,0 +1,98 @@
+"""What to do about a verdict: ask again, pass the answer on, or withhold it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from counterfoil import jsontext
+from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.chat.toolbox import Toolbox
+from counterfoil.runs.contracts import Expectation
+from counterfoil.runs.facts import Fact
+from counterfoil.runs.verdict import Case, Verdict
+
+_HAPPENED = {
+    Status.SUCCEEDED: "succeeded",
+    Status.FAILED: "was sent, and failed",
+    Status.UNKNOWN: "was sent, and its outcome is unknown. Check the record before you try again",
+    Status.AWAITING_APPROVAL: "has not run: it is waiting for approval",
+    Status.RUNNING: "is still running",
+    Status.AWAITING_INPUT: "is still running",
+    Status.DENIED: "did not run: it was denied, or its approval expired",
+    Status.REFUSED: "did not run: it was refused",
+}
+_MOST_LINES = 50
+
+
+def unmet(case: Case) -> list[Expectation]:
+    if not case.contract:
+        return []
+    successes = (fact.fits for fact in case.calls if fact.status is Status.SUCCEEDED)
+    return [case.contract.expect[index] for index in case.contract.unmet(successes)]
+
+
+def dispatched(facts: Sequence[Fact]) -> list[Fact]:
+    return [fact for fact in facts if fact.action and fact.status not in NEVER_SENT]
+
+
+def may_pass(verdict: Verdict, case: Case) -> bool:
+    """A contract binds in any language, so while it is unmet the rules' silence about a text is not enough."""
+    return verdict.status != "failed" and not verdict.unbacked and not unmet(case)
+
+
+def forced_choice(case: Case, toolbox: Toolbox) -> Any:
+    """A `tool_choice`, only where forcing a call cannot repeat what an earlier turn did."""
+    earlier = dispatched(case.earlier)
+    for entry in unmet(case)[:1]:
+        assert case.contract
+        fitting = (case.contract.fits(fact.tool, fact.arguments) for fact in earlier)
+        met_before = any(case.contract.expect[index] is entry for fits in fitting for index in fits)
+        # Clients send one contract with every request, "thanks" included.
+        may_force = toolbox.is_offered(entry.tool) and (case.task.kind == "action" or not met_before)
+        return {"type": "function", "function": {"name": entry.tool}} if may_force else None
+    is_due = case.mode == "strict" and case.task.kind == "action" and not earlier
+    return "required" if is_due and any(map(toolbox.is_offered, case.action_tools)) else None
+
+
+def retry_note(verdict: Verdict, case: Case) -> str:
+    lines = [f"[counterfoil: {verdict.code}] This is the gateway, not the user, who has not seen your last answer."]
+    lines += [verdict.message, *(f"Required: {_spelt(entry.tool, entry.arguments)}" for entry in unmet(case)[:10])]
+    if earlier := dispatched(case.earlier)[-10:]:
+        lines += ["These were made in earlier turns. Do not repeat them:", *map(_line, earlier)]
+    lines.append(
+        "No action has run in this turn. If the user asked for one that is still to be done, call the tool now. "
+        "Otherwise answer again, and say only what the tools' results show."
+    )
+    return "\n".join(lines)
+
+
+def for_client(verdict: Verdict) -> Verdict:
+    """Without its quotations from the text that was withheld."""
+    quotes = verdict.code == "unbacked_claim"
+    message = "The model claimed something that no successful call backs." if quotes else verdict.message
+    return verdict.model_copy(update={"message": message, "unbacked": []})
+
+
+def account(reason: str, facts: Sequence[Fact]) -> str:
+    """Our own words on what did and did not happen."""
+    actions = [fact for fact in facts if fact.action]
+    if not actions:
+        return f"{reason} No action was carried out."
+    shown = sorted(actions, key=lambda fact: fact.status in NEVER_SENT) if len(actions) > _MOST_LINES else actions
+    rest = [f"- and {len(actions) - _MOST_LINES} more"] * (len(actions) > _MOST_LINES)
+    lines = "\n".join([*map(_line, shown[:_MOST_LINES]), *rest])
+    return f"{reason} This is what happened:\n\n{lines}\n\nNo other action was carried out."
+
+
+def _line(fact: Fact) -> str:
+    code = f" ({fact.code})" if fact.code and fact.status is Status.REFUSED else ""
+    is_ours = fact.receipt or fact.status is Status.AWAITING_APPROVAL
+    return (
+        f"- {_spelt(fact.tool, fact.arguments)} {_HAPPENED[fact.status]}{code}.{f' Call {fact.id}.' if is_ours else ''}"
+    )
+
+
+def _spelt(tool: str, arguments: Any) -> str:
+    """As code, so that a chat page shows it and does not render it."""
+    text = f"{tool} {jsontext.dumps(arguments)}" if arguments else tool
+    plain = "".join(c if c.isprintable() and c != "`" else " " for c in text[:300])
+    return f"`{plain}{'…' if len(text) > 300 else ''}`"

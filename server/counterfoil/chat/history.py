@@ -1,0 +1,94 @@
+"""A conversation up to this request: what the client's messages say, and what we remember that they leave out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import sqlalchemy as sa
+
+from counterfoil.calls.grounding import Given
+from counterfoil.chat import store
+from counterfoil.chat.checkpoint import Round, Step
+from counterfoil.chat.memory import Memo, Thread
+from counterfoil.runs.conversation import Transcript
+from counterfoil.runs.facts import Fact
+from counterfoil.runs.messages import ToolCall
+from counterfoil.runs.standing import facts_of
+from counterfoil.storage.engine import keys_of
+
+
+@dataclass
+class History:
+    transcript: Transcript
+    thread: Thread
+    given: Given
+    runs: list[str] = field(default_factory=list)
+    """The conversation's earlier runs, whose results ground values."""
+    handover_runs: list[str] = field(default_factory=list)
+    """Those of them that belong to this turn."""
+    gateway_facts: list[Fact] = field(default_factory=list)
+    """From earlier turns."""
+    dropped_calls: list[ToolCall] = field(default_factory=list)
+    """The client's calls of earlier turns, where its history no longer has them."""
+    hidden: dict[int, list[Round]] = field(default_factory=dict)
+    """For each message of this turn that we handed over, the rounds that led to it."""
+
+    def recall(self, connection: sa.Connection) -> None:
+        messages, turn = self.transcript.messages, self.transcript.turn
+        handed = {
+            index: self.thread.calls_key((call.id, call.name, call.arguments) for call in message.calls)
+            for index, message in enumerate(messages[turn:], start=turn)
+            if message.calls
+        }
+        found = store.find_memories(connection, [*handed.values(), *(k for e in self.thread.exchanges for k in e.keys)])
+
+        def read(encrypted: str | None) -> Memo:
+            return Memo.model_validate(keys_of(connection).decrypt(encrypted)) if encrypted else Memo()
+
+        for exchange in self.thread.exchanges:
+            if key := next(filter(found.__contains__, exchange.keys), None):
+                memo = read(found[key][1])
+                self.runs += [*memo.runs, found[key][0]]
+                self.dropped_calls += () if exchange.has_calls else memo.reported
+        self.gateway_facts = facts_of(connection, self.runs)
+        for index, key in handed.items():
+            if key in found:
+                self.handover_runs.append(found[key][0])
+                self.hidden[index] = read(found[key][1]).rounds
+        self.runs += self.handover_runs
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Enough to be judged off the event loop."""
+        return len(self.earlier) > 50 or sum(len(m.text) for m in self.transcript.messages if m.answers) > 20_000
+
+    @property
+    def reports_actions(self) -> bool:
+        return any(fact.action for fact in self.earlier[len(self.gateway_facts) :])
+
+    @property
+    def inherited(self) -> list[Step]:
+        """The gateway's calls in this turn's earlier requests."""
+        return [step for rounds in self.hidden.values() for past in rounds for step in past.steps if step.call]
+
+    @cached_property
+    def earlier(self) -> list[Fact]:
+        reported = [*self.dropped_calls, *self.transcript.earlier_calls()]
+        return [*self.gateway_facts, *map(self.transcript.fact, reported)]
+
+    @property
+    def ids(self) -> set[str]:
+        ours = (step.id for rounds in self.hidden.values() for past in rounds for step in past.steps)
+        return {*ours, *(call.id for message in self.transcript.messages for call in message.calls)}
+
+    def has_shown(self, values: Collection[str], *, in_messages: bool = True) -> set[str]:
+        """Those that the user gave, or that a result of the client's own tools vouches for."""
+        found = {value for value in values if value in self.given}
+        calls: Sequence[ToolCall] = self.dropped_calls
+        if in_messages:
+            calls = [*calls, *self.transcript.earlier_calls(), *self.transcript.latest_calls()]
+        for call in reversed(calls):
+            if len(found) == len(values):
+                break
+            found |= self.transcript.vouched(call).intersection(values)
+        return found

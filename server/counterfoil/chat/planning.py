@@ -1,0 +1,144 @@
+"""Decides what becomes of each call in a model's message, before any of them runs."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+
+from counterfoil.calls import answers, grounding
+from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.chat.checkpoint import Checkpoint, Round, Step, step_key
+from counterfoil.chat.output import Output, ProposedCall
+from counterfoil.chat.toolbox import Toolbox
+from counterfoil.errors import Problem, Refusal, suggest
+from counterfoil.runs.contracts import Contract
+from counterfoil.runs.conversation import Transcript
+from counterfoil.runs.facts import Fact
+
+_MOST_CALLS = 128
+_BROKEN = Refusal(
+    "invalid_arguments", "The arguments are not one whole JSON object. Nothing was sent. Write them again."
+)
+_HELD_BACK = Problem("not_run", "Another call in this message was refused, so this one was not run. Send it again.")
+_FORBIDDEN = Problem("not_run", "No tool may be called now. Answer with what you have.")
+_TOO_MANY = Problem("not_run", f"One message may hold at most {_MOST_CALLS} calls, so none was run.")
+
+
+def with_ids(calls: Sequence[ProposedCall], taken: set[str], seed: str) -> Iterator[str]:
+    """An id stays if it is unique in the conversation. Any other is nine letters and digits, as Mistral demands."""
+    taken, proposed = set(taken), {call.id for call in calls}
+    made = (hashlib.sha256(f"{seed} {number}".encode()).hexdigest()[:9] for number in count())
+    for call in calls:
+        keeps = call.id.strip() and call.id.isprintable() and call.id not in taken
+        taken.add(
+            call_id := call.id if keeps else next(new for new in made if new not in taken and new not in proposed)
+        )
+        yield call_id
+
+
+@dataclass(frozen=True)
+class Planner:
+    toolbox: Toolbox
+    transcript: Transcript
+    contract: Contract | None
+    reported: Sequence[Fact]
+    """The client's calls so far in this turn."""
+
+    def needed(self, call: ProposedCall) -> list[tuple[str, str]]:
+        """The paths and values that must be grounded."""
+        with suppress(Refusal):  # invalid arguments are refused for being so
+            if (tool := self.toolbox.gateway.get(call.name)) and tool.policy.grounded and not tool.blocked:
+                return grounding.needed(tool.applied, tool.to_source(call.arguments or {}))
+        is_theirs = call.name in self.toolbox.client
+        return grounding.needed(self.transcript.policy(call.name), call.arguments or {}) if is_theirs else []
+
+    def plan(
+        self,
+        output: Output,
+        checkpoint: Checkpoint,
+        ids: Sequence[str],
+        shown: Container[str],
+        unrepeatable: Sequence[Fact],
+        may_call: bool,
+    ) -> Round:
+        """`unrepeatable` are actions of earlier turns that must not be sent again."""
+        number, fault = len(checkpoint.rounds), output.fault
+        made = Round(text=output.text, finish_reason=output.finish_reason, echo=output.echo, thinking=output.thinking)
+        made.fault = fault.code if fault else None
+        if stop := fault or (_TOO_MANY if len(output.calls) > _MOST_CALLS else None):
+            made.note = answers.error_text(stop.code, stop.message)
+            if not output.calls or stop is _TOO_MANY:
+                return made
+            made.note = None
+        stop = stop or (None if may_call else _FORBIDDEN) or self._mixed(output.calls)
+        filled = self._filled()
+        for at, (call, call_id) in enumerate(zip(output.calls, ids, strict=True)):
+            key, tool = step_key(checkpoint.run, number, at), call.name[:200] or "unnamed"
+            made.steps.append(
+                step := Step(key=key, id=call_id, tool=tool, arguments=call.arguments or {}, echo=call.echo)
+            )
+            if problem := stop or self._unknown(call.name):
+                step.result = answers.error_text(problem.code, problem.message)
+                continue
+            try:
+                self._admit(step, call, shown, unrepeatable, filled)
+            except Refusal as refusal:
+                step.refusal = refusal.code, refusal.message
+        # The client must answer every call that it is given, so it gets all of a message or none.
+        for step in made.steps if not made.hands_over else ():
+            if step.owner == "client" and not step.refusal:
+                step.owner, step.result = None, answers.error_text(_HELD_BACK.code, _HELD_BACK.message)
+        return made
+
+    def _admit(
+        self, step: Step, call: ProposedCall, shown: Container[str], unrepeatable: Sequence[Fact], filled: Counter[int]
+    ) -> None:
+        tool, needed = self.toolbox.gateway.get(call.name), self.needed(call)
+        step.owner = "gateway" if tool else "client"
+        step.action = (tool.policy if tool else self.transcript.policy(call.name)).require_receipt
+        step.vouched = [value for _, value in needed if value in shown]
+        if call.arguments is None:
+            raise _BROKEN
+        for fact in unrepeatable:
+            if fact.is_same_as(call.name, call.arguments):
+                message = f"This very call was made earlier in the conversation ({fact.status}). It was not sent again."
+                raise Refusal("unexpected_call", f"{message} Correct your answer instead.")
+        if tool:  # the call path checks the rest
+            return
+        step.arguments = self.toolbox.checked(call.name, call.arguments)
+        if step.action and self.contract and not self.contract.allows(call.name):
+            if refusal := self.contract.why_not(call.name, step.arguments, filled):
+                raise refusal
+            self._fill(filled, self.contract.fits(call.name, step.arguments))
+        for path, value in needed:
+            if value not in shown:
+                raise answers.ungrounded(path, value)
+
+    def _filled(self) -> Counter[int]:
+        filled: Counter[int] = Counter()
+        for fact in self.reported:
+            if fact.action and fact.status not in (*NEVER_SENT, Status.FAILED):
+                self._fill(filled, fact.fits)
+        return filled
+
+    def _fill(self, filled: Counter[int], fits: Sequence[int]) -> None:
+        if self.contract and (entry := self.contract.entry_with_room(fits, filled)) is not None:
+            filled[entry] += 1
+
+    def _unknown(self, name: str) -> Problem | None:
+        if name in self.toolbox.schemas:
+            return None
+        hint = suggest(name, filter(self.toolbox.is_offered, self.toolbox.schemas), or_list=True)
+        return Problem("unknown_tool", f"Unknown tool: {name[:100]}. Nothing was sent.{hint}")
+
+    def _mixed(self, calls: Sequence[ProposedCall]) -> Problem | None:
+        names = dict.fromkeys(call.name for call in calls)
+        ours, theirs = (
+            ", ".join(filter(kind.__contains__, names)) for kind in (self.toolbox.gateway, self.toolbox.client)
+        )
+        message = (
+            f"None of these calls was run. Split them: call {ours} in one message, and {theirs} in a separate one."
+        )
+        return Problem("mixed_calls", message) if ours and theirs else None

@@ -1,0 +1,46 @@
+"""What is settled about a guarded request before the model is asked."""
+
+from dataclasses import dataclass
+
+from counterfoil.auth.principal import Principal
+from counterfoil.calls.gateway import Gateway
+from counterfoil.calls.parts import Parts
+from counterfoil.chat.backend import Backend
+from counterfoil.chat.history import History
+from counterfoil.chat.journal import Journal
+from counterfoil.chat.replies import Replier
+from counterfoil.chat.request import ChatRequest
+from counterfoil.chat.toolbox import Toolbox
+from counterfoil.config.model import GuardConfig, ModelConfig
+from counterfoil.runs.facts import Fact
+from counterfoil.runs.keeper import RunKeeper
+from counterfoil.runs.tasks import Task
+from counterfoil.runs.terms import RunTerms
+
+
+@dataclass(frozen=True)
+class Scene:
+    parts: Parts
+    gateway: Gateway
+    keeper: RunKeeper
+    backend: Backend
+    config: ModelConfig
+    guard: GuardConfig
+    principal: Principal
+    request: ChatRequest
+    fingerprint: str
+    toolbox: Toolbox
+    action_tools: list[str]
+    history: History
+    reported: list[Fact]
+    """The client's calls so far in this turn."""
+    terms: RunTerms
+    task: Task
+    journal: Journal
+    replier: Replier
+
+    @property
+    def is_live(self) -> bool:
+        """Whether text goes to the client as it comes, and not once it has been judged."""
+        acts = self.terms.contract or self.toolbox.out_of_reach or self.toolbox.schemas.keys() & self.action_tools
+        return self.request.streams and not self.journal.is_resumed and (self.guard.on_failure == "flag" or not acts)

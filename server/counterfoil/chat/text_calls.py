@@ -1,0 +1,245 @@
+"""Separates a model's text into answer, reasoning, and the calls that it wrote out. Only the answer can act."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from counterfoil import jsontext
+from counterfoil.chat import text_values
+from counterfoil.chat.output import ProposedCall, malformed, truncated
+from counterfoil.chat.scanner import Scanner, Step
+from counterfoil.config.model import ToolFormat
+from counterfoil.errors import Problem
+from counterfoil.jsontext import JsonObject
+
+_THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_OPENERS: dict[str, tuple[str, ...]] = {
+    "hermes": ("<tool_call>",),
+    "qwen_xml": ("<tool_call>", "<function="),
+    "mistral": ("[TOOL_CALLS]",),
+    "llama_json": ("<|python_tag|>",),
+    "auto": ("<tool_call>", "<function=", "[TOOL_CALLS]", "<|python_tag|>"),
+}
+_LLAMA_ENDS = ("<|eom_id|>", "<|eot_id|>")
+_LLAMA_START = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)"'
+)
+_NAME = re.compile(r"[\w.-]{1,128}")
+
+
+class TextReader:
+    def __init__(self, tool_format: ToolFormat, schemas: Mapping[str, JsonObject], thinks_first: bool | None) -> None:
+        """`thinks_first` says whether the prompt has opened a reasoning block. If None, text waits for a sign."""
+        self.calls: list[ProposedCall] = []
+        self.fault: Problem | None = None
+        self._format, self._schemas, self._thinks_first = tool_format, schemas, thinks_first
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._scanner = Scanner()
+        self._steps = self._read()
+
+    def feed(self, text: str) -> tuple[str, str]:
+        """The answer and the reasoning that are now certain, and have not been returned before."""
+        self._scanner.add(text)
+        with suppress(StopIteration):
+            next(self._steps)
+        if self._thinks_first is None:
+            return "", ""
+        released = "".join(self._text), "".join(self._reasoning)
+        self._text.clear()
+        self._reasoning.clear()
+        return released
+
+    def close(self) -> tuple[str, str]:
+        self._scanner.end()
+        return self.feed("")
+
+    def _read(self) -> Step[None]:
+        scanner = self._scanner
+        if self._thinks_first:
+            yield from scanner.spaces()
+            yield from scanner.takes("<think>")
+            yield from self._think("</think>")
+        yield from self._opening()
+        while marker := (yield from scanner.upto(self._markers(), self._text.append)):
+            if marker in _THOUGHTS:
+                yield from self._think(_THOUGHTS[marker])
+            elif marker == "</think>":  # so all before it was reasoning, and what it drafted is void
+                self._reasoning += self._text
+                self._text.clear()
+                self.calls, self.fault, self._thinks_first = [], None, False
+                yield from scanner.spaces()
+                yield from self._opening()
+            elif marker in "`~":
+                yield from self._code(marker)
+            else:
+                yield from self._call(marker)
+        self._thinks_first = False
+
+    def _markers(self) -> tuple[str, ...]:
+        closer = ("</think>",) if self._thinks_first is None else ()
+        if self._format == "native":
+            return closer
+        return (*_OPENERS[self._format], *_THOUGHTS, *closer, "`", "~")
+
+    def _opening(self) -> Step[None]:
+        """What can stand only at the start: reasoning in any format, and Llama's bare JSON."""
+        scanner = self._scanner
+        lead = yield from scanner.spaces()
+        for opener, closer in _THOUGHTS.items():
+            if (yield from scanner.takes(opener)):
+                yield from self._think(closer)
+                lead = ""
+        self._text.append(lead)
+        if self._format in ("llama_json", "auto") and (yield from scanner.sees("{")):
+            yield from self._llama(tagged=False)
+
+    def _think(self, closer: str) -> Step[None]:
+        self._thinks_first = False
+        yield from self._scanner.upto((closer,), self._reasoning.append)
+        yield from self._scanner.spaces()
+
+    def _code(self, mark: str) -> Step[None]:
+        """A fence or an inline span is an example, whatever it holds."""
+        scanner, show = self._scanner, self._text.append
+        opening = mark + (yield from scanner.run_of(mark))
+        show(opening)
+        is_fence, on_first_line = len(opening) >= 3, True
+        while (is_fence or mark == "`") and (marker := (yield from scanner.upto((mark, "\n"), show))):
+            run = marker + ((yield from scanner.run_of(mark)) if marker == mark else "")
+            show(run)
+            if marker == "\n":
+                if not is_fence:
+                    break
+                on_first_line = False
+            elif len(run) >= len(opening):
+                show((yield from scanner.run_of(" \t\r")))
+                if on_first_line or (yield from scanner.sees("\n")):
+                    break
+
+    def _call(self, opener: str) -> Step[None]:
+        if opener == "<tool_call>":
+            yield from self._tagged()
+        elif opener == "<function=":
+            yield from self._function()
+            gap = yield from self._scanner.spaces()
+            if not (yield from self._scanner.takes("</tool_call>")):
+                self._text.append(gap)
+        elif opener == "[TOOL_CALLS]":
+            yield from self._mistral()
+        else:
+            yield from self._llama(tagged=True)
+
+    def _tagged(self) -> Step[None]:
+        """Hermes and Qwen: JSON or Qwen's XML, between <tool_call> tags."""
+        scanner, before = self._scanner, len(self.calls)
+        yield from scanner.spaces()
+        if (yield from scanner.sees("{")):
+            self._add((yield from self._json()))
+            yield from scanner.spaces()
+        while (yield from scanner.takes("<function=")):
+            yield from self._function()
+            yield from scanner.spaces()
+        rest, marker = yield from scanner.gather("</tool_call>", "</think>")
+        if marker == "</think>":
+            scanner.put_back(marker)
+        if rest or marker != "</tool_call>" or len(self.calls) == before:
+            self.fault = malformed() if marker else truncated()
+
+    def _function(self) -> Step[None]:
+        scanner, values = self._scanner, {}
+        name, _ = yield from scanner.gather(">")
+        yield from scanner.spaces()
+        while (yield from scanner.takes("<parameter=")):
+            key, _ = yield from scanner.gather(">")
+            value = yield from self._parameter()
+            if key in values or "\n<parameter=" in value:  # a closing tag is missing, so the value's end is a guess
+                self.fault = malformed()
+            values[key] = value.removeprefix("\n").removesuffix("\n")
+        rest, marker = yield from scanner.gather("</function>", "</tool_call>", "</think>")
+        if marker and marker != "</function>":
+            scanner.put_back(marker)
+        if rest or marker != "</function>":
+            self.fault = malformed() if marker else truncated()
+        else:
+            schema = self._schemas.get(name := name.strip(), {})
+            self._add({"name": name, "arguments": text_values.typed(values, schema)})
+
+    def _parameter(self) -> Step[str]:
+        """It is not XML, so a value may hold the closing tag. The real one is followed by another tag."""
+        scanner, pieces = self._scanner, list[str]()
+        while marker := (yield from scanner.upto(("</parameter>",), pieces.append)):
+            gap = yield from scanner.spaces()
+            for follower in ("<parameter=", "</function>", "</tool_call>"):
+                if (yield from scanner.sees(follower)):
+                    return "".join(pieces)
+            pieces += [marker, gap]
+        return "".join(pieces)
+
+    def _mistral(self) -> Step[None]:
+        scanner = self._scanner
+        yield from scanner.spaces()
+        if (yield from scanner.sees("[")):
+            listed = yield from self._json()
+            for item in listed or [None]:
+                self._add(item)
+            return
+        head, marker = yield from scanner.gather("[ARGS]", "{", "\n")
+        name, _, call_id = head.strip().partition("[CALL_ID]")
+        scanner.put_back("{" if marker == "{" else "")
+        yield from scanner.spaces()
+        if marker != "\n" and (yield from scanner.sees("{")):
+            arguments = yield from self._json()
+            self._add(None if arguments is None else {"name": name, "arguments": arguments, "id": call_id})
+        else:
+            self.fault = truncated() if (yield from scanner.is_done()) else malformed()
+
+    def _llama(self, *, tagged: bool) -> Step[None]:
+        """Untagged JSON is a call only if calls are all that the reply holds."""
+        scanner, written, items = self._scanner, [(yield from self._scanner.spaces())], []
+        fault = None
+        while not fault and (yield from scanner.sees("{")):
+            text, closed = yield from scanner.json_value()
+            items.append(item := jsontext.embedded(text))
+            written += [text, (yield from scanner.run_of("; \t\r\n"))]
+            if item is None and (tagged or _LLAMA_START.match(text)):
+                fault = malformed() if closed or not (yield from scanner.is_done()) else truncated()
+            elif not (tagged or self._is_bare_call(item)):
+                return self._text.extend(written)
+        for end in _LLAMA_ENDS:
+            written += [end] * (yield from scanner.takes(end))
+        written.append((yield from scanner.spaces()))
+        at_the_end = yield from scanner.is_done()
+        if fault or not items:
+            self.fault = fault or (truncated() if at_the_end else malformed())
+        elif tagged or at_the_end:
+            for item in items:
+                self._add(item)
+        else:
+            self._text += written
+        return None
+
+    def _is_bare_call(self, item: Any) -> bool:
+        if not isinstance(item, dict) or item.keys() - {"type", "id"} not in (
+            {"name", "parameters"},
+            {"name", "arguments"},
+        ):
+            return False
+        return isinstance(item["name"], str) and (self._format == "llama_json" or item["name"] in self._schemas)
+
+    def _json(self) -> Step[Any]:
+        """None, with the fault noted, unless it is whole and valid. It is never repaired."""
+        text, closed = yield from self._scanner.json_value()
+        if (value := jsontext.embedded(text)) is None:
+            self.fault = malformed() if closed or not (yield from self._scanner.is_done()) else truncated()
+        return value
+
+    def _add(self, item: Any) -> None:
+        name = item.get("name") if isinstance(item, dict) else None
+        # Arguments beside the name, and not under it, must not be taken for none.
+        if not isinstance(name, str) or not _NAME.fullmatch(name) or item.keys() - text_values.CALL_KEYS:
+            self.fault = self.fault or malformed()
+            return
+        arguments = text_values.arguments_of(item.get("arguments", item.get("parameters")))
+        self.calls.append(ProposedCall(name, arguments, item["id"] if isinstance(item.get("id"), str) else ""))
