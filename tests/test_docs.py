@@ -5,16 +5,18 @@ import re
 import shutil
 import subprocess
 import tomllib
+from contextlib import closing
 
 import pytest
 import typer
 
 import counterfoil
 from counterfoil.catalog.policy import Policy
-from counterfoil.config.model import Config
+from counterfoil.config.model import Config, ModelConfig
 from counterfoil_admin.cli.main import app
 
 from tests.support.gateway import BIN, ROOT, environment, text_of
+from tests.support.model import ScriptedModel, call, calls
 
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -42,8 +44,22 @@ def test_the_example_config_works(serve):
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_the_walk_through_does_what_it_says(serve):
+    follow(PAGES["guard-a-delete.md"], serve)
+
+
+def test_the_chat_recipe_does_what_it_says(serve):
+    with closing(ScriptedModel()) as model:
+        model.will("Deleted.", calls(call("list_tasks")), calls(call("delete_task", task_id="T-3")), "Deleted.")
+        follow(PAGES["chat.md"].partition("## The request")[0].replace("http://127.0.0.1:11434/v1", model.url), serve)
+
+
+def test_every_model_setting_is_listed():
+    assert [field for field in ModelConfig.model_fields if f"`{field}`" not in PAGES["chat.md"]] == []
+
+
+def follow(page, serve):
     """Each block is run in order. The `text` blocks are what they must print, with … for any text."""
-    blocks = re.findall(r"```(\w+)\n(.*?)```", PAGES["guard-a-delete.md"], re.DOTALL)
+    blocks = re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)
     [config] = [text for kind, text in blocks if kind == "toml"]
     gateway = serve(config)
     script = ["set -e"]
@@ -61,5 +77,5 @@ def test_the_walk_through_does_what_it_says(serve):
     )
     assert done.returncode == 0, done.stderr
     printed = [piece for kind, text in blocks if kind == "text" for piece in re.split(r"…|\n", text)]
-    assert len(printed) > 10
+    assert any(printed)
     assert re.search(".*".join(map(re.escape, filter(None, printed))), done.stdout, re.DOTALL), done.stdout

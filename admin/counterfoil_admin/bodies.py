@@ -1,5 +1,6 @@
 """Reads a request's body, up to a limit."""
 
+import re
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -8,6 +9,7 @@ from counterfoil import jsontext
 from counterfoil.errors import Problem
 
 _LARGEST = 8 * 1024 * 1024
+_MAY_HOLD_SURROGATES = re.compile(rb"\\u[dD]|[\x00\xed]")  # escaped, raw, or in UTF-16
 
 
 async def read_body(request: Request, largest: int = _LARGEST) -> bytes:
@@ -25,9 +27,9 @@ async def read_body(request: Request, largest: int = _LARGEST) -> bytes:
 async def read_json(request: Request, largest: int = _LARGEST) -> dict[str, Any]:
     """An empty body reads as an empty object, and a lone surrogate as U+FFFD."""
     try:
-        body = jsontext.loads(await read_body(request, largest) or b"{}")
+        body = jsontext.loads(data := await read_body(request, largest) or b"{}")
     except ValueError as error:
         raise Problem("invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise Problem("invalid_request", "The body must be a JSON object.")
-    return dict(jsontext.scrub(body))
+    return dict(jsontext.scrub(body)) if _MAY_HOLD_SURROGATES.search(data) else body

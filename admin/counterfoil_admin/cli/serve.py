@@ -46,7 +46,7 @@ def serve(
         gc.enable()
         os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
         serves = "the example task tracker (give --config to serve your own)" if loaded.path == EXAMPLE else loaded.path
-        banner = _banner(site, located, str(serves), no_auth, home is not None)
+        banner = _banner(site, located, str(serves), bool(loaded.config.model), no_auth, home is not None)
         serving.serve(located, loaded, site, listener, no_auth, lambda: print(banner, flush=True))
 
 
@@ -75,7 +75,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _banner(site: Site, home: Home, serves: str, no_auth: bool, name_home: bool) -> str:
+def _banner(site: Site, home: Home, serves: str, chats: bool, no_auth: bool, name_home: bool) -> str:
     program = Path(sys.argv[0]).absolute()
     on_path = (found := shutil.which("counterfoil")) and Path(found).resolve() == program.resolve()
 
@@ -83,7 +83,8 @@ def _banner(site: Site, home: Home, serves: str, no_auth: bool, name_home: bool)
         where = ["--home", str(home.path)] if name_home else []
         return "  " + shlex.join(["counterfoil" if on_path else str(program), *words, *where])
 
-    lines = [f"Counterfoil is serving {serves}.", f"  MCP URL  {site.issuer}/mcp", f"  Home     {home.path}", ""]
+    lines = [f"Counterfoil is serving {serves}.", f"  MCP URL  {site.issuer}/mcp"]
+    lines += [*[f"  Chat URL {site.issuer}/v1"] * chats, f"  Home     {home.path}", ""]
     if not no_auth:
         lines.append("Next, in another terminal, make a token for your assistant:")
         lines.append(command("token", "create", "--scope", "mcp", "--client", "assistant"))

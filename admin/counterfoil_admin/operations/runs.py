@@ -87,6 +87,7 @@ async def check_messages(context: Context, body: Annotated[JsonObject, Conversat
 @needs("traces:read")
 async def list_runs(context: Context, query: RunQuery) -> Page[RunSummary]:
     """List runs, newest first."""
+    await context.node.database.catch_up()
     select = _select().where(runs.c.client == query.client) if query.client else _select()
     return await page_from(context, RunSummary, select, query)
 
@@ -108,4 +109,5 @@ async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunVie
             raise Problem("not_found", "There is no run with that id.")
         return RunView.model_validate(run | {"calls": traces.traces_of_run(connection, run["id"])})
 
+    await context.node.database.catch_up()
     return await context.node.database.read(read)

@@ -34,11 +34,12 @@ from counterfoil.runs.conversation import Transcript
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.keeper import RunKeeper, check_contract
 from counterfoil.runs.messages import read_messages
-from counterfoil.runs.tasks import classify
+from counterfoil.runs.tasks import Task, classify
 from counterfoil.runs.terms import RunTerms
 
 log = logging.getLogger(__name__)
 
+_SHORT_REQUEST = 100_000  # read in a few milliseconds, so not worth a thread
 _HALF_A_TASK = 49_000
 _NO_MODEL = (
     "No model is configured. Add this to counterfoil.toml, then run `counterfoil sources reload`: "
@@ -96,44 +97,46 @@ class Chat:
         salt = parts.keys.fingerprint(["chat", principal.client, request.subject])
         fingerprint = hashlib.sha256(f"{salt}{text}".encode()).hexdigest()
 
-        def prepare(connection: sa.Connection) -> tuple[Scene, JsonObject | None]:
-            """All in one trip off the event loop."""
+        def read_messages_and_task() -> tuple[History, list[str], RunTerms, Task]:
             layer_of = partial(parts.catalog.layer_for, principal.may_use)
             transcript = Transcript(read_messages(request.messages), toolbox.descriptions, rules, layer_of)
             history = History(transcript, Thread(salt, transcript.messages), options.given(transcript.user_text))
-            history.recall(connection)
-            acting = [
-                *transcript.action_tools,
-                *(n for n, tool in toolbox.gateway.items() if tool.policy.require_receipt),
-            ]
+            acting = [*transcript.action_tools, *toolbox.gateway_actions]
             asked = options.model_dump(include={"expect", "allow", "known"}) | {"mode": options.mode or rules.mode}
             terms = RunTerms.model_validate(asked | {"task": _shortened(transcript.task), "subject": request.subject})
-            task = classify(terms.task, rules.vocabulary, acting)
-            journal = Journal(
-                parts, self._keeper.draft(principal, terms, task), request.key, fingerprint, self._is_alive
-            )
-            scene = Scene(
-                parts=parts,
-                gateway=self._gateway,
-                keeper=self._keeper,
-                backend=backend,
-                config=config,
-                guard=rules,
-                principal=principal,
-                request=request,
-                fingerprint=fingerprint,
-                toolbox=toolbox,
-                action_tools=acting,
-                history=history,
-                reported=_reported(connection, history, principal, terms),
-                terms=terms,
-                task=task,
-                journal=journal,
-                replier=Replier(request, send),
-            )
-            return scene, journal.find_earlier(connection) if toolbox.gateway or request.key else None
+            return history, acting, terms, classify(terms.task, rules.vocabulary, acting)
 
-        scene, earlier = await parts.database.read(prepare)
+        is_short = len(text) < _SHORT_REQUEST and len(str(request.messages[-1])) < _SHORT_REQUEST // 20
+        history, acting, terms, task = (
+            read_messages_and_task() if is_short else await anyio.to_thread.run_sync(read_messages_and_task)
+        )
+        journal = Journal(parts, self._keeper.draft(principal, terms, task), request.key, fingerprint, self._is_alive)
+        continues = bool(history.transcript.latest_calls())
+        reported = (
+            await parts.database.read(partial(_reported, history=history, principal=principal, terms=terms))
+            if continues
+            else []
+        )
+        earlier = await parts.database.read(journal.find_earlier) if toolbox.gateway_actions or request.key else None
+        scene = Scene(
+            parts=parts,
+            gateway=self._gateway,
+            keeper=self._keeper,
+            backend=backend,
+            config=config,
+            guard=rules,
+            principal=principal,
+            request=request,
+            fingerprint=fingerprint,
+            toolbox=toolbox,
+            action_tools=acting,
+            history=history,
+            reported=reported,
+            terms=terms,
+            task=task,
+            journal=journal,
+            replier=Replier(request, send),
+        )
         try:
             await scene.journal.begin(earlier, scene.terms, scene.history.inherited)
         except BaseException:
@@ -171,6 +174,8 @@ def _shortened(task: str | None) -> str | None:
 
 
 def _reported(connection: sa.Connection, history: History, principal: Principal, terms: RunTerms) -> list[Fact]:
+    history.recall_this_turn(connection)
+    history.recall_earlier_turns(connection)
     transcript = history.transcript
     calls = transcript.latest_calls()
     needed = {value for call in calls for _, value in grounding.needed(transcript.policy(call.name), call.arguments)}

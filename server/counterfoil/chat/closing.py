@@ -14,6 +14,7 @@ from counterfoil.chat.memory import Memo
 from counterfoil.chat.scene import Scene
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.runs.answer import read_answer
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.standing import Standing, facts_of, standing_of
 from counterfoil.runs.verdict import Case, Verdict, judge
@@ -49,9 +50,7 @@ class Closing:
             or self._checkpoint.retries >= scene.guard.retries
         ):
             return False
-        judged = await self._judge(thorough=False)
-        if judged.verdict.status == "failed":
-            judged = await self._judge(thorough=True)
+        judged = await self._judge()
         if judged.verdict.status != "failed" or not judged.verdict.retry_safe:
             self._latest = judged
             return False
@@ -62,7 +61,7 @@ class Closing:
     async def conclude(self, stop: Problem | None = None) -> Reply:
         """`stop` says why the loop ended with no answer."""
         scene, checkpoint = self._scene, self._checkpoint
-        judged = self._latest or await self._judge(thorough=False)
+        judged = self._latest or await self._judge()
         for _ in range(_TRIES):
             verdict = judged.verdict
             if verdict.evidence == "signed":
@@ -76,25 +75,28 @@ class Closing:
             waits = any(status in OPEN for _, status in judged.standing.actions)
             keys, memo = self._memory(checkpoint.reply)
             remember = partial(store.remember, keys=keys, run=checkpoint.run, memo=memo)
-            if await scene.journal.conclude(judged.standing, ending, waits, remember):
+            if await scene.journal.conclude(
+                judged.standing, ending, remember, waits=waits, matters=bool(withheld) or memo is not None
+            ):
                 return checkpoint.reply
-            judged = await self._judge(thorough=True)
+            judged = await self._judge()
         raise Problem("conflict", f"The calls of {checkpoint.run} keep changing, or someone has finished it.")
 
-    async def _judge(self, *, thorough: bool) -> _Judgement:
-        """A run with nothing stored has no calls to read. If its client acted elsewhere, closing it finds that out."""
-        scene = self._scene
+    async def _judge(self) -> _Judgement:
+        scene, rounds = self._scene, self._checkpoint.rounds
+        size = sum(len(past.text) + sum(len(step.result or "") for step in past.steps) for past in rounds)
+        said = (read_answer(past.text, scene.guard.vocabulary, scene.task.verbs) for past in rounds)
+        binds = scene.terms.contract or scene.terms.mode == "strict"
+        if recalls := binds or size > _SHORT_TEXT or any(reading.claims for reading in said):
+            await scene.parts.database.catch_up()
 
         def read(connection: sa.Connection) -> tuple[list[Fact], Standing]:
-            return facts_of(connection, [self._checkpoint.run]), standing_of(connection, scene.journal.run)
+            if recalls:
+                scene.history.recall_earlier_turns(connection)
+            facts = facts_of(connection, [self._checkpoint.run] * scene.journal.is_stored)
+            return facts, standing_of(connection, scene.journal.run)
 
-        facts, standing = (
-            await scene.parts.database.read(read) if thorough or scene.journal.is_stored else ([], Standing())
-        )
-        size = sum(
-            len(past.text) + sum(len(step.result or "") for step in past.steps) for past in self._checkpoint.rounds
-        )
-        weigh = partial(self._weigh, facts, standing)
+        weigh = partial(self._weigh, *await scene.parts.database.read(read))
         return weigh() if size < _SHORT_TEXT and not scene.history.is_large else await anyio.to_thread.run_sync(weigh)
 
     def _weigh(self, facts: list[Fact], standing: Standing) -> _Judgement:

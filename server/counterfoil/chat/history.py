@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import sqlalchemy as sa
 
@@ -32,32 +31,41 @@ class History:
     """The client's calls of earlier turns, where its history no longer has them."""
     hidden: dict[int, list[Round]] = field(default_factory=dict)
     """For each message of this turn that we handed over, the rounds that led to it."""
+    earlier: list[Fact] = field(default_factory=list)
+    """The calls of earlier turns, the gateway's first."""
+    is_recalled: bool = False
 
-    def recall(self, connection: sa.Connection) -> None:
+    def recall_this_turn(self, connection: sa.Connection) -> None:
         messages, turn = self.transcript.messages, self.transcript.turn
         handed = {
             index: self.thread.calls_key((call.id, call.name, call.arguments) for call in message.calls)
             for index, message in enumerate(messages[turn:], start=turn)
             if message.calls
         }
-        found = store.find_memories(connection, [*handed.values(), *(k for e in self.thread.exchanges for k in e.keys)])
-
-        def read(encrypted: str | None) -> Memo:
-            return Memo.model_validate(keys_of(connection).decrypt(encrypted)) if encrypted else Memo()
-
-        for exchange in self.thread.exchanges:
-            if key := next(filter(found.__contains__, exchange.keys), None):
-                memo = read(found[key][1])
-                self.runs += [*memo.runs, found[key][0]]
-                self.dropped_calls += () if exchange.has_calls else memo.reported
-        self.gateway_facts = facts_of(connection, self.runs)
+        found = store.find_memories(connection, handed.values())
         for index, key in handed.items():
             if key in found:
                 self.handover_runs.append(found[key][0])
-                self.hidden[index] = read(found[key][1]).rounds
+                self.hidden[index] = _read(connection, found[key][1]).rounds
         self.runs += self.handover_runs
 
-    @cached_property
+    def recall_earlier_turns(self, connection: sa.Connection) -> None:
+        """Put off until a value needs grounding or a claim needs backing, as most turns have neither."""
+        if self.is_recalled:
+            return
+        exchanges, runs, dropped = self.thread.exchanges(), list[str](), list[ToolCall]()
+        found = store.find_memories(connection, [key for exchange in exchanges for key in exchange.keys])
+        for exchange in exchanges:
+            if key := next(filter(found.__contains__, exchange.keys), None):
+                run, encrypted = found[key]
+                memo = _read(connection, encrypted) if encrypted else None
+                runs += [*(memo.runs if memo else ()), run]
+                dropped += memo.reported if memo and not exchange.has_calls else ()
+        self.gateway_facts, self.dropped_calls = facts_of(connection, runs), dropped
+        self.earlier = [*self.gateway_facts, *map(self.transcript.fact, [*dropped, *self.transcript.earlier_calls()])]
+        self.runs, self.is_recalled = [*runs, *self.runs], True
+
+    @property
     def is_large(self) -> bool:
         """Enough to be judged off the event loop."""
         return len(self.earlier) > 50 or sum(len(m.text) for m in self.transcript.messages if m.answers) > 20_000
@@ -70,11 +78,6 @@ class History:
     def inherited(self) -> list[Step]:
         """The gateway's calls in this turn's earlier requests."""
         return [step for rounds in self.hidden.values() for past in rounds for step in past.steps if step.call]
-
-    @cached_property
-    def earlier(self) -> list[Fact]:
-        reported = [*self.dropped_calls, *self.transcript.earlier_calls()]
-        return [*self.gateway_facts, *map(self.transcript.fact, reported)]
 
     @property
     def ids(self) -> set[str]:
@@ -92,3 +95,7 @@ class History:
                 break
             found |= self.transcript.vouched(call).intersection(values)
         return found
+
+
+def _read(connection: sa.Connection, encrypted: str | None) -> Memo:
+    return Memo.model_validate(keys_of(connection).decrypt(encrypted)) if encrypted else Memo()

@@ -15,7 +15,7 @@ from counterfoil.chat.checkpoint import Checkpoint, Step, read_checkpoint, unusa
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs_store
-from counterfoil.runs.standing import Standing, close_run, closed, standing_of
+from counterfoil.runs.standing import Standing, close_run, closed
 from counterfoil.runs.terms import RunTerms
 from counterfoil.storage.tables import calls, runs
 
@@ -63,25 +63,35 @@ class Journal:
                 self.is_stored = True
 
     async def conclude(
-        self, judged: Standing, ending: JsonObject, waits: bool, remember: Callable[[sa.Connection], None]
+        self,
+        judged: Standing,
+        ending: JsonObject,
+        remember: Callable[[sa.Connection], None],
+        *,
+        waits: bool,
+        matters: bool,
     ) -> bool:
-        """False, with nothing stored, if a call has moved since the turn was judged."""
-        run, is_stored = self.run, self.is_stored
+        """False, with nothing stored, if a call has moved since the turn was judged.
+
+        A turn with no calls is written behind its answer, like a look-up's trace, unless it `matters`.
+        """
+        run, is_stored, database = self.run, self.is_stored, self._parts.database
         checkpoint = self._encrypted() if self._has_turn else None
 
         def write(connection: sa.Connection) -> bool:
-            if is_stored and not close_run(connection, run, judged, ending, waits=waits):
-                return False
             if not is_stored:
-                if standing_of(connection, run) != judged:
-                    return False
                 connection.execute(runs.insert(), closed(run | ending))
+            elif not close_run(connection, run, judged, ending, waits=waits):
+                return False
             if checkpoint:
                 store.save_checkpoint(connection, run["id"], self._holder, checkpoint)
             remember(connection)
             return True
 
-        return await self._parts.database.write(write)
+        if is_stored or matters:
+            return await database.write(write)
+        database.write_behind(write)
+        return True
 
     def release(self, *, delivered: bool, forget: bool) -> None:
         if self._has_turn:

@@ -15,12 +15,14 @@ from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
 
 _DEFAULT_TOKENS = 1024
+_SMALL_MODEL = 2_000_000_000
 
 
 class LocalModel:
     def __init__(self, config: ModelConfig) -> None:
         """This blocks, and may download the model."""
         try:
+            import torch
             import transformers
         except ImportError:
             raise _unavailable('[model] local needs the extra: pip install ".[local]".') from None
@@ -32,6 +34,10 @@ class LocalModel:
             self._model = transformers.AutoModelForCausalLM.from_pretrained(config.local)
         except (OSError, ValueError, ImportError) as error:
             raise _unavailable(f"[model] local cannot be loaded: {str(error)[:500]}") from None
+        if device := torch.accelerator.current_accelerator(check_available=True):
+            self._model.to(device)
+        elif self._model.num_parameters() < _SMALL_MODEL:
+            self._model.float()  # most CPUs are several times slower in 16 bits
         self._worker = ThreadPoolExecutor(1, "counterfoil-model")  # one generation already takes every core
         self._closed = False
 

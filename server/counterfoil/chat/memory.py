@@ -38,35 +38,41 @@ class Exchange:
 class Thread:
     def __init__(self, salt: str, messages: Sequence[Message]) -> None:
         """`salt` is secret, and differs by client and subject."""
-        self._salt = salt
-        self.exchanges: list[Exchange] = []
-        self._before, self._asked = "", ""
-        turn: list[Message] = []
+        self._salt, self._asked = salt, ""
+        self._turns: list[tuple[str, list[Message]]] = []
+        replies: list[Message] = []
         for message in messages:
             if message.role == "user":
-                self._end_turn(turn)
-                self._asked, turn = message.text.strip(), []
+                self._turns += [(self._asked, replies)] * bool(replies)
+                self._asked, replies = message.text.strip(), []
             elif message.role == "assistant":
-                turn.append(message)
-        del self.exchanges[:-_MOST_TURNS]
+                replies.append(message)
+        self._before = "".join(self._loose_key(asked, said[-1].text) for asked, said in self._turns[-1:])
+
+    def exchanges(self) -> list[Exchange]:
+        found, before = list[Exchange](), ""
+        for asked, replies in self._turns[-_MOST_TURNS:]:
+            *keys, loose = self._keys(before, asked, replies[-1].text)
+            # Only the first may have lost what came before it.
+            found.append(Exchange(keys if before else [*keys, loose], any(reply.calls for reply in replies)))
+            before = loose
+        return found
 
     def answer_keys(self, answer: str) -> list[str]:
-        """Clients put reasoning and call blocks before an answer, and drop the oldest turns, so later keys ask less."""
-        text = answer.strip()
-        loose = self._key(self._asked, text.rpartition("\n")[2].strip())
-        return [self._key(self._before, loose, text), self._key(self._before, loose), loose]
+        return self._keys(self._before, self._asked, answer)
 
     def calls_key(self, calls: Iterable[tuple[str, str, JsonObject]]) -> str:
         """For a message of the current turn, from its calls' ids, names and arguments."""
         spelt = [(call_id, name, sorted(scalars(arguments))) for call_id, name, arguments in calls]
         return self._key(self._before, self._asked, json.dumps(spelt))
 
-    def _end_turn(self, turn: Sequence[Message]) -> None:
-        if turn:
-            *keys, loose = self.answer_keys(turn[-1].text)
-            # Only the first may have lost what came before it.
-            self.exchanges.append(Exchange(keys if self._before else [*keys, loose], any(m.calls for m in turn)))
-            self._before = loose
+    def _keys(self, before: str, asked: str, answer: str) -> list[str]:
+        """Clients put reasoning and call blocks before an answer, and drop the oldest turns, so later keys ask less."""
+        loose = self._loose_key(asked, answer)
+        return [self._key(before, loose, answer.strip()), self._key(before, loose), loose]
+
+    def _loose_key(self, asked: str, answer: str) -> str:
+        return self._key(asked, answer.strip().rpartition("\n")[2].strip())
 
     def _key(self, *parts: str) -> str:
         joined = "".join(f"{len(part)}:{part}" for part in (self._salt, *parts))

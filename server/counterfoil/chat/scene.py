@@ -39,6 +39,11 @@ class Scene:
     journal: Journal
     replier: Replier
 
+    async def recall(self) -> None:
+        if not self.history.is_recalled:
+            await self.parts.database.catch_up()
+            await self.parts.database.read(self.history.recall_earlier_turns)
+
     @property
     def is_live(self) -> bool:
         """Whether text goes to the client as it comes, and not once it has been judged."""

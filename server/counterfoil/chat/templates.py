@@ -1,10 +1,12 @@
 """Between OpenAI's format and a Hugging Face tokenizer: the prompt going in, and the text coming out."""
 
+import json
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
+from counterfoil.catalog.schemas import properties, required
 from counterfoil.chat.output import ModelError
 from counterfoil.chat.text_values import arguments_of
 from counterfoil.jsontext import JsonObject
@@ -61,10 +63,10 @@ def render(tokenizer: Any, template: str | None, request: JsonObject) -> tuple[s
             "Choose a model that was trained to call tools, or give [model] chat_template a file that shows them.",
             400,
         )
-    return prompt, _opening(prompt, request.get("tool_choice"))
+    return prompt, _opening(prompt, request.get("tool_choice"), tools or [])
 
 
-def _opening(prompt: str, choice: Any) -> str:
+def _opening(prompt: str, choice: Any, tools: list[JsonObject]) -> str:
     """A call is forced by starting it, in the format that the template has taught."""
     function = choice.get("function") if isinstance(choice, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
@@ -72,9 +74,22 @@ def _opening(prompt: str, choice: Any) -> str:
         return ""
     if "<function=" in prompt:
         return f"<tool_call>\n<function={name}>\n" if name else "<tool_call>\n<function="
+    if "<tool_call>" in prompt and name:
+        return f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments":{_first_argument(name, tools)}'
     if "<tool_call>" in prompt:
-        return f'<tool_call>\n{{"name": "{name}", "arguments":' if name else '<tool_call>\n{"name": "'
+        return '<tool_call>\n{"name": "'
     return "[TOOL_CALLS]" if "[AVAILABLE_TOOLS]" in prompt else ""
+
+
+def _first_argument(name: str, tools: list[JsonObject]) -> str:
+    schemas = [
+        tool["function"].get("parameters") or {} for tool in tools if tool.get("function", {}).get("name") == name
+    ]
+    for key in required(schemas[0]) if schemas else ():
+        declared = properties(schemas[0]).get(key)
+        quote = ' "' if isinstance(declared, dict) and declared.get("type") == "string" else ""
+        return f" {{{json.dumps(key)}:{quote}"
+    return ""
 
 
 def _for_template(message: JsonObject) -> JsonObject:

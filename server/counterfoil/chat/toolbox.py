@@ -39,6 +39,10 @@ class Toolbox:
         return theirs | {name: tool.advertised["inputSchema"] for name, tool in self.gateway.items()}
 
     @property
+    def gateway_actions(self) -> list[str]:
+        return [name for name, tool in self.gateway.items() if tool.policy.require_receipt]
+
+    @property
     def descriptions(self) -> dict[str, str]:
         return {name: str(function.get("description") or "") for name, function in self.client.items()}
 

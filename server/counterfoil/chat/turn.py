@@ -133,6 +133,8 @@ class Turn:
     async def _plan(self, output: Output) -> Round:
         scene, checkpoint = self._scene, self._checkpoint
         needed = {value for call in output.calls for _, value in self._planner.needed(call)}
+        if needed:
+            await scene.recall()
         shown = scene.history.has_shown(needed)
         if rest := needed - shown:
             client, subject = scene.principal.client, scene.request.subject
@@ -142,13 +144,16 @@ class Turn:
         taken = scene.history.ids | {step.id for step in checkpoint.steps}
         ids = list(with_ids(output.calls, taken, scene.fingerprint))
         # Told by us that something is missing, a model may well do again what the user is only talking about.
-        prodded = checkpoint.retries and scene.task.kind != "action"
+        if prodded := checkpoint.retries and scene.task.kind != "action":
+            await scene.recall()
         unrepeatable = (
             [f for f in guard.dispatched(scene.history.earlier) if f.status is not Status.FAILED] if prodded else []
         )
-        return self._planner.plan(
+        made = self._planner.plan(
             output, checkpoint, ids, shown, unrepeatable, scene.request.body.get("tool_choice") != "none"
         )
+        made.forced = checkpoint.rounds[-1].forced if made.fault and checkpoint.rounds else None  # it is still due
+        return made
 
     def _report(self, step: Step, result: JsonObject) -> None:
         scene, meta = self._scene, result["_meta"]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -48,7 +49,12 @@ def keys_of(connection: sa.Connection) -> Keys:
 
 def upsert(connection: sa.Connection, table: sa.Table, *replaced: str) -> sa.Executable:
     """An insert that, where the row exists, replaces these columns. SQLite and PostgreSQL spell it alike."""
-    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    return _upsert(connection.dialect.name, table, replaced)
+
+
+@cache
+def _upsert(dialect: str, table: sa.Table, replaced: tuple[str, ...]) -> sa.Executable:
+    insert = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
     statement: sa.Executable = insert.on_conflict_do_update(
         index_elements=table.primary_key, set_={name: insert.excluded[name] for name in replaced}
     )
