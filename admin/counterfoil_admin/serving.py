@@ -63,6 +63,7 @@ async def _run(node: Node, site: Site, listener: socket.socket, no_auth: bool, a
         announce()
         await _first(serving, asyncio.create_task(signals.get()))
         log.info("Stopping once the actions in flight have finished. Signal again to stop now.")
+        door.stop_asking()
         await _first(asyncio.create_task(node.actions.drain(DRAIN_SECONDS)), asyncio.create_task(signals.get()))
         await node.stop_sources()  # so that whatever is still running is answered, as unknown
         await asyncio.sleep(0.1)  # for those answers to be written

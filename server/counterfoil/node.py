@@ -25,6 +25,7 @@ from counterfoil.presence import Presence
 from counterfoil.retention import drop_bodies, drop_expired
 from counterfoil.runs.keeper import RunKeeper
 from counterfoil.sources.child import why_unstartable
+from counterfoil.sources.library import Library
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.storage.writer import Job
@@ -44,6 +45,7 @@ class Node:
         self.tokens = Tokens(self.database)
         self.catalog = Catalog(self.database, self.keys)
         self.sources = Sources(self.catalog)
+        self.library = Library(self.sources, self.catalog)
         self.presence = Presence(home)
         self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node)
         self.actions = Actions(self._parts)

@@ -14,6 +14,7 @@ from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
+from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import OnProgress
 
 
@@ -32,6 +33,10 @@ class CallRequest:
     """The caller's protocol allows only an object as structured content."""
     has_gone: Callable[[], bool] = lambda: False
     """Whether the caller has hung up, where that does not cancel the call."""
+    caller: Caller | None = None
+    """Who can answer the source's questions."""
+    responses: JsonObject | None = None
+    """Answers that the caller gave before any question."""
     own_key: bool = False
     """The chat loop made `key`. It says nothing of what the model meant, so identical calls are judged as keyless."""
     vouched: Container[str] | None = None

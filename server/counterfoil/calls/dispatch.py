@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 import anyio
 
@@ -12,12 +13,14 @@ from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.confirmation import Fetched
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import sighting_rows
-from counterfoil.calls.states import Event
+from counterfoil.calls.states import Event, Status, advance
 from counterfoil.catalog.reshape import as_advertised
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal
 from counterfoil.jsontext import JsonObject
-from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent
+from counterfoil.sources.caller import Caller, Unanswered
+from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent, error_result
+from counterfoil.sources.rounds import through_rounds
 
 log = logging.getLogger(__name__)
 
@@ -36,9 +39,18 @@ async def send(
     parts: Parts, call: Call, tool: Tool, dispatch: Dispatch, objects_only: bool = False
 ) -> JsonObject | None:
     """The source's result, which it is the caller's to judge. If there is none, the call is ended here."""
+
+    async def send_round(params: JsonObject) -> JsonObject:
+        return await parts.sources.require(tool.source).call(
+            replace(dispatch, round=params), tool.policy.timeout_seconds
+        )
+
     try:
-        result = await parts.sources.require(tool.source).call(dispatch, tool.policy.timeout_seconds)
+        result = await through_rounds(send_round, dispatch.caller, dispatch.round.get("inputResponses"))
         return answers.as_delivered(result, objects_only)
+    except Unanswered as reason:
+        call.delivered = True  # there is nothing in this for a repeat to be told
+        return error_result(f"{call.tool} did not finish: it asked for input, but {reason}.")
     except NotSent as fault:
         call.advance(Event.REFUSE, answers.unavailable(call, str(fault)))
     except NoAnswer as fault:
@@ -51,8 +63,28 @@ async def send(
 
 async def send_passage(parts: Parts, passage: Passage) -> JsonObject | None:
     request = passage.request
-    dispatch = Dispatch(passage.tool.record.source_name, passage.arguments, request.meta, request.on_progress)
+    caller = request.caller and replace(request.caller, ask=partial(_ask, parts, passage.call, request.caller))
+    name, first = passage.tool.record.source_name, {"inputResponses": request.responses}
+    dispatch = Dispatch(name, passage.arguments, request.meta, request.on_progress, caller, first)
     return await send(parts, passage.call, passage.tool, dispatch, request.objects_only)
+
+
+async def _ask(parts: Parts, call: Call, caller: Caller, questions: JsonObject) -> JsonObject:
+    """Only the stored status follows the question: the source may end the call without waiting for its answer."""
+
+    def mark(status: Status, event: Event) -> None:
+        call.note(event.value)
+        if call.action:
+            parts.database.write_behind(partial(store.mark_waiting, call_id=call.id, status=advance(status, event)))
+
+    mark(Status.RUNNING, Event.ASK)
+    try:
+        given = await caller.ask(questions)
+    finally:
+        mark(Status.AWAITING_INPUT, Event.ANSWER)
+    if not (tool := parts.catalog.get(call.tool)) or not tool.policy.enabled or tool.blocked:
+        raise Unanswered("the tool was switched off meanwhile")
+    return given
 
 
 def take_its_word(call: Call, result: JsonObject | None) -> None:
@@ -76,7 +108,7 @@ async def fetch(parts: Parts, passage: Passage, name: str, arguments: JsonObject
         dispatched = tool.to_source(arguments)
         await await_source(parts, call, tool)
         call.advance(Event.DISPATCH)
-        result = await send(parts, call, tool, Dispatch(tool.record.source_name, dispatched))
+        result = await send(parts, call, tool, Dispatch(tool.record.source_name, dispatched, caller=_mute(passage)))
         take_its_word(call, result)
     except Refusal as refusal:
         call.advance(Event.REFUSE, refusal)
@@ -84,6 +116,16 @@ async def fetch(parts: Parts, passage: Passage, name: str, arguments: JsonObject
     traced = replace(call, message=masker.text(call.message))
     parts.database.write_behind(lambda connection: store.insert_call(connection, traced, body))
     return Fetched(call.id, result, traced.message)
+
+
+def _mute(passage: Passage) -> Caller | None:
+    """A read-back goes by its action's connection, and nothing of it reaches the caller."""
+
+    async def refuse(_: JsonObject) -> JsonObject:
+        raise Unanswered("this look-up is the gateway's own")
+
+    caller = passage.request.caller
+    return caller and replace(caller, ask=refuse, notify=lambda *_: None, fail=lambda _: None)
 
 
 async def stored_result(masker: Masker, result: JsonObject | None) -> str | None:

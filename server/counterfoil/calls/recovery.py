@@ -5,7 +5,7 @@ from functools import partial
 
 from counterfoil.calls import answers, store
 from counterfoil.calls.receipts import sign_receipt
-from counterfoil.calls.states import Event, Status
+from counterfoil.calls.states import UNDER_WAY, Event, Status
 from counterfoil.presence import Presence
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.database import Database
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def recover_calls(database: Database, keys: Keys, issuer: str, presence: Presence) -> None:
     """This blocks."""
-    elsewhere = (calls.c.status == Status.RUNNING, calls.c.node != presence.node)
+    elsewhere = (calls.c.status.in_(UNDER_WAY), calls.c.node != presence.node)
     for call in database.read_now(lambda connection: store.find_calls(connection, *elsewhere)):
         if presence.is_alive(call.node):
             continue

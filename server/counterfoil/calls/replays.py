@@ -11,7 +11,7 @@ from counterfoil.calls.call import Call, CallRequest
 from counterfoil.calls.copies import find_copy
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import store_sightings
-from counterfoil.calls.states import Status
+from counterfoil.calls.states import UNDER_WAY, Status
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
 from counterfoil.storage.tables import calls, steps
@@ -34,7 +34,7 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
             return None  # a look-up that merely shares a fixed header with an action
         if not request.own_key:
             repeats.check_key(earlier, request.tool, request.arguments_sha256)
-        if earlier.status is not Status.RUNNING:
+        if earlier.status not in UNDER_WAY:
             return earlier
         if time.monotonic() > deadline:
             raise repeats.in_progress(earlier)

@@ -21,6 +21,9 @@ class Event(StrEnum):
     DENY = "deny"
     """An approver said no, or nobody said yes in time."""
     DISPATCH = "dispatch"
+    ASK = "ask"
+    """The source has a question for the caller."""
+    ANSWER = "answer"
     SUCCEED = "succeed"
     FAIL = "fail"
     """The source answered with a tool error."""
@@ -30,9 +33,10 @@ class Event(StrEnum):
 
 OUTCOMES = frozenset({Status.SUCCEEDED, Status.FAILED, Status.UNKNOWN})
 OPEN = frozenset({Status.AWAITING_APPROVAL, Status.RUNNING, Status.AWAITING_INPUT})
+UNDER_WAY = frozenset({Status.RUNNING, Status.AWAITING_INPUT})
 NEVER_SENT = frozenset({Status.REFUSED, Status.DENIED})
 
-# None is a call that has only just arrived. Nothing leads back to RUNNING: that is "sent at most once".
+# None is a call that has only just arrived. Nothing that has ended runs again: that is "sent at most once".
 TRANSITIONS: dict[tuple[Status | None, Event], Status] = {
     (None, Event.REFUSE): Status.REFUSED,
     (None, Event.DISPATCH): Status.RUNNING,
@@ -41,6 +45,9 @@ TRANSITIONS: dict[tuple[Status | None, Event], Status] = {
     (Status.AWAITING_APPROVAL, Event.DENY): Status.DENIED,
     (Status.AWAITING_APPROVAL, Event.REFUSE): Status.REFUSED,
     (Status.RUNNING, Event.REFUSE): Status.REFUSED,
+    (Status.RUNNING, Event.ASK): Status.AWAITING_INPUT,
+    (Status.AWAITING_INPUT, Event.ANSWER): Status.RUNNING,
+    (Status.AWAITING_INPUT, Event.LOSE): Status.UNKNOWN,
     (Status.RUNNING, Event.SUCCEED): Status.SUCCEEDED,
     (Status.RUNNING, Event.FAIL): Status.FAILED,
     (Status.RUNNING, Event.LOSE): Status.UNKNOWN,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from counterfoil.calls.call import Call
-from counterfoil.calls.states import OPEN, Status
+from counterfoil.calls.states import OPEN, UNDER_WAY, Status
 from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.entries import enter
 from counterfoil.storage import paging
@@ -20,12 +20,19 @@ def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None
 
 def move_call(connection: sa.Connection, call: Call, was: Status, result: str | None = None) -> bool:
     """Stores a call's new state, unless someone else has moved it on from `was`."""
-    if not connection.execute(calls.update().where(calls.c.id == call.id, calls.c.status == was), vars(call)).rowcount:
+    alike = UNDER_WAY if was in UNDER_WAY else [was]
+    if not connection.execute(
+        calls.update().where(calls.c.id == call.id, calls.c.status.in_(alike)), vars(call)
+    ).rowcount:
         return False
     if result is not None:
         connection.execute(bodies.update().where(bodies.c.call == call.id), {"result": result})
     _enter_if_ended(connection, call)
     return True
+
+
+def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> None:
+    connection.execute(calls.update().where(calls.c.id == call_id, calls.c.status.in_(UNDER_WAY)), {"status": status})
 
 
 def mark_delivered(connection: sa.Connection, call: Call) -> bool:

@@ -15,7 +15,14 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary, Words
 
-_KIND_OF_KEY = {"args": "command", "env": "command", "cwd": "command", "headers": "url", "transport": "url"}
+_KIND_OF_KEY = {
+    "args": "command",
+    "env": "command",
+    "cwd": "command",
+    "headers": "url",
+    "transport": "url",
+    "oauth": "url",
+}
 
 
 def _as_text(value: Any) -> Any:
@@ -50,6 +57,13 @@ ToolFormat = Literal["native", "hermes", "qwen_xml", "mistral", "llama_json", "a
 Duration = Annotated[timedelta, BeforeValidator(lambda value: parse_duration(str(value)))]
 
 
+class ClientCredentials(Input):
+    client_id: Text
+    client_secret: Text = Field(min_length=1, repr=False)
+    issuer: Url | None = None
+    scope: str = ""
+
+
 class SourceConfig(Input):
     command: Text | None = None
     args: list[Text] = Field(default_factory=list)
@@ -59,6 +73,9 @@ class SourceConfig(Input):
     headers: Headers = Field(default_factory=dict, repr=False)
     transport: Literal["http", "sse"] | None = None
     python: Text | None = None
+    oauth: ClientCredentials | None = None
+    protocol: Literal["auto", "legacy", "single"] = "auto"
+    questions: bool = True
     prefix: str = ""
     enabled: bool = True
 

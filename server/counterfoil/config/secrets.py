@@ -22,6 +22,7 @@ def secrets_in(
         named += [("api_key", model.api_key)] * (len(model.api_key) >= 8 or not model.api_key.isalpha())
         sources = [*sources, SourceConfig(url=model.base_url, headers=model.headers)]
     for source in sources:
+        named += [("secret", source.oauth.client_secret)] if source.oauth else []
         named += [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
         for text in (source.url or "", *source.args, *source.env.values(), *source.headers.values()):
             named += _PAIR.findall(text)

@@ -2,32 +2,35 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 from mcp import MCPError, types
-from mcp.server import NotificationOptions, Server, ServerRequestContext
+from mcp.server import NotificationOptions, Server
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.models import InitializationOptions
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
-from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.types import Receive, Scope, Send
 
 from counterfoil.calls.gateway import UnknownTool
 from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
-from counterfoil.mcp.progress import relaying_progress
+from counterfoil.mcp.exchanges import Exchanges
+from counterfoil.mcp.line import Context, Line
+from counterfoil.mcp.reading import Reading
+from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
-
-Context = ServerRequestContext[Any, Any]
+from counterfoil.sources.caller import Caller
 
 
 class _Server(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
-        return super().create_initialization_options(NotificationOptions(tools_changed=True))
+        return super().create_initialization_options(
+            NotificationOptions(prompts_changed=True, resources_changed=True, tools_changed=True)
+        )
 
 
 class McpDoor:
@@ -35,17 +38,21 @@ class McpDoor:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._bus = InMemorySubscriptionBus()
-        self._listeners = ListenHandler(self._bus)
+        self._sessions = sessions = Sessions(node)
+        self._exchanges = Exchanges(sessions)
         server = _Server(
             "counterfoil",
             version=version("counterfoil"),
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
-            on_subscriptions_listen=self._listeners,
+            on_subscriptions_listen=sessions.listen,
             get_tool_input_schema=self._input_schema,
         )
-        server.add_notification_handler("notifications/initialized", types.NotificationParams, self._notify_session)
+        server.add_notification_handler("notifications/initialized", types.NotificationParams, sessions.hold)
+        server.add_request_handler("resources/subscribe", types.SubscribeRequestParams, sessions.subscribe)
+        server.add_request_handler("resources/unsubscribe", types.UnsubscribeRequestParams, sessions.unsubscribe)
+        server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
+        Reading(node.library, self._exchanges).serve_on(server)
         self._manager = StreamableHTTPSessionManager(server, max_request_body_size=2 * requests.LARGEST_BODY)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -56,13 +63,16 @@ class McpDoor:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with self._manager.run(), anyio.create_task_group() as group:
-            group.start_soon(self._notify_listeners)
+            group.start_soon(self._sessions.follow_catalog)
             yield
             group.cancel_scope.cancel()
 
+    def stop_asking(self) -> None:
+        """So that a call that waits for its caller does not hold up a stop."""
+        self._exchanges.close()
+
     def close_streams(self) -> None:
-        """An open stream of notices would keep the server from stopping."""
-        self._listeners.close()
+        self._sessions.close_streams()
 
     def _input_schema(self, name: str) -> JsonObject | None:
         tool = self._node.catalog.get(name)
@@ -71,27 +81,26 @@ class McpDoor:
     async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
         await self._node.sources.settle_briefly()
         principal = requests.principal_of(context)
-        modern = context.protocol_version in MODERN_PROTOCOL_VERSIONS
+        modern = not requests.is_legacy(context)
         usable = [tool for tool in self._node.catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
         definitions = [tool.advertised if modern else _for_old_clients(tool.advertised) for tool in usable]
         return types.ListToolsResult.model_validate({"tools": definitions})
 
-    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        try:
-            async with relaying_progress(context) as on_progress:
-                result = await self._node.gateway.call(requests.call_request(context, params, on_progress))
-        except UnknownTool as refusal:
-            raise MCPError(types.INVALID_PARAMS, refusal.message) from None
-        return types.CallToolResult.model_validate(result)
+    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Any:
+        request, tool = requests.call_request(context, params), self._node.catalog.get(params.name)
 
-    async def _notify_listeners(self) -> None:
-        async for _ in self._node.catalog.changes():
-            await self._bus.publish(ToolsListChanged())
+        async def call(caller: Caller, line: Line) -> JsonObject:
+            on_progress = requests.on_progress(context, line.progress)
+            try:
+                return await self._node.gateway.call(
+                    replace(request, caller=caller, on_progress=on_progress, has_gone=line.has_gone)
+                )
+            except UnknownTool as refusal:
+                raise MCPError(types.INVALID_PARAMS, refusal.message) from None
 
-    async def _notify_session(self, context: Context, _: types.NotificationParams) -> None:
-        """Runs for as long as an old-protocol session does: the SDK cancels it when the session ends."""
-        async for _change in self._node.catalog.changes():
-            await context.session.send_tool_list_changed()
+        guarded = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or request.key))
+        result = await self._exchanges.run(context, call, one_at_a_time=guarded)
+        return result if "requestState" in result else types.CallToolResult.model_validate(result)
 
 
 def _for_old_clients(definition: JsonObject) -> JsonObject:

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from counterfoil.catalog.tool import Offer
 from counterfoil.jsontext import JsonObject
+from counterfoil.sources.caller import Caller
 
 LARGEST_MESSAGE = 64 * 1024 * 1024
 
@@ -44,6 +45,19 @@ class Dispatch:
     name: str
     arguments: JsonObject
     meta: JsonObject = field(default_factory=dict)
+    on_progress: OnProgress | None = None
+    caller: Caller | None = None
+    round: JsonObject = field(default_factory=dict)
+    """`inputResponses` and `requestState`, after the source has asked for input."""
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Any request but a tool call."""
+
+    method: str
+    params: JsonObject
+    caller: Caller | None = None
     on_progress: OnProgress | None = None
 
 

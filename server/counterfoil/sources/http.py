@@ -3,9 +3,11 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import anyio
 import httpx2
+from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -28,7 +30,7 @@ def never_arrived(cause: BaseException | None) -> bool:
 @asynccontextmanager
 async def http_transport(config: SourceConfig, on_stream_end: Callable[[], None]) -> AsyncIterator[Any]:
     # Loading the certificate store reads files.
-    client = await anyio.to_thread.run_sync(_Client, config.headers, on_stream_end)
+    client = await anyio.to_thread.run_sync(_Client, config, on_stream_end)
     url = str(config.url)
     async with AsyncExitStack() as stack:
         if config.kind == "sse":
@@ -43,10 +45,24 @@ async def http_transport(config: SourceConfig, on_stream_end: Callable[[], None]
         yield await stack.enter_async_context(transport)
 
 
+def _client_credentials(config: SourceConfig) -> httpx2.Auth | None:
+    if not (oauth := config.oauth):
+        return None
+    url = urlsplit(config.url or "")
+    return ClientCredentialsAuth(
+        config.url or "",
+        issuer=oauth.issuer or f"{url.scheme}://{url.netloc}",
+        client_id=oauth.client_id,
+        client_secret=oauth.client_secret,
+        scopes=oauth.scope.split(),
+    )
+
+
 class _Client(httpx2.AsyncClient):
-    def __init__(self, headers: dict[str, str], on_stream_end: Callable[[], None]) -> None:
+    def __init__(self, config: SourceConfig, on_stream_end: Callable[[], None]) -> None:
         super().__init__(
-            headers={**headers, "Accept-Encoding": "identity"},
+            headers={**config.headers, "Accept-Encoding": "identity"},
+            auth=_client_credentials(config),
             timeout=httpx2.Timeout(None, connect=10),  # each call has its own time limit
             # Short-lived, or an action could go down a connection that the source has just closed, and be unknown.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),
@@ -60,7 +76,10 @@ class _Client(httpx2.AsyncClient):
         return super().build_request(method, url, **options)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
-        response = await super().send(request, **options)
+        try:
+            response = await super().send(request, **options)
+        except OAuthError as error:  # raised before the request, or after a 401 to it
+            raise TurnedAway(f"its client credentials did not get a token: {error}", request=request) from None
         if response.status_code in (401, 403, 413, 429):
             await response.aclose()
             raise TurnedAway(f"it answered HTTP {response.status_code} {response.reason_phrase}", request=request)

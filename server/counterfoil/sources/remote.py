@@ -2,23 +2,25 @@
 
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from importlib.metadata import version
-from typing import Any, cast
+from typing import Any
 
 import anyio
-import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+from mcp.shared.subscriptions import ServerEvent
 from mcp.types import methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from counterfoil import jsontext
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.jsontext import JsonObject
+from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import (
-    Connection,
+    Ask,
     Disconnected,
     Dispatch,
     NoAnswer,
@@ -28,57 +30,76 @@ from counterfoil.sources.connection import (
     error_result,
     wire_form,
 )
-from counterfoil.sources.http import TurnedAway, http_transport, never_arrived
+from counterfoil.sources.faults import explain
+from counterfoil.sources.floor import Floor
+from counterfoil.sources.http import http_transport, never_arrived
+from counterfoil.sources.inbox import Inbox
+from counterfoil.sources.notices import Listener
 from counterfoil.sources.stdio import stdio_transport
 
 log = logging.getLogger(__name__)
 
 _MOST_PAGES = 1000
+_CAPABILITIES = "counterfoil/capabilities"
+_FOR_THE_CLIENT = (types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED)
+_Request = types.Request[JsonObject, str]
+_RAW: TypeAdapter[Any] = TypeAdapter(JsonObject)
 _IDENTITY = types.Implementation(name="counterfoil", version=version("counterfoil"))
 
 
 @asynccontextmanager
-async def connect_remote(name: str, config: SourceConfig, on_change: Callable[[], None]) -> AsyncIterator[Connection]:
+async def connect_remote(
+    name: str, config: SourceConfig, on_change: Callable[[], None], on_event: Callable[[ServerEvent], None]
+) -> AsyncIterator["Remote"]:
     """`on_change` is called whenever the tools, or the connection's health, are worth checking again."""
-    remote = _Remote(on_change)
+    remote = Remote(on_change, Floor(shared=config.kind != "http"), config.questions)
+    inbox = Inbox(remote.floor, on_change, on_event)
 
-    async def on_message(message: object) -> None:
-        if isinstance(message, types.ToolListChangedNotification):
-            on_change()
-
-    async def mend_listing(message: Any, call_next: Any) -> Any:
+    async def mend(message: Any, call_next: Any) -> Any:
+        # The SDK stamps our own capabilities on each request, and the source needs the caller's.
+        if (capabilities := message.meta.get(_CAPABILITIES)) is not None:
+            message = message.with_meta({_CAPABILITIES: None, types.CLIENT_CAPABILITIES_META_KEY: capabilities})
+        elif types.CLIENT_CAPABILITIES_META_KEY in message.meta:
+            message = message.with_meta({types.CLIENT_CAPABILITIES_META_KEY: {}})
         result = await call_next(message)
         if message.method == "tools/list" and isinstance(result.get("tools"), list):
             result["tools"] = [tool for raw in result["tools"] if (tool := _readable(name, raw))]
         return result
 
+    # No roots: one process serves every client, and some servers take them for what they may touch.
     client = Client(
         stdio_transport(name, config, remote.end) if config.command else http_transport(config, on_change),
-        mode="legacy" if config.kind == "sse" else "auto",
+        mode="legacy" if config.kind == "sse" or config.protocol == "legacy" else "auto",
         client_info=_IDENTITY,
-        message_handler=on_message,
-        middleware=[mend_listing],
+        message_handler=inbox.on_message,
+        elicitation_callback=partial(inbox.on_question, "elicitation/create") if config.questions else None,
+        sampling_callback=partial(inbox.on_question, "sampling/createMessage") if config.questions else None,
+        middleware=[mend],
         validate_tool_results=False,
         cache=None,
     )
     try:
         async with client, anyio.create_task_group() as group:
-            remote.client = client
-            capability = client.server_capabilities.tools
-            if client.protocol_version in MODERN_PROTOCOL_VERSIONS and capability and capability.list_changed:
-                group.start_soon(_listen, client, on_change)
+            remote.client, remote.listener = client, Listener(client, group, on_change)
             yield remote
             group.cancel_scope.cancel()
     except Exception as error:
-        raise Disconnected(remote.ended or _explain(error)) from error
+        raise Disconnected(remote.ended or explain(error)) from error
 
 
-class _Remote:
+class Remote:
     client: Client
+    listener: Listener
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change = on_change
+    def __init__(self, on_change: Callable[[], None], floor: Floor, passes_questions: bool) -> None:
+        self.floor = floor
         self.ended: str | None = None
+        self._on_change, self._passes_questions = on_change, passes_questions
+        self._logs_everything = False
+
+    @property
+    def is_legacy(self) -> bool:
+        return self.client.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
     def end(self, reason: str) -> None:
         self.ended = self.ended or reason
@@ -93,11 +114,11 @@ class _Remote:
             try:
                 page = await self.client.session.list_tools(params=types.PaginatedRequestParams(cursor=cursors[-1]))
             except (ConnectionClosedError, SessionNotFoundError) as error:
-                raise Disconnected(_explain(error)) from error
+                raise Disconnected(explain(error)) from error
             except (MCPError, ValidationError) as error:
                 if self.client.server_capabilities.tools is None:
                     return []
-                raise SourceFault(f"listing its tools failed: {_explain(error)}") from error
+                raise SourceFault(f"listing its tools failed: {explain(error)}") from error
             tools += page.tools
             if not page.next_cursor:
                 return [Offer(wire_form(tool)) for tool in tools]
@@ -107,52 +128,62 @@ class _Remote:
         raise PartialListing("its list of tools never ends", [Offer(wire_form(tool)) for tool in tools])
 
     async def call(self, dispatch: Dispatch) -> JsonObject:
+        params = {"name": dispatch.name, "arguments": jsontext.disguise(dispatch.arguments), "_meta": dispatch.meta}
+        try:
+            result = await self.request(
+                Ask("tools/call", params | dispatch.round, dispatch.caller, dispatch.on_progress)
+            )
+            is_whole = result.get("resultType") != "input_required"
+            return wire_form(types.CallToolResult.model_validate(result)) if is_whole else result
+        except MCPError as error:
+            if error.code in _FOR_THE_CLIENT and dispatch.caller:
+                dispatch.caller.fail(error.error.model_dump())
+            # Any other code may follow the effect, and the SDK makes some up for answers that it cannot read.
+            if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, *_FOR_THE_CLIENT):
+                return error_result(error.message)
+            raise NoAnswer(explain(error)) from error
+        except ValidationError as error:
+            raise NoAnswer(explain(error)) from error
+
+    async def request(self, ask: Ask) -> JsonObject:
+        """The result in its wire form. Raises the source's own MCPError, NotSent or NoAnswer."""
         if self.ended:
             raise NotSent(self.ended)
 
         async def relay(progress: float, total: float | None, message: str | None) -> None:
-            assert dispatch.on_progress
-            dispatch.on_progress(progress, total, message)
+            assert ask.on_progress
+            ask.on_progress(progress, total, message)
 
+        params = {key: value for key, value in ask.params.items() if key != "_meta"}
+        if meta := (ask.params.get("_meta") or {}) | await self._on_behalf_of(ask.caller):
+            params["_meta"] = meta
         try:
-            result = await self.client.session.call_tool(
-                dispatch.name,
-                jsontext.disguise(dispatch.arguments),
-                progress_callback=relay if dispatch.on_progress else None,
-                meta=cast(types.RequestParamsMeta, dispatch.meta) or None,
-                allow_input_required=True,
+            result: JsonObject = await self.client.session.send_request(
+                _Request(method=ask.method, params=params), _RAW, progress_callback=relay if ask.on_progress else None
             )
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self._on_change()
             if isinstance(error, SessionNotFoundError):
-                self.end(_explain(error))
+                self.end(explain(error))
             unsent = isinstance(error, SessionNotFoundError) or never_arrived(error.__cause__)
-            raise (NotSent if unsent else NoAnswer)(self.ended or _explain(error)) from error
-        except MCPError as error:
-            # Any other code may follow the effect, and the SDK makes some up for answers that it cannot read.
-            if error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND):
-                return error_result(error.message)
-            raise NoAnswer(_explain(error)) from error
+            raise (NotSent if unsent else NoAnswer)(self.ended or explain(error)) from error
         except ValidationError as error:
-            raise NoAnswer(_explain(error)) from error
-        if not isinstance(result, types.CallToolResult):
-            raise NoAnswer("it asked for more input, which the gateway cannot pass on")
-        return wire_form(result)
+            raise NoAnswer(explain(error)) from error
+        return result
 
-
-async def _listen(client: Client, on_change: Callable[[], None]) -> None:
-    delay = 1
-    while True:
-        try:
-            async with client.listen(tools_list_changed=True) as events:
-                on_change()  # for anything that changed before the stream opened
-                async for _ in events:
-                    on_change()
-        except Exception:  # the owner's next listing finds out whether the source is gone
-            log.debug("A source's stream of changes broke.", exc_info=True)
-        on_change()
-        await anyio.sleep(delay)
-        delay = min(delay * 2, 30)
+    async def _on_behalf_of(self, caller: Caller | None) -> JsonObject:
+        """The `_meta` that tells a source what this caller can answer, and wants to hear."""
+        if caller and not self.is_legacy:
+            level = caller.log_level or ("debug" if caller.is_legacy else None)
+            meta = {_CAPABILITIES: caller.capabilities if self._passes_questions else {}}
+            return meta | ({types.LOG_LEVEL_META_KEY: level} if level else {})
+        if caller and caller.log_level and self.client.server_capabilities.logging and not self._logs_everything:
+            self._logs_everything = True  # the session is shared, so each caller's level is applied on our side
+            with suppress(MCPError, ValidationError), anyio.move_on_after(2):
+                await self.client.session.send_request(
+                    _Request(method="logging/setLevel", params={"level": "debug"}), _RAW
+                )
+        return {}
 
 
 def _readable(source: str, raw: Any) -> JsonObject | None:
@@ -168,27 +199,3 @@ def _readable(source: str, raw: Any) -> JsonObject | None:
         "Source %s: skipped a malformed tool, %.100a.", source, raw.get("name") if isinstance(raw, dict) else raw
     )
     return None
-
-
-def _explain(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if isinstance(error, ConnectionClosedError) and error.__cause__:
-        error = error.__cause__
-    # httpx2's own messages can quote a URL or a header.
-    match error:
-        case TurnedAway() | SourceFault():
-            return str(error)
-        case httpx2.HTTPStatusError():
-            return f"it answered HTTP {error.response.status_code}. Check its url"
-        case httpx2.ConnectError() | httpx2.ConnectTimeout():
-            return f"cannot connect to {error.request.url.netloc.decode()}. Check its url, and that it is running"
-        case httpx2.HTTPError() | ConnectionClosedError():
-            return "the connection was lost"
-        case SessionNotFoundError():
-            return "it no longer knows our session"
-        case MCPError():
-            return f"{error.message[:500]} (JSON-RPC {error.code})"
-        case ValidationError():
-            return "its answer is not valid MCP"
-    return f"{type(error).__name__}: {error}"

@@ -4,18 +4,24 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import anyio
+from mcp.shared.subscriptions import PromptsListChanged, ResourcesListChanged, ServerEvent
 
 from counterfoil import clock, logs
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import (
+    Ask,
     Connection,
     Disconnected,
     Dispatch,
@@ -25,7 +31,7 @@ from counterfoil.sources.connection import (
     SourceFault,
 )
 from counterfoil.sources.functions import connect_functions
-from counterfoil.sources.remote import connect_remote
+from counterfoil.sources.remote import Remote, connect_remote
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +39,18 @@ State = Literal["starting", "up", "down"]
 OnTools = Callable[["Source", list[Offer], bool], Awaitable[None]]
 """Takes a source, its tools, and whether those are all of them."""
 
+OnEvent = Callable[["Source", ServerEvent], None]
+
 SLOW_START_SECONDS = 12  # after this it counts as down, though we go on waiting
 _START_SECONDS = 180  # npx and uvx may have to download it
 _LIST_SECONDS = 30
 _CHECK_SECONDS = 30
+_SUBSCRIBE_SECONDS = 5
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 15
 
 
 class Source:
-    def __init__(self, name: str, config: SourceConfig, on_tools: OnTools) -> None:
+    def __init__(self, name: str, config: SourceConfig, on_tools: OnTools, on_event: OnEvent) -> None:
         self.name = name
         self.config = config
         self.state: State = "starting"
@@ -50,7 +59,10 @@ class Source:
         self.restarts = 0
         self.settled = asyncio.Event()
         """Set once it is up or known to be down."""
-        self._on_tools = on_tools
+        self._on_tools, self._on_event = on_tools, on_event
+        self._twin: Source | None = None
+        self._was_up = False
+        self._watched: Counter[str] = Counter()
         self._offers: list[Offer] | None = None
         self._connection: Connection | None = None
         self._state_changed = asyncio.Event()
@@ -68,6 +80,8 @@ class Source:
     async def stop(self, grace_seconds: float) -> None:
         """Lets calls in flight finish first."""
         self._connection = None
+        if self._twin:
+            await self._twin.stop(grace_seconds)
         with anyio.move_on_after(grace_seconds):
             await self._idle.wait()
         for waiting in (*self._in_flight, self._life):
@@ -82,22 +96,115 @@ class Source:
         if not self._connection:
             raise NotSent(self.last_error or "it is still starting")
 
+    def offers(self, capability: str) -> bool:
+        connection = self._connection
+        return isinstance(connection, Remote) and getattr(connection.client.server_capabilities, capability) is not None
+
     async def call(self, dispatch: Dispatch, timeout_seconds: float) -> JsonObject:
         """Sends the call once. Raises NotSent or NoAnswer."""
-        if not (connection := self._connection):
+        source = await self._suited_to(dispatch.caller)
+        return await source._send(
+            dispatch.caller, timeout_seconds, lambda to, caller: to.call(replace(dispatch, caller=caller))
+        )
+
+    async def request(self, ask: Ask, timeout_seconds: float) -> JsonObject:
+        """Raises the source's own MCPError too."""
+
+        def send(connection: Connection, caller: Caller | None) -> Awaitable[JsonObject]:
+            assert isinstance(connection, Remote), "only a server offers more than tools"
+            return connection.request(replace(ask, caller=caller))
+
+        # A listing is nobody's in particular, and must not wait for a turn.
+        return await (await self._suited_to(ask.caller))._send(
+            ask.caller, timeout_seconds, send, takes_turn=bool(ask.caller)
+        )
+
+    @contextmanager
+    def watching(self, uri: str) -> Iterator[None]:
+        """Keeps a subscription, across restarts, for as long as anyone wants it."""
+        self._watched[uri] += 1
+        try:
+            yield
+        finally:
+            self._watched[uri] -= 1
+            if not self._watched[uri]:
+                del self._watched[uri]
+            for source in (self, self._twin) if uri not in self._watched else ():
+                if source and isinstance(source._connection, Remote):
+                    source._connection.listener.unsubscribe(uri)
+
+    async def subscribe(self, uri: str, *, is_legacy: bool = False) -> None:
+        if is_legacy and self.config.kind == "http":  # a server may send updates only where `resources/subscribe` came
+            await self._legacy()
+        for source in (self, self._twin):
+            if source and isinstance(source._connection, Remote):
+                with anyio.move_on_after(_SUBSCRIBE_SECONDS):
+                    await source._connection.listener.subscribe(uri)
+
+    async def _send(
+        self,
+        caller: Caller | None,
+        timeout_seconds: float,
+        send: Callable[[Connection, Caller | None], Awaitable[JsonObject]],
+        *,
+        takes_turn: bool = True,
+    ) -> JsonObject:
+        waiting, connection = anyio.CancelScope(), self._connection
+        if not connection:
             raise NotSent(self.last_error or "it is not running")
-        waiting = anyio.move_on_after(timeout_seconds)
+        timed = caller and replace(caller, ask=partial(_untimed, caller, waiting, timeout_seconds))
+        turn: AbstractAsyncContextManager[object] = nullcontext()
+        if isinstance(connection, Remote) and takes_turn:
+            turn = connection.floor.held(timed, may_ask=connection.is_legacy and self.config.questions)
         self._in_flight.add(waiting)
         self._idle.clear()
+        is_sent = False
         try:
             with waiting:
-                return await connection.call(dispatch)
+                async with turn:
+                    waiting.deadline, is_sent = anyio.current_time() + timeout_seconds, True
+                    return await send(connection, timed)
             when = "before it was stopped" if self._life.cancel_called else f"within {timeout_seconds:g} s"
-            raise NoAnswer(f"its source did not answer {when}")
+            raise NoAnswer(f"its source did not answer {when}") if is_sent else NotSent("it was stopped")
         finally:
             self._in_flight.remove(waiting)
             if not self._in_flight:
                 self._idle.set()
+
+    async def _suited_to(self, caller: Caller | None) -> "Source":
+        """A tool that was written for the old protocol can ask its questions only over that."""
+        return await self._legacy() if caller and caller.is_legacy and caller.takes_questions else self
+
+    async def _legacy(self) -> "Source":
+        """A second connection, opened when it is first needed. This one, if the source will not have that."""
+        connection, config = self._connection, self.config
+        if (
+            not isinstance(connection, Remote)
+            or connection.is_legacy
+            or config.protocol != "auto"
+            or not config.questions
+        ):
+            return self
+        if not (twin := self._twin):
+            legacy = config.model_copy(update={"protocol": "legacy"})
+            twin = self._twin = Source(
+                f"{self.name} (old protocol)", legacy, _ignore, lambda _, e: self._on_event(self, e)
+            )
+            twin._watched = self._watched
+        with suppress(NotSent):
+            await twin.wait_until_up(SLOW_START_SECONDS)
+            return twin
+        if not twin._was_up and self.config.kind == "stdio":
+            twin._life.cancel()  # rather than start it for ever
+        return self
+
+    async def _resubscribe(self) -> None:
+        self._was_up = True
+        for uri in list(self._watched):
+            await self.subscribe(uri)
+        for capability, event in (("prompts", PromptsListChanged()), ("resources", ResourcesListChanged())):
+            if self.offers(capability) and self._on_tools is not _ignore:
+                self._on_event(self, event)
 
     async def _own(self) -> None:
         delay = _FIRST_DELAY
@@ -130,6 +237,7 @@ class Source:
                     timer.cancel()
                     self._connection = connection
                     self._become("up")
+                    await self._resubscribe()
                     reason = await self._watch(connection)
                     self._connection = None
                     self._become("starting", reason)
@@ -148,7 +256,7 @@ class Source:
     def _connect(self) -> AbstractAsyncContextManager[Connection]:
         if self.config.python:
             return connect_functions(self.config)
-        return connect_remote(self.name, self.config, self.check)
+        return connect_remote(self.name, self.config, self.check, partial(self._on_event, self))
 
     async def _watch(self, connection: Connection) -> str:
         while True:
@@ -196,3 +304,16 @@ class Source:
         if reason != self.last_error or self.state == "up":
             log.warning("Source %s: %s.", self.name, reason)
         self.last_error = reason
+
+
+async def _untimed(caller: Caller, waiting: anyio.CancelScope, seconds: float, questions: JsonObject) -> JsonObject:
+    """The time that a person takes to answer is not the source's."""
+    waiting.deadline = math.inf
+    try:
+        return await caller.ask(questions)
+    finally:
+        waiting.deadline = anyio.current_time() + seconds
+
+
+async def _ignore(*_: object) -> None:
+    """The first connection's tools are the source's."""

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Iterable, Mapping
 
 import anyio
+from mcp.shared.subscriptions import ServerEvent
 
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.connection import NotSent
-from counterfoil.sources.source import Source
+from counterfoil.sources.source import OnEvent, Source
 
 _HEAD_START_SECONDS = 2
 _FIRST_LISTING_SECONDS = 4
@@ -20,6 +21,7 @@ class Sources:
         self._catalog = catalog
         self._sources: dict[str, Source] = {}
         self._configured_at = 0.0
+        self.on_event: OnEvent = lambda *_: None
 
     def all(self) -> list[Source]:
         return list(self._sources.values())
@@ -49,8 +51,14 @@ class Sources:
         kept = {source.name: source for source in self.all() if source not in stale}
         for source in kept.values():
             source.check()
-        self._sources = {name: kept.get(name) or Source(name, config, self._adopt) for name, config in configs.items()}
+        self._sources = {
+            name: kept.get(name) or Source(name, config, self._adopt, self._announce)
+            for name, config in configs.items()
+        }
         self._configured_at = anyio.current_time()
+
+    def _announce(self, source: Source, event: ServerEvent) -> None:
+        self.on_event(source, event)
 
     async def _adopt(self, source: Source, offers: list[Offer], whole: bool) -> None:
         if not any(tool.source == source.name for tool in self._catalog.all()):

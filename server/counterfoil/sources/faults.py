@@ -1,0 +1,32 @@
+"""Says in a phrase what went wrong with a source."""
+
+import httpx2
+from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+from pydantic import ValidationError
+
+from counterfoil.sources.connection import SourceFault
+from counterfoil.sources.http import TurnedAway
+
+
+def explain(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ConnectionClosedError) and error.__cause__:
+        error = error.__cause__
+    # httpx2's own messages can quote a URL or a header.
+    match error:
+        case TurnedAway() | SourceFault():
+            return str(error)
+        case httpx2.HTTPStatusError():
+            return f"it answered HTTP {error.response.status_code}. Check its url"
+        case httpx2.ConnectError() | httpx2.ConnectTimeout():
+            return f"cannot connect to {error.request.url.netloc.decode()}. Check its url, and that it is running"
+        case httpx2.HTTPError() | ConnectionClosedError():
+            return "the connection was lost"
+        case SessionNotFoundError():
+            return "it no longer knows our session"
+        case MCPError():
+            return f"{error.message[:500]} (JSON-RPC {error.code})"
+        case ValidationError():
+            return "its answer is not valid MCP"
+    return f"{type(error).__name__}: {error}"
