@@ -248,6 +248,8 @@ class Answer:
 
 def block(call_id: str, name: str, arguments: Any, status: str, result: str, receipt: str = "") -> str:
     attributes = {"type": "tool_calls", "done": "true", "id": call_id, "name": name, "arguments": json.dumps(arguments)}
+    if status in ("awaiting_approval", "unknown"):  # neither a tick nor a cross says so
+        attributes["name"] += " (not done: waiting for approval)" if status != "unknown" else " (outcome unknown)"
     attributes["status"] = SHOWN_STATUS.get(status, "failed")
     tag = " ".join(f'{key}="{html.escape(value)}"' for key, value in attributes.items() if value)
     body = html.escape(json.dumps(result[:LONGEST_SHOWN] + receipt, ensure_ascii=False))
@@ -258,6 +260,8 @@ def block(call_id: str, name: str, arguments: Any, status: str, result: str, rec
 def summary(verdict: Json | None) -> str:
     if not verdict:
         return "Not checked: there were no tools"
+    if verdict["status"] == "no_action":
+        return "Checked. No action was carried out."
     return f"{verdict['status'].replace('_', ' ').capitalize()}. {verdict['message']}"
 
 

@@ -10,7 +10,10 @@ from counterfoil.chat.text_calls import TextReader
 from counterfoil.jsontext import JsonObject
 
 REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
-_CUT_SHORT = frozenset({"length", "max_tokens", "model_length", "content_filter"})
+_FINISHED = frozenset(
+    "stop tool_calls tool_call tool_use function_call end_turn eos eos_token stop_sequence complete".split()
+)
+_BROKEN_OFF = frozenset("error abort aborted cancelled insufficient_system_resource network_error".split())
 
 
 def choices_in(chunk: JsonObject) -> list[JsonObject]:
@@ -18,7 +21,9 @@ def choices_in(chunk: JsonObject) -> list[JsonObject]:
     listed = chunk.get("choices")
     choices = [choice for choice in listed if isinstance(choice, dict)] if isinstance(listed, list) else []
     failed = [
-        choice.get("error") or "no reason was given" for choice in choices if choice.get("finish_reason") == "error"
+        choice.get("error") or choice["finish_reason"]
+        for choice in choices
+        if str(choice.get("finish_reason")).lower() in _BROKEN_OFF
     ]
     for error in filter(None, [chunk.get("error"), chunk.get("object") == "error" and chunk, *failed]):
         raise ModelError("provider_error", f"The model failed in the middle of its reply: {message_in(error)}")
@@ -80,7 +85,7 @@ class Assembler:
         if reasoning := "".join(self._reasoning).strip():
             echo.setdefault("reasoning_content", reasoning)
         # A call cut just after its name can look whole, so the finish reason decides.
-        fault = truncated() if (calls or fault) and self.finish_reason in _CUT_SHORT else fault
+        fault = truncated() if (calls or fault) and self.finish_reason.lower() not in _FINISHED else fault
         text = _whole("".join(self._text) or str(self._fields.get("refusal") or ""))
         thinking = self._thinking.get("parts", [])
         return Output(text, calls, self.finish_reason, jsontext.map_strings(echo, _whole), thinking, fault)

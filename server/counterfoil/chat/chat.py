@@ -110,14 +110,21 @@ class Chat:
         history, acting, terms, task = (
             read_messages_and_task() if is_short else await anyio.to_thread.run_sync(read_messages_and_task)
         )
-        journal = Journal(parts, self._keeper.draft(principal, terms, task), request.key, fingerprint, self._is_alive)
+        journal = Journal(
+            parts,
+            self._keeper.draft(principal, terms, task),
+            request.key,
+            fingerprint,
+            history.thread.unanswered_key,
+            self._is_alive,
+        )
         continues = bool(history.transcript.latest_calls())
         reported = (
             await parts.database.read(partial(_reported, history=history, principal=principal, terms=terms))
             if continues
             else []
         )
-        earlier = await parts.database.read(journal.find_earlier) if toolbox.gateway_actions or request.key else None
+        earlier = await journal.find_earlier() if toolbox.gateway_actions or request.key else None
         scene = Scene(
             parts=parts,
             gateway=self._gateway,

@@ -51,7 +51,7 @@ class Closing:
         ):
             return False
         judged = await self._judge()
-        if judged.verdict.status != "failed" or not judged.verdict.retry_safe:
+        if not guard.may_retry(judged.verdict, judged.case):
             self._latest = judged
             return False
         last.rejected, last.note = True, guard.retry_note(judged.verdict, judged.case)
@@ -160,7 +160,7 @@ class Closing:
         scene, last, verdict = self._scene, self._checkpoint.rounds[-1], judged.verdict
         withheld = [*(past.text for past in self._checkpoint.rounds if past.rejected), *judged.dropped]
         told = verdict if self._flags_only else guard.for_client(verdict)
-        if last.hands_over or (not stop and (self._flags_only or guard.may_pass(verdict, judged.case))):
+        if last.hands_over or (not stop and (self._flags_only or guard.may_pass(verdict, judged.case, judged.answer))):
             finish_reason = "tool_calls" if last.hands_over else last.finish_reason.replace("tool_calls", "stop")
             return Reply(
                 message=_message(last, judged.answer), finish_reason=finish_reason, verdict=told.model_dump()

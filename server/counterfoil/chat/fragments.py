@@ -18,7 +18,8 @@ def merge_delta(whole: JsonObject, delta: JsonObject) -> None:
         if isinstance(value, str) and isinstance(before, str) and (key in _APPENDED or not value):
             whole[key] = before + value
         elif isinstance(value, dict):
-            merge_delta(before if isinstance(before, dict) else whole.setdefault(key, {}), value)
+            whole[key] = inner = before if isinstance(before, dict) else {}
+            merge_delta(inner, value)
         elif isinstance(value, list):
             whole[key] = items = before if isinstance(before, list) else []
             for item in value:
@@ -63,7 +64,7 @@ class CallFragments:
     def add(self, fragment: JsonObject) -> None:
         function = fragment["function"] if isinstance(fragment.get("function"), dict) else {}
         index, call_id, name = fragment.get("index"), str(fragment.get("id") or ""), str(function.get("name") or "")
-        draft = self._latest(index, call_id) if function or call_id or not self._drafts else self._drafts[-1]
+        draft = self._latest(index, call_id) or (None if name else self._latest_unnumbered(function or call_id))
         if draft is None or (name and draft.name and _starts_another(draft, fragment, call_id, name)):
             self._drafts.append(draft := _Draft(index, call_id, name))
         elif name != draft.name:
@@ -96,6 +97,11 @@ class CallFragments:
         self._drafts = kept
         return [ProposedCall(draft.name, arguments_of(draft.text), draft.id, draft.echo) for draft in kept]
 
+    def _latest_unnumbered(self, has_substance: object) -> _Draft | None:
+        """For a fragment with a new index and no name: a lone signature, or the rest of a call that had no index."""
+        last = self._drafts[-1] if self._drafts else None
+        return last if last and (last.index is None or not has_substance) else None
+
     def _latest(self, index: Any, call_id: str) -> _Draft | None:
         drafts = [draft for draft in self._drafts if index is None or draft.index == index]
         return next(reversed([draft for draft in drafts if call_id and draft.id == call_id] or drafts), None)
@@ -111,7 +117,7 @@ def _starts_another(draft: _Draft, fragment: JsonObject, call_id: str, name: str
 
 def _is_resent(first: _Draft, second: _Draft) -> bool:
     """Some relays repeat the id and name with a placeholder or a second copy. That is one call, run once."""
-    if (first.index, first.id, first.name) != (second.index, second.id, second.name):
+    if (first.index, first.id, first.name) != (second.index, second.id or first.id, second.name):
         return False
     if not first.id:
         return (

@@ -1,5 +1,6 @@
 """What to do about a verdict: ask again, pass the answer on, or withhold it."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,10 @@ _HAPPENED = {
     Status.REFUSED: "did not run: it was refused",
 }
 _MOST_LINES = 50
+_NOT_YET = re.compile(
+    r"\b(?:approv|a?wait|pending|sign-?off|unknown|unclear|not sure|may or may not)|(?:not|n't) (?:tell|confirm)",
+    re.IGNORECASE,
+)
 
 
 def unmet(case: Case) -> list[Expectation]:
@@ -34,28 +39,35 @@ def dispatched(facts: Sequence[Fact]) -> list[Fact]:
     return [fact for fact in facts if fact.action and fact.status not in NEVER_SENT]
 
 
-def may_pass(verdict: Verdict, case: Case) -> bool:
-    """A contract binds in any language, so while it is unmet the rules' silence about a text is not enough."""
-    return verdict.status != "failed" and not verdict.unbacked and not unmet(case)
+def may_pass(verdict: Verdict, case: Case, answer: str) -> bool:
+    """A contract binds in any language, so while it is unmet, an answer must be seen to say that it is."""
+    return verdict.status != "failed" and not verdict.unbacked and (not unmet(case) or bool(_NOT_YET.search(answer)))
+
+
+def may_retry(verdict: Verdict, case: Case) -> bool:
+    """Not after a person has said no: that would only ask them again."""
+    return verdict.status == "failed" and verdict.retry_safe and all(f.status is not Status.DENIED for f in case.calls)
+
+
+def still_due(case: Case) -> list[Expectation]:
+    """Clients send one contract with every request, so an entry that an earlier turn met may be asking for nothing."""
+    fits = (case.contract.fits(fact.tool, fact.arguments) for fact in dispatched(case.earlier) if case.contract)
+    met = [case.contract.expect[index] for indexes in fits for index in indexes if case.contract]
+    return [entry for entry in unmet(case) if entry not in met or (not entry.arguments and case.task.kind == "action")]
 
 
 def forced_choice(case: Case, toolbox: Toolbox) -> Any:
     """A `tool_choice`, only where forcing a call cannot repeat what an earlier turn did."""
-    earlier = dispatched(case.earlier)
-    for entry in unmet(case)[:1]:
-        assert case.contract
-        fitting = (case.contract.fits(fact.tool, fact.arguments) for fact in earlier)
-        met_before = any(case.contract.expect[index] is entry for fits in fitting for index in fits)
-        # Clients send one contract with every request, "thanks" included.
-        may_force = toolbox.is_offered(entry.tool) and (case.task.kind == "action" or not met_before)
-        return {"type": "function", "function": {"name": entry.tool}} if may_force else None
-    is_due = case.mode == "strict" and case.task.kind == "action" and not earlier
+    for entry in still_due(case):
+        if toolbox.is_offered(entry.tool):
+            return {"type": "function", "function": {"name": entry.tool}}
+    is_due = case.mode == "strict" and case.task.kind == "action" and not dispatched(case.earlier)
     return "required" if is_due and any(map(toolbox.is_offered, case.action_tools)) else None
 
 
 def retry_note(verdict: Verdict, case: Case) -> str:
     lines = [f"[counterfoil: {verdict.code}] This is the gateway, not the user, who has not seen your last answer."]
-    lines += [verdict.message, *(f"Required: {_spelt(entry.tool, entry.arguments)}" for entry in unmet(case)[:10])]
+    lines += [verdict.message, *(f"Required: {_spelt(entry.tool, entry.arguments)}" for entry in still_due(case)[:10])]
     if earlier := dispatched(case.earlier)[-10:]:
         lines += ["These were made in earlier turns. Do not repeat them:", *map(_line, earlier)]
     lines.append(

@@ -24,7 +24,13 @@ _WAIT_SECONDS = 600
 
 class Journal:
     def __init__(
-        self, parts: Parts, run: JsonObject, key: str | None, fingerprint: str, is_alive: Callable[[str], bool]
+        self,
+        parts: Parts,
+        run: JsonObject,
+        key: str | None,
+        fingerprint: str,
+        unanswered_key: str,
+        is_alive: Callable[[str], bool],
     ) -> None:
         """`run` is a draft, which gives way to the run of an earlier request if that is resumed."""
         self.run = run
@@ -33,12 +39,23 @@ class Journal:
         self.is_resumed = False
         self._parts, self._key, self._fingerprint, self._is_alive = parts, key, fingerprint, is_alive
         self._holder = f"{parts.node} {secrets.token_hex(8)}"
+        self._unanswered_key = unanswered_key
         self._has_turn = False
         self._saving = asyncio.Lock()
 
-    def find_earlier(self, connection: sa.Connection) -> JsonObject | None:
-        if self._key is None:
-            return store.abandoned_turn(connection, self._fingerprint, self._is_held)
+    async def find_earlier(self) -> JsonObject | None:
+        database = self._parts.database
+        if self._key is not None:
+            return await database.read(self._with_key)
+        find = partial(store.undelivered_turns, fingerprint=self._fingerprint)
+        if (found := await database.read(find)) and all(map(self._is_held, found)):
+            await asyncio.sleep(0.1)  # a retry can overtake the hang-up before it
+            await database.catch_up()
+            found = await database.read(find)
+        return next((turn for turn in found if not self._is_held(turn)), None)
+
+    def _with_key(self, connection: sa.Connection) -> JsonObject | None:
+        assert self._key is not None
         turn = store.turn_with_key(connection, self.run["client"], self.run["subject"], self._key)
         if turn and turn["fingerprint"] != self._fingerprint:
             message = f"This Idempotency-Key belongs to another request, {turn['run']}. Use a new key for a new one."
@@ -52,7 +69,7 @@ class Journal:
             if time.monotonic() > deadline:
                 raise Problem("conflict", "A request with this Idempotency-Key is still running. Try again later.")
             await asyncio.sleep(pause := min(pause * 2, 0.25))
-            earlier = await self._parts.database.read(self.find_earlier)
+            earlier = await self.find_earlier()
 
     async def save(self) -> None:
         """Stores the run. The checkpoint goes with it if there is a key, or once an action is about to be sent."""
@@ -85,6 +102,7 @@ class Journal:
                 return False
             if checkpoint:
                 store.save_checkpoint(connection, run["id"], self._holder, checkpoint)
+                store.forget(connection, self._unanswered_key, run["id"])
             remember(connection)
             return True
 
@@ -151,6 +169,8 @@ class Journal:
         def save(connection: sa.Connection) -> None:
             if not is_stored:
                 connection.execute(runs.insert(), run)
+            if acts:
+                store.remember(connection, [self._unanswered_key], run["id"], None)
             if checkpoint and had_turn:
                 store.save_checkpoint(connection, run["id"], self._holder, checkpoint)
             elif checkpoint:

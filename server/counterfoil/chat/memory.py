@@ -13,6 +13,7 @@ from counterfoil.runs.messages import Message, ToolCall
 from counterfoil.values import scalars
 
 _MOST_TURNS = 100
+_UNANSWERED = "\0"
 
 
 class Memo(Stored):
@@ -43,23 +44,29 @@ class Thread:
         replies: list[Message] = []
         for message in messages:
             if message.role == "user":
-                self._turns += [(self._asked, replies)] * bool(replies)
+                self._turns += [(self._asked, replies)] * bool(replies or self._asked)
                 self._asked, replies = message.text.strip(), []
             elif message.role == "assistant":
                 replies.append(message)
-        self._before = "".join(self._loose_key(asked, said[-1].text) for asked, said in self._turns[-1:])
+        self._before = "".join(self._loose_key(asked, _answer(said)) for asked, said in self._turns[-1:])
 
     def exchanges(self) -> list[Exchange]:
         found, before = list[Exchange](), ""
         for asked, replies in self._turns[-_MOST_TURNS:]:
-            *keys, loose = self._keys(before, asked, replies[-1].text)
+            *keys, loose = self._keys(before, asked, _answer(replies))
             # Only the first may have lost what came before it.
-            found.append(Exchange(keys if before else [*keys, loose], any(reply.calls for reply in replies)))
+            keys = [*keys, *[loose] * (not before), self._key(before, asked, _UNANSWERED)]
+            found.append(Exchange(keys, any(reply.calls for reply in replies)))
             before = loose
         return found
 
     def answer_keys(self, answer: str) -> list[str]:
         return self._keys(self._before, self._asked, answer)
+
+    @property
+    def unanswered_key(self) -> str:
+        """For this turn from its first action until its answer, which an error or a crash may keep from coming."""
+        return self._key(self._before, self._asked, _UNANSWERED)
 
     def calls_key(self, calls: Iterable[tuple[str, str, JsonObject]]) -> str:
         """For a message of the current turn, from its calls' ids, names and arguments."""
@@ -77,3 +84,7 @@ class Thread:
     def _key(self, *parts: str) -> str:
         joined = "".join(f"{len(part)}:{part}" for part in (self._salt, *parts))
         return hashlib.sha256(joined.encode(errors="replace")).hexdigest()[:32]
+
+
+def _answer(replies: Sequence[Message]) -> str:
+    return replies[-1].text if replies else ""

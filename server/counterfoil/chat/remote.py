@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import httpx2
 
-from counterfoil import jsontext
+from counterfoil import jsontext, logs
 from counterfoil.chat.assembly import incomplete, message_in
 from counterfoil.chat.output import ModelError
 from counterfoil.config.model import ModelConfig
@@ -108,7 +108,7 @@ def _as_chunk(reply: JsonObject) -> JsonObject:
     choices = []
     for choice in reply["choices"] if isinstance(reply.get("choices"), list) else ():
         if isinstance(choice, dict) and isinstance(delta := choice.pop("message", None), dict):
-            for index, call in enumerate(delta.get("tool_calls") or ()):
+            for index, call in enumerate(delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else ()):
                 if isinstance(call, dict):
                     call["index"] = index
             choices.append(choice | {"delta": delta})
@@ -122,4 +122,6 @@ def _refused(response: httpx2.Response) -> ModelError:
     code = error["code"] if isinstance(error, dict) and isinstance(error.get("code"), str) else "provider_error"
     hint = " That is about [model] api_key, and not about your token." if status in (401, 403) else ""
     message = f"The model's server answered {status}: {message_in(body or response.text[:200])}{hint}"
-    return ModelError(code[:100], message, status if 400 <= status < 600 else 502, response.headers.get("retry-after"))
+    return ModelError(
+        logs.masked(code)[:100], message, status if 400 <= status < 600 else 502, response.headers.get("retry-after")
+    )

@@ -76,6 +76,9 @@ class Scanner:
         """Empty at the end."""
         return "" if (yield from self.is_done()) else self._take(self._at + 1)
 
+    def peek(self) -> Step[str]:
+        return "" if (yield from self.is_done()) else self._text[self._at]
+
     def is_done(self) -> Step[bool]:
         while self._at == len(self._text) and not self._ended:
             yield

@@ -1,6 +1,6 @@
 """Checkpoints and memories in SQL."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from datetime import timedelta
 
 import sqlalchemy as sa
@@ -31,12 +31,10 @@ def turn_with_key(connection: sa.Connection, client: str, subject: str, key: str
     )
 
 
-def abandoned_turn(
-    connection: sa.Connection, fingerprint: str, is_held: Callable[[JsonObject], bool]
-) -> JsonObject | None:
-    """An identical request with no key, which had acted when its caller or its node went away."""
+def undelivered_turns(connection: sa.Connection, fingerprint: str) -> list[JsonObject]:
+    """Identical requests with no key that have acted, and whose callers have had no reply."""
     found = connection.execute(_UNDELIVERED, {"fingerprint": fingerprint, "since": clock.now() - UNDELIVERED_KEPT_FOR})
-    return next((turn for turn in map(dict, found.mappings()) if not is_held(turn)), None)
+    return [dict(turn) for turn in found.mappings()]
 
 
 def take_over(connection: sa.Connection, turn: JsonObject, holder: str) -> JsonObject | None:
@@ -78,6 +76,10 @@ def remember(connection: sa.Connection, keys: Collection[str], run: str, memo: s
     rows = [{"key": key, "run": run, "memo": memo, "expires_at": clock.now() + _MEMORY_LASTS} for key in keys]
     if rows:
         connection.execute(upsert(connection, memories, "run", "memo", "expires_at"), rows)
+
+
+def forget(connection: sa.Connection, key: str, run: str) -> None:
+    connection.execute(memories.delete().where(memories.c.key == key, memories.c.run == run))
 
 
 def _saved(checkpoint: str) -> JsonObject:

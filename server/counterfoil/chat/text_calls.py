@@ -23,14 +23,25 @@ _OPENERS: dict[str, tuple[str, ...]] = {
 }
 _LLAMA_ENDS = ("<|eom_id|>", "<|eot_id|>")
 _LLAMA_START = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"[^"]*"\s*,\s*"(?:parameters|arguments)"'
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?(?:"name"\s*:\s*"[^"]*"\s*,\s*)?"(?:parameters|arguments)"'
 )
 _NAME = re.compile(r"[\w.-]{1,128}")
 
 
 class TextReader:
-    def __init__(self, tool_format: ToolFormat, schemas: Mapping[str, JsonObject], thinks_first: bool | None) -> None:
-        """`thinks_first` says whether the prompt has opened a reasoning block. If None, text waits for a sign."""
+    def __init__(
+        self,
+        tool_format: ToolFormat,
+        schemas: Mapping[str, JsonObject],
+        thinks_first: bool | None,
+        *,
+        holds: bool = True,
+    ) -> None:
+        """`thinks_first` says whether the prompt has opened a reasoning block.
+
+        If that is not known, a stray `</think>` voids the calls before it, and a reader that `holds` keeps text back.
+        """
+        self._holds = holds
         self.calls: list[ProposedCall] = []
         self.fault: Problem | None = None
         self._format, self._schemas, self._thinks_first = tool_format, schemas, thinks_first
@@ -44,7 +55,7 @@ class TextReader:
         self._scanner.add(text)
         with suppress(StopIteration):
             next(self._steps)
-        if self._thinks_first is None:
+        if self._thinks_first is None and self._holds:
             return "", ""
         released = "".join(self._text), "".join(self._reasoning)
         self._text.clear()
@@ -102,21 +113,34 @@ class TextReader:
 
     def _code(self, mark: str) -> Step[None]:
         """A fence or an inline span is an example, whatever it holds."""
-        scanner, show = self._scanner, self._text.append
-        opening = mark + (yield from scanner.run_of(mark))
-        show(opening)
-        is_fence, on_first_line = len(opening) >= 3, True
-        while (is_fence or mark == "`") and (marker := (yield from scanner.upto((mark, "\n"), show))):
-            run = marker + ((yield from scanner.run_of(mark)) if marker == mark else "")
-            show(run)
-            if marker == "\n":
-                if not is_fence:
-                    break
-                on_first_line = False
-            elif len(run) >= len(opening):
-                show((yield from scanner.run_of(" \t\r")))
-                if on_first_line or (yield from scanner.sees("\n")):
-                    break
+        opening = mark + (yield from self._scanner.run_of(mark))
+        self._text.append(opening)
+        if len(opening) >= 3:
+            yield from self._fence(opening)
+        elif mark == "`":
+            span, marker = yield from self._scanner.gather(opening, "\n")
+            if marker == opening and ("</think>" not in span or span == "</think>"):
+                self._text += [span, marker]
+            else:  # it was a stray one
+                self._scanner.put_back(span + (marker or ""))
+
+    def _fence(self, opening: str) -> Step[None]:
+        scanner, mark, on_first_line = self._scanner, opening[0], True
+        closer = ("</think>",) if self._thinks_first is None else ()
+        while marker := (yield from scanner.upto(("\n", *closer, *[opening] * on_first_line), self._text.append)):
+            if marker == "</think>":
+                if self.calls or (yield from scanner.sees("\n")):  # reasoning may leave a fence open
+                    return scanner.put_back(marker)
+                self._text.append(marker)
+            elif marker == opening:
+                return self._text.append(marker)
+            else:
+                on_first_line, indent = False, (yield from scanner.run_of(" \t"))
+                self._text += [marker, indent, (run := (yield from scanner.run_of(mark)))]
+                # With a language after it, it opens an inner fence.
+                if len(run) >= len(opening) and not (yield from scanner.peek()).isalpha():
+                    return None
+        return None
 
     def _call(self, opener: str) -> Step[None]:
         if opener == "<tool_call>":
@@ -203,7 +227,7 @@ class TextReader:
             text, closed = yield from scanner.json_value()
             items.append(item := jsontext.embedded(text))
             written += [text, (yield from scanner.run_of("; \t\r\n"))]
-            if item is None and (tagged or _LLAMA_START.match(text)):
+            if item is None and (tagged or len(items) > 1 or _LLAMA_START.match(text)):
                 fault = malformed() if closed or not (yield from scanner.is_done()) else truncated()
             elif not (tagged or self._is_bare_call(item)):
                 return self._text.extend(written)

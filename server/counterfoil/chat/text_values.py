@@ -37,7 +37,7 @@ def typed(values: Mapping[str, str], schema: JsonObject) -> JsonObject:
 
 def _typed(text: str, schema: JsonObject, name: str) -> Any:
     nodes, literal = schemas.locate(schema, (name,)), _PYTHON.get(text.strip(), text)
-    with suppress(ValueError):  # validation then names the fault to the model
+    with suppress(ValueError, TypeError):  # validation then names the fault to the model
         if nodes and not any(schemas.allows_string(schema, node) for node in nodes):
             return jsontext.loads(literal)
         if nodes and literal == "null" and validation.fits(schema, (name,), None):

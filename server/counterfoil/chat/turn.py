@@ -124,11 +124,9 @@ class Turn:
     def _reader(self) -> TextReader:
         config = self._scene.config
         # Holding text back costs nothing where it is held anyway, and Qwen's XML models need it.
-        unsure = config.tool_format in ("qwen_xml", "auto") or (
-            config.tool_format != "native" and not self._scene.is_live
-        )
-        thinks_first = config.thinks_first if config.thinks_first is not None or unsure else False
-        return TextReader(config.tool_format, self._scene.toolbox.schemas, thinks_first)
+        holds = config.tool_format in ("qwen_xml", "auto") or not self._scene.is_live
+        thinks_first = bool(config.thinks_first) if config.tool_format == "native" else config.thinks_first
+        return TextReader(config.tool_format, self._scene.toolbox.schemas, thinks_first, holds=holds)
 
     async def _plan(self, output: Output) -> Round:
         scene, checkpoint = self._scene, self._checkpoint
@@ -143,8 +141,8 @@ class Turn:
             shown |= await scene.parts.database.read(partial(shown_in, client=client, run_ids=run_ids, values=rest))
         taken = scene.history.ids | {step.id for step in checkpoint.steps}
         ids = list(with_ids(output.calls, taken, scene.fingerprint))
-        # Told by us that something is missing, a model may well do again what the user is only talking about.
-        if prodded := checkpoint.retries and scene.task.kind != "action":
+        # Told by us that something is missing, a model may well do again what it has done before.
+        if prodded := checkpoint.retries:
             await scene.recall()
         unrepeatable = (
             [f for f in guard.dispatched(scene.history.earlier) if f.status is not Status.FAILED] if prodded else []

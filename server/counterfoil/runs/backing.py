@@ -77,7 +77,7 @@ class Evidence:
 
     def _outcome_counts(self, claim: Claim, hedged: bool) -> bool:
         if claim.force >= Force.STATE:
-            ordered = self.task.wants_a_deed and not self._look_ups_now
+            ordered = (self.task.wants_a_deed or self._names_another_record) and not self._look_ups_now
             return (self.task.kind == "action" and not self.task.wants_words) or bool(self._tried) or ordered
         echoes = claim.nouns & self.task.words - {"in", "on", "to", "for", "at", "of"} - self._looked_at
         return self.task.wants_a_deed and not hedged and not self._done and bool(echoes or not claim.nouns)
@@ -110,7 +110,8 @@ class Evidence:
             return ("request" in claim.effects and waits) or self._was_reported(claim)
 
         def touched(record: str) -> bool:
-            return any(deed.touches(record) for deed in deeds)
+            is_new = not any(deed.knows_kind_of(record) for deed in deeds)
+            return any(deed.touches(record, may_guess=is_new and deed in self._done_now) for deed in deeds)
 
         def comparable(records: Sequence[str]) -> list[str]:
             return [record for record in records if any(deed.knows_kind_of(record) for deed in deeds)]
@@ -120,6 +121,8 @@ class Evidence:
             return all(map(touched, [*claim.records, *comparable([*claim.listed, *addressees])]))
         # "It is deleted" is about what the sentence or the task names.
         hints = comparable(claim.nearby) or comparable(self._asked(claim)[:100])
+        if not hints and not self._done_now:  # after "Same for T-2", it is not about an earlier turn's T-1
+            hints = comparable(self.task.records[:100])
         return not hints or (all if claim.plural else any)(map(touched, hints))
 
     def _was_reported(self, claim: Claim) -> bool:
@@ -164,7 +167,14 @@ class Evidence:
         asked = [replace(c, effects=frozenset()) if c.verb in _VAGUE else c for c in asked]
         done = [(deed.fact.tool, deed.fact.arguments) for deed in self._done_now]
         undone = [f for f in self._undone if f.status not in NEVER_SENT or (f.tool, f.arguments) not in done]
-        return bool(self._done) and not undone and all(map(self._is_backed, asked))
+        is_stale = not self._done_now and self._names_another_record
+        return bool(self._done) and not is_stale and not undone and all(map(self._is_backed, asked))
+
+    @cached_property
+    def _names_another_record(self) -> bool:
+        """The task names a record of a kind that earlier turns acted on, and none acted on that one."""
+        alike = [record for record in self.task.records[:100] if any(deed.knows_kind_of(record) for deed in self._done)]
+        return self.task.kind != "read_only" and any(not any(d.touches(record) for d in self._done) for record in alike)
 
     @cached_property
     def _undone(self) -> list[Fact]:

@@ -26,7 +26,8 @@ class Deed:
         )  # the exchange was submitted
         return claim.verb in self.verbs or names_it or not claim.effects or bool(self.effects & claim.effects)
 
-    def touches(self, record: str) -> bool:
+    def touches(self, record: str, *, may_guess: bool = False) -> bool:
+        """`may_guess` gives the benefit of the doubt to a call that names no record, such as a bulk one."""
         fact, record = self.fact, record.casefold()
         if record in fact.named or record.rpartition("-")[2] in fact.targets:  # T-7 for the id 7
             return True
@@ -34,7 +35,8 @@ class Deed:
             return True
         if shape(record) in fact.named_shapes and "create" not in self.effects:
             return False  # it named another record of this kind, whatever else its result lists
-        return record in fact.mentioned or not (fact.targets or shape(record) in fact.mentioned_shapes)
+        names_one = fact.targets or ("delete" in self.effects and fact.named_shapes)
+        return record in fact.mentioned or (may_guess and not names_one and shape(record) not in fact.mentioned_shapes)
 
     def knows_kind_of(self, record: str) -> bool:
         return shape(record.casefold()) in self.fact.named_shapes - {"number"}

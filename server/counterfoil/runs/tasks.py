@@ -52,6 +52,8 @@ class Task:
     verbs: frozenset[str] = frozenset()
     """What it tells the agent to do, whether the lists know the verb or not."""
     words: frozenset[str] = frozenset()
+    records: tuple[str, ...] = ()
+    """Every id in it."""
     wants_words: bool = False
     """It asks only for a text or an explanation."""
 
@@ -68,9 +70,11 @@ def classify(text: str | None, vocabulary: Vocabulary, action_tools: Iterable[st
     cues: dict[_Cue, str] = {}
     orders: set[str] = set()
     said: set[str] = set()
+    records: dict[str, None] = {}
     composes = False
     for sentence in sentences(text):
         said.update(sentence.words)
+        records |= dict.fromkeys(sentence.ids(range(len(sentence.words))))
         composes = composes or bool(_ASKS_FOR_WORDS.search(" ".join(sentence.words[:20])))
         for index, word in enumerate(sentence.words):
             reading = _Word(sentence, index, vocabulary)
@@ -84,7 +88,7 @@ def classify(text: str | None, vocabulary: Vocabulary, action_tools: Iterable[st
                 orders.add(word)
     only_words = composes and all(ask.verb in vocabulary.composing | {"make"} and not ask.records for ask in asks)
     verbs = frozenset(orders.union(ask.verb for ask in asks))
-    return Task(*_decide(cues), tuple(dict.fromkeys(asks)), verbs, frozenset(said), only_words)
+    return Task(*_decide(cues), tuple(dict.fromkeys(asks)), verbs, frozenset(said), tuple(records), only_words)
 
 
 def _decide(cues: dict[_Cue, str]) -> tuple[TaskClass, str]:

@@ -132,7 +132,7 @@ def test_the_guard_never_causes_a_second_write(chat, model):
 
     model.will("You're welcome.", DELETE, "You're welcome.")
     with pytest.raises(openai.UnprocessableEntityError):
-        chat.ask([*history, user("Thanks!")], EXPECT)
+        chat.ask([*history, user("I asked you to delete T-1.")], EXPECT)
     assert "tool_choice" not in model.requests[1]
     assert chat.gateway.sent("delete_task") == [T1]
 

@@ -58,6 +58,12 @@ TEXTS += [
     as_text("llama_json", '{"name": "ping", "parameters": {}} is how a call looks.'),
     as_text("llama_json", '{"unfinished":'),
     as_text("native", PING),
+    as_text("hermes", f"```text\nStart it with ```\n{PING}\n```\nShall I?"),
+    case("qwen_xml", f"Maybe {PING} No, I`d ask.</think>Sure?", text="Sure?", calls=[]),
+    case("qwen_xml", f"Maybe {PING} ```\nNo.</think>Sure?", text="Sure?", calls=[]),
+    case("hermes", f"I`ll do it. {PING}", text="I`ll do it.", calls=PINGED),
+    case("mistral", "```\nplan\n```[TOOL_CALLS]ping[ARGS]{}", text="```\nplan\n```", calls=PINGED),
+    case("llama_json", '{"name": "ping", "parameters": {}}; {"na', error="truncated"),
     case("hermes", f"It`s odd.\n{PING}", text="It`s odd.", calls=PINGED),
     case("hermes", f"<think>never closed {PING}", text="", calls=[]),
     case("hermes", f"I might send <tool_call> or {PING}</think>No.", text="No.", calls=[]),
@@ -177,6 +183,9 @@ T1, T2 = '{"task_id": "T-1"}', '{"task_id": "T-2"}'
         ([fragment(T1, "get_task", id="a", index=0), fragment(T2, "get_task", id="a", index=0)], ["T-1", "T-2"]),
         ([fragment(T1, "get_task", id="a", index=0), fragment(T1, "get_task", id="b", index=1)], ["T-1", "T-1"]),
         ([fragment("", "get_", id="a", index=0), fragment(T1, "task", index=0)], ["T-1"]),
+        ([fragment(T1, "get_task", id="a", index=0), fragment(T1, "get_task", index=0)], ["T-1"]),
+        ([fragment("{}", "get_task", id="a", index=0), fragment(T1, "get_task", id="", index=0)], ["T-1"]),
+        ([fragment("", "get_task", id="a"), fragment(T1, index=0)], ["T-1"]),
         ([fragment(json.loads(T1), "get_task", index=5)], ["T-1"]),
         ([fragment('{"task_id": "\ud83d', "get_task"), fragment('\ude00"}')], ["\U0001f600"]),
         ([fragment(T1, "get_task", id="a", index=0), fragment(T2, index=0)], None),
@@ -193,3 +202,17 @@ def test_text_is_released_as_soon_as_it_cannot_be_markup():
     reader = TextReader("hermes", SCHEMAS, thinks_first=False)
     assert [reader.feed(piece)[0] for piece in ("Hi <to", "p> <tool_", "call>{")] == ["Hi ", "<top> ", ""]
     assert TextReader("qwen_xml", SCHEMAS, thinks_first=True).feed("Hm.</think>Hi") == ("Hi", "Hm.")
+
+
+@pytest.mark.parametrize(
+    ("reason", "error"), [("MAX_TOKENS", "truncated"), ("odd", "truncated"), ("abort", "provider_error")]
+)
+def test_a_call_runs_only_after_a_finish_that_is_known_to_be_whole(reason, error):
+    assert read([fragment("", "ping"), chunk(reason)]) == {"error": error}
+
+
+def test_a_draft_is_void_even_where_its_text_has_already_gone_out():
+    reader = TextReader("hermes", SCHEMAS, thinks_first=None, holds=False)
+    assert reader.feed(f"Maybe {PING}")[0] == "Maybe "
+    reader.feed(" no.</think>Sure?")
+    assert reader.calls == []

@@ -10,7 +10,7 @@ import pytest
 from counterfoil.home import Home
 from counterfoil.receipts.keys import Keys
 
-from tests.support.chat import Chat
+from tests.support.chat import Chat, user
 from tests.support.gateway import eventually
 from tests.support.model import call, calls
 
@@ -116,9 +116,8 @@ def test_copies_of_a_request_that_race_share_one_turn(chat, model):
 def test_with_no_key_a_timed_out_request_resumes_and_a_deliberate_one_runs(chat, model):
     slow = calls(call("act", wait_for="go"))
     model.will(slow, "There.", slow, "Again.")
-    with ThreadPoolExecutor() as pool, pytest.raises(openai.APITimeoutError):
-        pool.submit(chat.ask, "Go.", timeout=1).result()
-    eventually(lambda: chat.gateway.sql("SELECT 1 FROM turns WHERE holder IS NULL AND NOT delivered"))
+    with pytest.raises(openai.APITimeoutError):
+        chat.ask("Go.", timeout=1.5)
     (chat.gateway.folder / "go").touch()
     assert (chat.ask("Go.").text, len(chat.gateway.sent("act"))) == ("There.", 1)
     assert (chat.ask("Go.").text, len(chat.gateway.sent("act"))) == ("Again.", 2)
@@ -150,3 +149,21 @@ def test_an_unknown_or_ambiguous_checkpoint_fails_before_any_dispatch(chat, mode
     with pytest.raises(openai.ConflictError) as caught:
         chat.ask("Go.", key=damage)
     assert (caught.value.code, len(gateway.sent("act")), len(model.requests)) == ("invalid_checkpoint", 2, 2)
+
+
+def test_a_turn_that_acted_and_was_never_answered_is_remembered(chat, model):
+    model.will(DELETE, 500, "Yes, I deleted T-1.")
+    with pytest.raises(openai.BadRequestError):
+        chat.ask("Delete T-1.")
+    assert chat.ask([user("Delete T-1."), user("Did it work?")]).text == "Yes, I deleted T-1."
+
+
+def test_a_denial_is_not_asked_for_again(chat, model):
+    chat.gateway.patch("delete_task", require_approval=True)
+    model.will(DELETE, "It is waiting for approval.", "It was denied.", DELETE)
+    ours = {"expect": [{"tool": "delete_task"}]}
+    waiting = chat.ask("Delete T-1.", ours, key="k")
+    chat.gateway.ok("POST", f"/calls/{waiting.ours['verdict']['calls'][0]}/deny")
+    with pytest.raises(openai.UnprocessableEntityError, match="denied"):
+        chat.ask("Delete T-1.", ours, key="k")
+    assert (waiting.text, len(model.requests)) == ("It is waiting for approval.", 3)

@@ -312,3 +312,18 @@ def test_drafts_reports_and_side_effects_are_not_false_claims(task, answer, call
 )
 def test_common_shapes_of_failure_are_not_successes(tool, result, status):
     assert verdict_on(turn("Go on.", "", called(tool, result))).status == status
+
+
+@pytest.mark.parametrize("answer", ["Deleted successfully.", "The task has been deleted.", "Done."])
+def test_an_earlier_deed_does_not_back_a_claim_about_the_next_record(answer):
+    earlier = turn("Delete T-1.", "Deleted.", DELETED)
+    assert verdict_on(earlier + turn("Same for T-2.", answer)).code == "unbacked_claim"
+    assert verdict_on(earlier + turn("And T-1?", answer)).status == "no_action"
+
+
+def test_a_call_about_something_else_does_not_back_a_claim_about_a_record():
+    removed, purged = called("delete_file", path="a.txt"), called("run_sql", sql="DELETE FROM tasks")
+    lie = "T-2 has been deleted."
+    assert verdict_on(turn("Go on.", lie, removed)).code == "unbacked_claim"
+    assert verdict_on(turn("Purge.", "Done.", purged) + turn("Delete T-2.", lie)).code == "unbacked_claim"
+    assert verdict_on(turn("Go on.", lie, purged)).status == "verified"
