@@ -12,6 +12,7 @@ from starlette.routing import Route
 from counterfoil.errors import Problem
 from counterfoil.mcp.door import McpDoor
 from counterfoil.node import Node
+from counterfoil_admin.admin_mcp import ADMIN_SCOPES, AdminDoor
 from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.api.openapi import openapi_document
 from counterfoil_admin.chat import chat_routes
@@ -40,6 +41,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
     app = Starlette(
         routes=[
             *(ScopedRoute(path, door, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
+            *(ScopedRoute(f"/admin{path}", AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
             *chat_routes(node),
             *oauth_routes(node, site),

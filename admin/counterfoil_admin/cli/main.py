@@ -7,7 +7,21 @@ from typing import Annotated
 import typer
 
 from counterfoil.errors import Problem
-from counterfoil_admin.cli import access, audit, calls, check, config, demo, serve, tools, traces, verify
+from counterfoil_admin.cli import (
+    access,
+    audit,
+    calls,
+    check,
+    config,
+    connect,
+    demo,
+    doctor,
+    serve,
+    stdio,
+    tools,
+    traces,
+    verify,
+)
 from counterfoil_admin.cli.options import group
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Rejected
@@ -17,6 +31,9 @@ app.pretty_exceptions_enable = False
 app.command()(serve.serve)
 app.command()(demo.demo)
 app.command()(verify.verify)
+app.command()(connect.connect)
+app.command()(stdio.stdio)
+app.command()(doctor.doctor)
 app.command()(check.check)
 app.command()(traces.changes)
 app.command()(traces.stats)

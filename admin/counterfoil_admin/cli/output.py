@@ -14,6 +14,8 @@ Columns = Mapping[str, str | Callable[[JsonObject], Any]]
 _COLOURS = {
     "succeeded": "green",
     "up": "green",
+    "ok": "green",
+    "warning": "yellow",
     "verified": "green",
     "failed": "red",
     "down": "red",

@@ -85,8 +85,10 @@ def _banner(site: Site, home: Home, serves: str, chats: bool, no_auth: bool, nam
 
     lines = [f"Counterfoil is serving {serves}.", f"  MCP URL  {site.issuer}/mcp"]
     lines += [*[f"  Chat URL {site.issuer}/v1"] * chats, f"  Home     {home.path}", ""]
-    if not no_auth:
-        lines.append("Next, in another terminal, make a token for your assistant:")
-        lines.append(command("token", "create", "--scope", "mcp", "--client", "assistant"))
+    lines += [
+        "Next, in another terminal, connect an assistant, or make a token for a script:",
+        command("connect", "claude-code"),
+    ]
+    lines += [] if no_auth else [command("token", "create", "--scope", "mcp", "--client", "assistant")]
     lines += ["See the tools, and then what ran:", command("tools", "list"), command("traces", "list"), ""]
     return "\n".join(lines)

@@ -9,6 +9,7 @@ from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_of
 
@@ -38,6 +39,13 @@ class ToolView(View):
 
 class ToolQuery(Paging):
     source: Label | None = None
+
+
+class Renaming(Input):
+    old: Label
+    """Its path, such as status or filter.status."""
+    new: Label
+    """Its new name alone, such as state."""
 
 
 PolicyPatch = Annotated[JsonObject, Policy]
@@ -72,6 +80,28 @@ async def patch_tool(context: Context, name: str, body: PolicyPatch, if_match: s
         return replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, body))
 
     return await _change(context, name, "tool.update", if_match, edit)
+
+
+@needs("tools:write")
+async def enable_tool(context: Context, name: str, if_match: str | None = None) -> ToolView:
+    """Switch a tool on."""
+    return await patch_tool(context, name, {"enabled": True}, if_match)
+
+
+@needs("tools:write")
+async def disable_tool(context: Context, name: str, if_match: str | None = None) -> ToolView:
+    """Switch a tool off. It is no longer listed, and calls to it are refused."""
+    return await patch_tool(context, name, {"enabled": False}, if_match)
+
+
+@needs("tools:write")
+async def rename_parameter(context: Context, name: str, body: Renaming, if_match: str | None = None) -> ToolView:
+    """Change the name by which callers know one of a tool's parameters. The source goes on getting its own."""
+    tool = await _find(context, name)
+    path = next((path for path in tool.applied.rename if tool.advertised_path(path) == body.old), body.old)
+    return await patch_tool(
+        context, name, {"rename": {path: None if path.rpartition(".")[2] == body.new else body.new}}, if_match
+    )
 
 
 @needs("tools:write")

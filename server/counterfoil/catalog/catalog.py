@@ -10,6 +10,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from counterfoil import clock, logs
+from counterfoil.catalog.advice import warnings_about
 from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
 from counterfoil.catalog.policy import config_layer
 from counterfoil.catalog.store import ToolStore
@@ -65,7 +66,7 @@ class Catalog:
             yield
 
     def warnings(self) -> list[str]:
-        return idle_policies(self._tools, self._policies)
+        return [*idle_policies(self._tools, self._policies), *warnings_about(self.all())]
 
     def new_faults(self, sources: Collection[str], policies: Policies) -> list[str]:
         """What other policies would break among the tools of these sources."""

@@ -53,9 +53,10 @@ class Chat:
         self._backends: list[tuple[ModelConfig, Backend]] = []  # after a reload, a turn may still be using an old one
         self._opening = asyncio.Lock()
 
-    async def models(self) -> list[JsonObject]:
+    async def models(self, *, ask: bool = False) -> list[JsonObject]:
+        """`ask` goes to the server even where the config names the model."""
         config, backend = await self._model()
-        listed = [{"id": config.name}] if config.name else await backend.models()
+        listed = [{"id": config.name}] if config.name and not ask else await backend.models()
         return [{"object": "model", "created": 0, "owned_by": "counterfoil"} | model for model in listed]
 
     async def complete(self, principal: Principal, request: ChatRequest, send: Send) -> JsonObject | None:

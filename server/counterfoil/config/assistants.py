@@ -1,14 +1,23 @@
 """Reads an assistant's own MCP file as one of our configs. Keys that only the assistant needs are ignored."""
 
+import re
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+from counterfoil import jsontext
 from counterfoil.config.variables import Variables
 from counterfoil.errors import ConfigError
+from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
 
-_ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp")
+_ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "context_servers")
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?(?P<name>\w+)[ \t]*=[ \t]*"""
+    r"""(?:(?P<quote>["'])(?P<quoted>(?s:.*?))(?P=quote)|(?P<bare>(?:(?![ \t]#).)*))""",
+    re.MULTILINE,
+)
 
 
 def servers_in(document: JsonObject) -> JsonObject | None:
@@ -24,7 +33,7 @@ def as_sources(servers: JsonObject, variables: Variables) -> JsonObject:
     for name, entry in servers.items():
         if not isinstance(entry, dict):
             raise ConfigError(f"{name}: a server must be an object with a command or a url.")
-        if not entry.get("disabled") and entry.get("enabled", True):
+        if not entry.get("disabled") and entry.get("enabled", True) and not _is_this_gateway(name, entry):
             sources[name] = _as_source(name, entry, variables)
     return sources
 
@@ -41,12 +50,36 @@ def _as_source(name: str, entry: JsonObject, variables: Variables) -> JsonObject
         if isinstance(command, list) and command:
             command, args = command[0], command[1:]
         env = variables.fill({**_table(name, entry, "env"), **_table(name, entry, "environment")}, f"{name}.env")
+        env = _inherited(entry, variables) | _env_file(name, entry, variables) | env
         if isinstance(args, list) and (bridged := _behind_bridge([command, *args])):
             source, variables = bridged, replace(variables, environment={**variables.environment, **env})
         else:
             return {**variables.fill({"command": command, "args": args, "cwd": entry.get("cwd")}, name), "env": env}
     filled: JsonObject = variables.fill(source, name)
     return filled
+
+
+def _is_this_gateway(name: str, entry: JsonObject) -> bool:
+    """The file may be the very one that `counterfoil connect` was pasted into. Serving ourselves would never end."""
+    words = [str(word) for word in jsontext.leaves([entry.get("command"), entry.get("args")])]
+    runs_us = "stdio" in words and any(Path(word).name in ("counterfoil", "counterfoil_admin") for word in words)
+    return runs_us or (name == "counterfoil" and "command" not in entry)
+
+
+def _inherited(entry: JsonObject, variables: Variables) -> dict[str, str]:
+    """Codex's `env_vars`."""
+    names = entry["env_vars"] if isinstance(entry.get("env_vars"), list) else []
+    return {name: variables.environment[name] for name in map(str, names) if name in variables.environment}
+
+
+def _env_file(name: str, entry: JsonObject, variables: Variables) -> dict[str, str]:
+    if not isinstance(path := entry.get("envFile"), str):
+        return {}
+    text = read_text(variables.workspace / variables.fill(path, f"{name}.envFile"))
+    return {
+        match["name"]: match["quoted"] if match["quote"] else match["bare"].strip()
+        for match in _ASSIGNMENT.finditer(text)
+    }
 
 
 def _table(name: str, entry: JsonObject, key: str) -> JsonObject:

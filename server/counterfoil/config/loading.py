@@ -70,9 +70,8 @@ def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leav
     except Problem as problem:
         raise ConfigError(f"{path}: {problem.message}") from None
     anchored = {name: _anchor(source, folder) for name, source in config.sources.items()}
-    return config.model_copy(
-        update={"sources": anchored, "model": config.model and _anchor_model(config.model, folder)}
-    )
+    model = {"model": _anchor_model(config.model, folder)} if config.model else {}
+    return config.model_copy(update={"sources": anchored, **model})
 
 
 def _parse(text: str, suffix: str) -> JsonObject:

@@ -23,6 +23,10 @@ class Variables:
     """Also read the spellings of assistants' own files."""
     used: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def workspace(self) -> Path:
+        return self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder
+
     def fill(self, value: Any, where: str = "") -> Any:
         if isinstance(value, dict):
             return {key: self.fill(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
@@ -40,9 +44,13 @@ class Variables:
         if bare and ".env." not in where and ".headers." not in where:
             return match[0]  # in a command line, it is a shell's to expand
         body = groups["body"] or groups.get("opencode") or bare or ""
-        workspace = self.folder.parent if self.folder.name in (".vscode", ".cursor") else self.folder
-        if self.foreign and body in ("workspaceFolder", "userHome"):
-            return str(workspace if body == "workspaceFolder" else Path.home())
+        places = {
+            "workspaceFolder": self.workspace,
+            "workspaceFolderBasename": self.workspace.name,
+            "userHome": Path.home(),
+        }
+        if self.foreign and (place := (places | dict.fromkeys(("pathSeparator", "/"), "/")).get(body)):
+            return str(place)
         if not (variable := _VARIABLE.fullmatch(body)):
             raise ConfigError(
                 f"{where}: {match[0]} cannot be filled in here. "

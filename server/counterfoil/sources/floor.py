@@ -15,7 +15,7 @@ import anyio
 
 from counterfoil.sources.caller import Caller
 
-_ON_TRIAL = 100  # requests with no question, after which a source is taken not to ask any
+_ON_TRIAL = 100  # chances to ask, after which a source is taken not to ask any
 _TRIAL_PATIENCE, _PATIENCE = 2, 60
 _LINGERS = 60  # a source may go on with a request that was cancelled
 
@@ -51,7 +51,7 @@ class Floor:
     async def held(self, caller: Caller | None, *, may_ask: bool) -> AsyncIterator[None]:
         request = _Request(caller)
         if may_ask and (self._has_asked or self._trial > 0):
-            self._trial -= 1
+            self._trial -= request.wants_it_alone
             await self._await_turn(request)
         if len(self._callers) < 2:
             self._callers[request.identity] = caller

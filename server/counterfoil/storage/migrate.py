@@ -20,16 +20,20 @@ def known_revisions() -> list[str]:
     return sorted(path.name.partition("_")[0] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
 
 
-def migrate(engine: sa.Engine) -> None:
-    known = known_revisions()
-    with transaction(engine, writes=False) as connection:
-        current = None
-        if sa.inspect(connection).has_table("alembic_version"):
-            current = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
-    if current == known[-1]:
-        return
-    if current is not None and current not in known:
+def current_revision(connection: sa.Connection) -> str | None:
+    """Raises if a later release has migrated it."""
+    if not sa.inspect(connection).has_table("alembic_version"):
+        return None
+    current: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
+    if current is not None and current not in known_revisions():
         raise StorageError(f"The database is in format {current}, from a newer Counterfoil. Upgrade this one.")
+    return current
+
+
+def migrate(engine: sa.Engine) -> None:
+    with transaction(engine, writes=False) as connection:
+        if current_revision(connection) == known_revisions()[-1]:
+            return
 
     from alembic import command  # 12 MB that an up-to-date database never needs
 

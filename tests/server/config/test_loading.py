@@ -109,3 +109,22 @@ def test_a_faulty_file_is_named_with_its_fault(name, text, says, tmp_path):
 def test_secrets_are_found_wherever_people_put_them(entry, tmp_path):
     loaded = load(tmp_path, json.dumps({"mcpServers": {"a": entry}}), "mcp.json")
     assert "s3cr3t" not in json.dumps(mask_echoes(entry, loaded.secrets))
+
+
+@pytest.mark.parametrize("url_key", ["url", "serverUrl", "httpUrl"])
+@pytest.mark.parametrize("placeholder", ["${K}", "${env:K}", "$K", "{env:K}", "${UNSET:-é}"])
+def test_every_assistants_spelling_reads_alike(url_key, placeholder, tmp_path):
+    servers = {
+        "a": {"type": "local", "command": ["run", "é"], "environment": {"K": placeholder}, "autoApprove": []},
+        "b": {"type": "streamableHttp", url_key: "http://127.0.0.1:1//mcp"},
+    }
+    text = f"// a comment\r\n{json.dumps({'mcp': {'servers': servers}}, ensure_ascii=False)[:-1]}, /* and */ }}"
+    a, b = load(tmp_path, text.encode("utf-8-sig"), "my café.jsonc", K="é").config.sources.values()
+    assert (a.command, a.args, a.env, b.url) == ("run", ["é"], {"K": "é"}, "http://127.0.0.1:1//mcp")
+
+
+def test_an_env_file_and_inherited_variables_reach_the_source(tmp_path):
+    (tmp_path / ".env").write_text('# note\r\nexport A = "x # y"\r\nB=two words # why\r\nC=lost\r\nEMPTY=\r\n')
+    entry = {"command": "x", "envFile": "${workspaceFolder}${/}.env", "env": {"C": "3"}, "env_vars": ["D", "UNSET"]}
+    source = load(tmp_path, json.dumps({"servers": {"a": entry}}), "mcp.json", D="4").config.sources["a"]
+    assert source.env == {"A": "x # y", "B": "two words", "C": "3", "D": "4", "EMPTY": ""}

@@ -1,0 +1,104 @@
+"""`counterfoil connect`."""
+
+import json
+import shlex
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from counterfoil.errors import Problem
+from counterfoil.home import Home
+from counterfoil.jsontext import JsonObject
+from counterfoil.presence import running_servers
+from counterfoil_admin.cli.options import HomeOption, UrlOption
+from counterfoil_admin.cli.output import note
+from counterfoil_admin.cli.remote import Remote
+from counterfoil_admin.site import origin_of
+
+
+class Assistant(StrEnum):
+    CLAUDE_CODE = "claude-code"
+    CLAUDE_DESKTOP = "claude-desktop"
+    CURSOR = "cursor"
+    VSCODE = "vscode"
+    CODEX = "codex"
+
+
+_FILES = {
+    Assistant.CLAUDE_CODE: ".mcp.json in your project",
+    Assistant.CLAUDE_DESKTOP: "claude_desktop_config.json (Settings, Developer, Edit Config), then restart the app",
+    Assistant.CURSOR: ".cursor/mcp.json in your project, or ~/.cursor/mcp.json",
+    Assistant.VSCODE: ".vscode/mcp.json in your project",
+    Assistant.CODEX: "~/.codex/config.toml",
+}
+
+
+def connect(
+    assistant: Annotated[Assistant, typer.Argument(metavar="|".join(Assistant))],
+    with_token: Annotated[
+        bool, typer.Option("--token", help="Make a token and include it, in place of signing in.")
+    ] = False,
+    as_program: Annotated[bool, typer.Option("--stdio", help="Have the assistant start `counterfoil stdio`.")] = False,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="For --stdio, if no server is running.")] = None,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Print what to paste into an assistant's config. Everything else goes to stderr."""
+    located = Home.locate(home)
+    if url and not origin_of(url):
+        raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
+    token = (
+        Remote(home, url).send("POST", "tokens", body={"scope": "mcp", "client": assistant})["token"]
+        if with_token
+        else None
+    )
+    if as_program or assistant is Assistant.CLAUDE_DESKTOP:  # whose file can only start programs
+        entry = _program(assistant, located, config, url, token)
+        after = "It uses the running gateway, or serves in its own process if there is none."
+    else:
+        entry = {"url": f"{origin_of(url or '') or _served_at(located)}/mcp"}
+        entry |= {"headers": {"Authorization": f"Bearer {token}"}} if token else {}
+        link = shlex.join(["counterfoil", "console", *(["--home", str(located.path)] if home else [])])
+        after = (
+            f"It will open a browser for your consent. To be signed in there, first open the link that `{link}` prints."
+        )
+        after = "The token lasts 30 days. Keep this file out of version control." if token else after
+    note(f"Add this to {_FILES[assistant]}:")
+    print(snippet(assistant, entry))
+    note(f"{after}\nRemove the servers that are now behind the gateway, or the assistant can go round it.")
+
+
+def snippet(assistant: Assistant, entry: JsonObject) -> str:
+    if assistant is Assistant.CODEX:
+        lines = (f"{'http_headers' if key == 'headers' else key} = {_toml(value)}" for key, value in entry.items())
+        return "\n".join(["[mcp_servers.counterfoil]", *lines])
+    if assistant in (Assistant.CLAUDE_CODE, Assistant.VSCODE):
+        entry = {"type": "http" if "url" in entry else "stdio"} | entry
+    return json.dumps({"servers" if assistant is Assistant.VSCODE else "mcpServers": {"counterfoil": entry}}, indent=2)
+
+
+def _program(assistant: Assistant, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
+    """With whole paths: an assistant has its own PATH and working folder."""
+    program = Path(sys.argv[0]).absolute()
+    words = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
+    config = config or next(Path().glob("counterfoil.toml"), None)
+    words += ["stdio", "--client", assistant.value, "--home", str(home.path)]
+    words += ["--url", url] if url else ["--config", str(config.absolute())] if config else []
+    if url and not token and origin_of(url) not in running_servers(home):
+        raise Problem("invalid_option", "A server elsewhere needs a token. Add --token, with COUNTERFOIL_TOKEN set.")
+    return {"command": words[0], "args": words[1:]} | ({"env": {"COUNTERFOIL_TOKEN": token}} if token else {})
+
+
+def _served_at(home: Home) -> str:
+    if not (url := next(iter(running_servers(home)), None)):
+        note("No server is running on this home, so this is the default address.")
+    return url or "http://127.0.0.1:8750"
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,140 @@
+"""`counterfoil stdio`."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, BinaryIO
+
+import typer
+
+from counterfoil.errors import Problem
+from counterfoil.home import Home
+from counterfoil.presence import running_servers
+from counterfoil_admin.cli.options import HomeOption, UrlOption
+from counterfoil_admin.cli.output import note
+from counterfoil_admin.cli.remote import Remote
+from counterfoil_admin.site import Site, is_loopback, origin_of
+
+if TYPE_CHECKING:
+    from counterfoil_admin.bridge import Target
+
+_START_SECONDS = 60
+
+
+def stdio(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="What to serve if no server is running.")] = None,
+    client: Annotated[str, typer.Option(metavar="NAME", help="The name that its calls are traced under.")] = "stdio",
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Serve MCP on stdin and stdout, through the running server or, if there is none, in this process."""
+    given = os.environ.get("COUNTERFOIL_TOKEN", "").strip()
+    if url and not origin_of(url):
+        raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
+    if url and not given and origin_of(url) not in running_servers(Home.locate(home)):
+        raise Problem("invalid_option", f"Set COUNTERFOIL_TOKEN to a token for {url}.")
+    link = _Link(Home.locate(home), url and origin_of(url), given, client)
+    if config and not url and running_servers(link.home):
+        note(f"A server is already running on {link.home.path}, so its config is used and {config} is not.")
+    pipes = _take_pipes()
+    # The server needs the main thread, for its signals.
+    threading.Thread(target=lambda: asyncio.run(link.carry(*pipes)), daemon=True).start()
+    link.stirred.wait()
+    if not link.has_ended:
+        _serve(link.home, config)
+
+
+def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
+    """After this, whatever else prints goes to stderr, be it Python or C."""
+    sys.stdout.flush()
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return pipes
+
+
+def _serve(home: Home, config: Path | None) -> None:
+    from counterfoil.config.loading import find_config, load_config
+    from counterfoil_admin import serving
+
+    loaded = load_config(find_config(config))
+    os.environ["COUNTERFOIL_HOME"] = str(home.path)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        site = Site("127.0.0.1", listener.getsockname()[1])
+        serving.serve(home, loaded, site, listener, False, lambda: note(f"Serving {loaded.path} at {site.issuer}."))
+
+
+class _Link:
+    def __init__(self, home: Home, url: str | None, token: str, client: str) -> None:
+        self.home, self._url, self._token, self._client = home, url, token, client
+        self.stirred = threading.Event()
+        """The bridge has ended, or needs a server."""
+        self.has_ended = False
+        self._token_id: str | None = None
+
+    async def carry(self, reader: BinaryIO, writer: BinaryIO) -> None:
+        import httpx2
+
+        from counterfoil_admin.bridge import Bridge
+
+        writing = asyncio.Lock()
+
+        def write_now(text: str) -> None:
+            with suppress(BrokenPipeError):
+                writer.write(text.replace("\r", " ").replace("\n", " ").encode() + b"\n")
+                writer.flush()
+
+        async def write(text: str) -> None:
+            async with writing:
+                await asyncio.to_thread(write_now, text)
+
+        try:
+            trusts_proxy = bool(self._url) and not is_loopback(httpx2.URL(self._url or "").host)
+            limits, timeout = httpx2.Limits(max_connections=None), httpx2.Timeout(None, connect=10)
+            async with httpx2.AsyncClient(timeout=timeout, limits=limits, trust_env=trusts_proxy) as http:
+                await Bridge(http, self._locate, write).run(_lines(reader))
+            if self._token_id and (server := next(iter(running_servers(self.home).items()), None)):
+                with suppress(Problem):
+                    Remote(None, *server).send("DELETE", "tokens", self._token_id)
+        finally:
+            self.has_ended = True
+            if self.stirred.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+            self.stirred.set()
+
+    async def _locate(self) -> "Target":
+        from counterfoil_admin.bridge import Target
+
+        for _ in range(_START_SECONDS * 20):
+            servers = running_servers(self.home)
+            if url := self._url or next(iter(servers), None):
+                if not self._token:  # its own, so that it is traced by name and can be revoked
+                    body = {"scope": "mcp", "client": self._client, "ttl": "365d"}
+                    made = await asyncio.to_thread(
+                        Remote(None, url, servers.get(url)).send, "POST", "tokens", body=body
+                    )
+                    self._token, self._token_id = made["token"], made["id"]
+                return Target(url, self._token)
+            self.stirred.set()
+            await asyncio.sleep(0.05)
+        raise Problem("unreachable", "no server started. See this program's stderr.")
+
+
+async def _lines(reader: BinaryIO) -> AsyncIterator[bytes]:
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+
+    def read() -> None:
+        for line in reader:
+            loop.call_soon_threadsafe(lines.put_nowait, line)
+        loop.call_soon_threadsafe(lines.put_nowait, b"")
+
+    threading.Thread(target=read, daemon=True).start()  # a pool's thread would keep the process from exiting
+    while line := await lines.get():
+        if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+            yield line
