@@ -16,6 +16,8 @@ from counterfoil_admin.admin_mcp import ADMIN_SCOPES, AdminDoor
 from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.api.openapi import openapi_document
 from counterfoil_admin.chat import chat_routes
+from counterfoil_admin.console.routes import console_routes
+from counterfoil_admin.oauth.cors import Cors
 from counterfoil_admin.oauth.gate import MCP_PATHS, Gate, ScopedRoute
 from counterfoil_admin.oauth.routes import oauth_routes
 from counterfoil_admin.problems import handle_error, json_response
@@ -44,15 +46,17 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
             *(ScopedRoute(f"/admin{path}", AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
             *chat_routes(node),
-            *oauth_routes(node, site),
+            *oauth_routes(),
+            *console_routes(),
             Route("/healthz", health),
             Route("/readyz", readiness),
             Route("/.well-known/receipt-keys.json", receipt_keys),
             Route("/admin/v1/openapi.json", openapi),
         ],
-        middleware=[Middleware(Gate, node, site, no_auth)],
+        middleware=[Middleware(Cors, node, site), Middleware(Gate, node, site, no_auth)],
         exception_handlers=dict.fromkeys((Problem, HTTPException, Exception), handle_error),
     )
     app.router.redirect_slashes = False
     app.state.node = node
+    app.state.site = site
     return app

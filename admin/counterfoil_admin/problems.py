@@ -21,6 +21,7 @@ _STATUS = {
     "invalid_token": 401,
     "insufficient_scope": 403,
     "invalid_origin": 403,
+    "invalid_form": 403,
     "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
@@ -35,6 +36,7 @@ _STATUS = {
     "invalid_host": 421,
     "internal_error": 500,
     "invalid_home": 503,
+    "identity_unavailable": 503,
     "source_unavailable": 503,
     "storage_unavailable": 503,
 }
@@ -56,8 +58,12 @@ def json_response(
     return Response(jsontext.dumps(body), status, {"Cache-Control": "no-store", **(headers or {})}, media_type)
 
 
+def status_of(problem: Problem) -> HTTPStatus:
+    return HTTPStatus(_STATUS.get(problem.code, 422))
+
+
 def problem_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    status = HTTPStatus(_STATUS.get(problem.code, 422))
+    status = status_of(problem)
     view = ProblemView(title=status.phrase, status=status, detail=logs.masked(problem.message), code=problem.code)
     return json_response(view.model_dump(), status, headers, MEDIA_TYPE)
 

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from counterfoil.errors import Problem
 
-_RESOURCES = ("", "/mcp", "/v1", "/admin", "/admin/v1")
+_RESOURCES = ("", "/mcp", "/v1", "/admin", "/admin/v1", "/admin/mcp")
 
 
 def is_loopback(host: str) -> bool:

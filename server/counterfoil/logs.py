@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from counterfoil.redaction import MASK, mask_echoes
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OUR_SECRETS = re.compile(r"cf[ts]_[A-Za-z0-9_-]{43}")
+_OUR_SECRETS = re.compile(r"cf[bclrst]_[A-Za-z0-9_-]{43}")
 
 _lasting: set[str] = set()
 _recent: deque[str] = deque(maxlen=1024)

@@ -22,9 +22,9 @@ class Presence:
             self._descriptor = os.open(self._folder / self.node, os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
-    def advertise(self, url: str, token: str) -> None:
+    def advertise(self, url: str, token: str, public_url: str | None = None) -> None:
         """Lets the home's owner use the command line without giving a URL or a token."""
-        os.write(self._descriptor, json.dumps({"url": url, "token": token}).encode())
+        os.write(self._descriptor, json.dumps({"url": url, "token": token, "public_url": public_url}).encode())
 
     def is_alive(self, node: str) -> bool:
         return _is_held(self._folder / node)
@@ -36,13 +36,21 @@ class Presence:
 
 def running_servers(home: Home) -> dict[str, str]:
     """The URL of each, oldest first, and its owner's token."""
-    servers = {}
+    return {advert["url"]: advert["token"] for advert in _adverts(home)}
+
+
+def public_url_of(home: Home) -> str | None:
+    """The --public-url of a running server, if one has it."""
+    return next((advert["public_url"] for advert in _adverts(home) if advert.get("public_url")), None)
+
+
+def _adverts(home: Home) -> list[dict[str, str]]:
+    adverts = []
     for path in sorted(home.nodes.glob("node_*")):
         with suppress(OSError, ValueError):  # it is starting or stopping
             if _is_held(path):
-                advert = json.loads(path.read_bytes())
-                servers[advert["url"]] = advert["token"]
-    return servers
+                adverts.append(json.loads(path.read_bytes()))
+    return adverts
 
 
 def _is_held(path: Path) -> bool:

@@ -9,6 +9,7 @@ from counterfoil.calls.states import OPEN
 from counterfoil.ledger.audit import BODIES_EXPIRED
 from counterfoil.ledger.changes import record_change
 from counterfoil.runs.store import IDLE_LIMIT
+from counterfoil.storage import tables
 from counterfoil.storage.tables import bodies, calls, copies, memories, runs, sightings, steps, tokens, turns
 
 _AT_ONCE = 500
@@ -23,6 +24,8 @@ def drop_expired(connection: sa.Connection) -> bool:
         (steps.c.key, now),
         (memories.c.key, now),
         (tokens.c.id, now - timedelta(days=1)),
+        *((table.c.sha256, now) for table in (tables.links, tables.sessions, tables.refresh_tokens)),
+        *((key, now) for key in (tables.grants.c.id, tables.clients.c.id, tables.throttles.c.key)),
     )
     counts = []
     for key, before in expired:

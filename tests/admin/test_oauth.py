@@ -16,6 +16,8 @@ from counterfoil_admin.app import create_app
 from counterfoil_admin.site import Site
 
 from tests.support.gateway import bare, eventually
+from tests.support.oauth import App, Visitor, settings
+from tests.support.outside import IdentityProvider
 
 PUBLIC = {
     "/healthz",
@@ -25,14 +27,24 @@ PUBLIC = {
     "/.well-known/oauth-authorization-server",
     "/.well-known/oauth-protected-resource",
     "/.well-known/oauth-protected-resource/mcp",
+    "/.well-known/oauth-protected-resource/mcp/",
+    "/.well-known/oauth-protected-resource/admin/mcp",
+    "/.well-known/oauth-protected-resource/admin/mcp/",
+    "/oauth/authorize",
+    "/oauth/register",
     "/oauth/token",
     "/oauth/revoke",
+    "/oauth/introspect",
+    "/console/signin",
+    "/console/link/{secret}",
+    "/console/static/console.css",
 }
+PAGE = "https://inspector.example"
 
 
 @pytest.fixture(scope="module")
 def gateway(serve_shared):
-    return serve_shared(bare())
+    return serve_shared(f'{bare()}[server]\nallowed_origins = ["{PAGE}"]\n')
 
 
 def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
@@ -44,6 +56,9 @@ def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
         path = re.sub(r"\{.*?\}", "x", route.path)
         for method in route.methods - {"HEAD"}:
             response = gateway.http.request(method, gateway.url + path)
+            if path.startswith("/console") and route.path not in PUBLIC:
+                assert response.headers["location"].startswith("/console/signin"), (method, path)
+                continue
             assert (response.status_code == 401) == (route.path not in PUBLIC), (method, path)
             if route.path not in PUBLIC:
                 assert "resource_metadata=" in response.headers["www-authenticate"]
@@ -166,6 +181,7 @@ def test_no_auth_opens_mcp_alone(serve):
 
     assert gateway.get(f"/traces/{asyncio.run(call()).meta['counterfoil/call']}")["client"] == "anonymous"
     assert gateway.http.get(f"{gateway.url}/admin/v1/tools").status_code == 401
+    assert gateway.http.post(f"{gateway.url}/admin/mcp").status_code == 401
 
 
 def test_behind_a_proxy_everything_names_the_public_url(serve):
@@ -176,3 +192,58 @@ def test_behind_a_proxy_everything_names_the_public_url(serve):
     assert (resource["resource"], resource["authorization_servers"], issuer) == (f"{public}/mcp", [public], public)
     token = gateway.grant(gateway.new_client("far", "mcp"), resource=f"{public}/mcp").json()["access_token"]
     assert gateway.rpc("tools/list", token=token, headers={"Host": "tools.example.com"}).status_code == 200
+
+    visitor = Visitor(gateway, public)
+    link = gateway.cli("console", "--url", "http://localhost:1").stdout.strip()
+    assert link.startswith(f"{public}/console/link/")
+    cookie = visitor.get(link).headers["set-cookie"]
+    assert (cookie.startswith("__Host-"), "; Secure" in cookie) == (True, True)
+    app = App(gateway)
+    answer = app.authorize(visitor, resource=f"{public}/mcp")
+    assert answer["iss"] == public
+    assert gateway.rpc("tools/list", token=app.redeem(answer["code"]).json()["access_token"]).status_code == 200
+
+
+@pytest.mark.parametrize("slash", ["", "/"])
+@pytest.mark.parametrize(("path", "scope"), [("/mcp", "mcp"), ("/admin/mcp", "tools:read tools:write traces:read")])
+def test_each_mcp_endpoint_leads_a_client_or_a_page_to_its_metadata(gateway, path, scope, slash):
+    url, metadata = gateway.url + path + slash, f"{gateway.url}/.well-known/oauth-protected-resource"
+    refused = gateway.http.post(url, headers={"Origin": PAGE})
+    assert refused.headers["www-authenticate"] == f'Bearer resource_metadata="{metadata}{path}", scope="{scope}"'
+    assert refused.headers["access-control-allow-origin"] == PAGE
+    assert {"WWW-Authenticate", "Mcp-Session-Id"} <= set(refused.headers["access-control-expose-headers"].split(", "))
+    resource = gateway.http.get(metadata + path + slash).json()
+    assert (resource["resource"], resource["scopes_supported"]) == (gateway.url + path, scope.split())
+    assert resource["authorization_servers"] == gateway.http.get(metadata).json()["authorization_servers"]
+    assert gateway.http.post(url, headers={"Host": "other.example"}).status_code == 421
+    assert gateway.http.post(url, headers={"Origin": "https://other.example"}).status_code == 403
+
+
+@pytest.mark.parametrize("path", ["/mcp", "/admin/mcp/", "/oauth/token", "/.well-known/oauth-authorization-server"])
+def test_a_preflight_is_answered_before_authentication_for_allowed_origins(gateway, path):
+    def preflight(origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "mcp-param-region,x-other"}
+        return gateway.http.options(gateway.url + path, headers={"Origin": origin, **asked})
+
+    allowed = preflight(PAGE)
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (204, PAGE)
+    needed = "Authorization Content-Type MCP-Protocol-Version Mcp-Session-Id Last-Event-ID Mcp-Method Mcp-Name"
+    assert {*needed.split(), "mcp-param-region"} <= set(allowed.headers["access-control-allow-headers"].split(", "))
+    assert "access-control-allow-credentials" not in allowed.headers
+    assert "access-control-allow-origin" not in preflight("https://other.example").headers
+
+
+def test_an_outside_providers_tokens_work_beside_ours(gateway):
+    with closing(IdentityProvider()) as provider, settings(gateway, provider.config(f"{gateway.url}/mcp")):
+        resource = gateway.http.get(f"{gateway.url}/.well-known/oauth-protected-resource/mcp").json()
+        assert (resource["authorization_servers"][0], resource["scopes_supported"]) == (provider.url, ["gateway.use"])
+        token = provider.token(sub="local", scope="gateway.use access:write")
+        assert gateway.trace(gateway.call("act", token=token))["client"] == "idp:local"
+        assert gateway.api("GET", "/clients", token=token).json()["code"] == "insufficient_scope"
+        assert gateway.api("GET", "/tools", token=provider.token(groups=["platform"])).status_code == 200
+        for_mcp = provider.token(groups=["platform"], scope="gateway.use", aud=f"{gateway.url}/mcp")
+        assert gateway.rpc("tools/list", token=for_mcp).status_code == 200
+        assert gateway.api("GET", "/tools", token=for_mcp).status_code == 401
+        assert gateway.rpc("tools/list", token=provider.token(scope="gateway.use", aud="other")).status_code == 401
+        assert gateway.rpc("tools/list").status_code == 200
+    assert gateway.rpc("tools/list", token=token).status_code == 401

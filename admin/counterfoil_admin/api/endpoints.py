@@ -2,7 +2,7 @@
 
 from counterfoil_admin.api.endpoint import Endpoint
 from counterfoil_admin.api.export import export_traces
-from counterfoil_admin.operations import access, calls, runs, sources, tools, traces
+from counterfoil_admin.operations import access, calls, operators, runs, sources, tools, traces
 
 ENDPOINTS = [
     Endpoint("POST", "/v1/runs", runs.open_run, 201),
@@ -30,11 +30,15 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/changes", traces.list_changes),
     Endpoint("GET", "/admin/v1/clients", access.list_clients),
     Endpoint("POST", "/admin/v1/clients", access.create_client, 201),
-    Endpoint("DELETE", "/admin/v1/clients/{client_id}", access.revoke_client),
+    Endpoint("DELETE", "/admin/v1/clients/{client_id:path}", access.revoke_client),
     Endpoint("POST", "/admin/v1/clients/{client_id}/rotate", access.rotate_client),
     Endpoint("GET", "/admin/v1/tokens", access.list_tokens),
     Endpoint("POST", "/admin/v1/tokens", access.create_token, 201),
     Endpoint("DELETE", "/admin/v1/tokens/{token_id}", access.revoke_token),
+    Endpoint("GET", "/admin/v1/operators", operators.list_operators),
+    Endpoint("POST", "/admin/v1/operators", operators.create_operator, 201),
+    Endpoint("DELETE", "/admin/v1/operators/{name}", operators.revoke_operator),
+    Endpoint("POST", "/admin/v1/operators/{name}/link", operators.create_link, 201),
     Endpoint("GET", "/admin/v1/keys", access.list_keys),
     Endpoint("POST", "/admin/v1/keys/rotate", access.rotate_key),
 ]

@@ -40,7 +40,7 @@ def create_token(
         lifetime = clock.parse_duration(ttl)
     except ValueError as error:
         raise Problem("invalid_option", f"--ttl: {error}.") from None
-    print(_write(home, lambda connection: access.create_token(connection, OWNER, name, scope, lifetime))["token"])
+    print(write_home(home, lambda connection: access.create_token(connection, OWNER, name, scope, lifetime))["token"])
 
 
 @token.command("list")
@@ -81,7 +81,7 @@ def create_client(
     from counterfoil_admin import access
 
     parse_scope(scope)
-    row = _write(home, lambda connection: access.create_client(connection, OWNER, name, scope, tools or None))
+    row = write_home(home, lambda connection: access.create_client(connection, OWNER, name, scope, tools or None))
     _print_credentials(row["id"], row["client_secret"], as_json)
 
 
@@ -90,6 +90,7 @@ def list_clients(as_json: JsonOption = False, home: HomeOption = None, url: UrlO
     """List clients."""
     columns: Columns = {
         "id": "client_id",
+        "calls itself": lambda row: row["registration"] and row["registration"].get("client_name"),
         "scope": "scope",
         "tools": lambda row: "*" if row["tools"] is None else " ".join(row["tools"]),
         "created (utc)": when("created_at"),
@@ -123,7 +124,7 @@ def rotate_key(as_json: JsonOption = False, home: HomeOption = None, url: UrlOpt
     print_record(Remote(home, url).send("POST", "keys", "rotate"), as_json)
 
 
-def _write(home: Path | None, job: Callable[["sa.Connection"], JsonObject]) -> JsonObject:
+def write_home(home: Path | None, job: Callable[["sa.Connection"], JsonObject]) -> JsonObject:
     from counterfoil.storage.database import Database
 
     with closing(Database(Home.locate(home))) as database:

@@ -16,6 +16,7 @@ from counterfoil_admin.cli import (
     connect,
     demo,
     doctor,
+    operators,
     serve,
     stdio,
     tools,
@@ -30,6 +31,7 @@ app = group("An MCP gateway that keeps a signed receipt for every action an AI a
 app.pretty_exceptions_enable = False
 app.command()(serve.serve)
 app.command()(demo.demo)
+app.command()(operators.console)
 app.command()(verify.verify)
 app.command()(connect.connect)
 app.command()(stdio.stdio)
@@ -45,6 +47,7 @@ app.add_typer(calls.runs, name="runs")
 app.add_typer(audit.audit, name="audit")
 app.add_typer(access.token, name="token")
 app.add_typer(access.client, name="client")
+app.add_typer(operators.operator, name="operator")
 app.add_typer(access.keys, name="keys")
 app.add_typer(config.config, name="config")
 

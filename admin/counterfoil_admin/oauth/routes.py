@@ -1,75 +1,117 @@
-"""Discovery, the token endpoint and revocation."""
+"""Discovery, and the endpoints that clients call."""
 
 from collections.abc import Callable
-from urllib.parse import parse_qsl
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from counterfoil.auth.scopes import SCOPES
-from counterfoil.node import Node
-from counterfoil_admin.bodies import read_body
-from counterfoil_admin.oauth.server import AUTH_METHODS, FormRequest, OAuthServer
+from counterfoil.auth.scopes import MCP_SCOPES, SCOPES
+from counterfoil.errors import Problem
+from counterfoil_admin.bodies import read_body, read_json
+from counterfoil_admin.oauth.claims import scopes_to_ask
+from counterfoil_admin.oauth.consent import authorize
+from counterfoil_admin.oauth.exchange import Exchange, read_parameters
+from counterfoil_admin.oauth.models import AUTH_METHODS, CODE_GRANTS, SECRET_METHODS, FormRequest
+from counterfoil_admin.oauth.registration import MetadataRequest
+from counterfoil_admin.oauth.server import OAuthServer
 from counterfoil_admin.problems import json_response
-from counterfoil_admin.site import Site
 
-_LARGEST_FORM = 16 * 1024
+RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
+RESOURCE_METADATA_PATHS = [
+    RESOURCE_METADATA,
+    *(f"{RESOURCE_METADATA}{path}{end}" for path in MCP_SCOPES for end in ("", "/")),
+]
+_LARGEST_BODY = 16 * 1024
 
 
-def oauth_routes(node: Node, site: Site) -> list[Route]:
-    server = OAuthServer(node.database)
-
-    async def resource_metadata(request: Request) -> Response:
-        base, is_mcp = site.base(request.headers.get("host", "")), request.url.path.endswith("/mcp")
-        return json_response(
-            {
-                "resource": f"{base}/mcp" if is_mcp else base,
-                "resource_name": "Counterfoil",
-                "authorization_servers": [base],
-                # Clients ask for all that is listed, so /mcp lists no admin scope.
-                "scopes_supported": ["mcp"] if is_mcp else list(SCOPES),
-                "bearer_methods_supported": ["header"],
-            }
-        )
-
-    async def server_metadata(request: Request) -> Response:
-        base = site.base(request.headers.get("host", ""))
-        return json_response(
-            {
-                "issuer": base,
-                "token_endpoint": f"{base}/oauth/token",
-                "revocation_endpoint": f"{base}/oauth/revoke",
-                "grant_types_supported": ["client_credentials"],
-                "response_types_supported": [],
-                "scopes_supported": list(SCOPES),
-                "token_endpoint_auth_methods_supported": AUTH_METHODS,
-                "revocation_endpoint_auth_methods_supported": AUTH_METHODS,
-            }
-        )
-
-    async def answer_form(request: Request, respond: Callable[[FormRequest], Response]) -> Response:
-        pairs = parse_qsl((await read_body(request, _LARGEST_FORM)).decode(errors="replace"))
-        form = dict(pairs)
-        if len(form) != len(pairs) or not form:
-            reason = "Send a form (application/x-www-form-urlencoded) with each parameter once."
-            return json_response({"error": "invalid_request", "error_description": reason}, 400)
-        audience = site.audience(form["resource"], request.headers.get("host", "")) if "resource" in form else ""
-        return await run_in_threadpool(respond, FormRequest(form, request.headers, audience))
-
-    async def token(request: Request) -> Response:
-        return await answer_form(request, server.create_token_response)
-
-    async def revoke(request: Request) -> Response:
-        response = await answer_form(request, lambda form: server.create_endpoint_response("revocation", form))
-        node.tokens.forget()
-        return response
-
+def oauth_routes() -> list[Route]:
     return [
-        Route("/.well-known/oauth-protected-resource", resource_metadata),
-        Route("/.well-known/oauth-protected-resource/mcp", resource_metadata),
-        Route("/.well-known/oauth-authorization-server", server_metadata),
-        Route("/oauth/token", token, methods=["POST"]),
-        Route("/oauth/revoke", revoke, methods=["POST"]),
+        *(Route(path, _resource_metadata) for path in RESOURCE_METADATA_PATHS),
+        Route("/.well-known/oauth-authorization-server", _server_metadata),
+        Route("/oauth/authorize", authorize, methods=["GET", "POST"]),
+        Route("/oauth/register", _register, methods=["POST"]),
+        Route("/oauth/token", _token, methods=["POST"]),
+        Route("/oauth/revoke", _revoke, methods=["POST"]),
+        Route("/oauth/introspect", _introspect, methods=["POST"]),
     ]
+
+
+async def _resource_metadata(request: Request) -> Response:
+    exchange, path = Exchange(request), request.scope["path"].removeprefix(RESOURCE_METADATA).rstrip("/")
+    base, identity = exchange.issuer, exchange.node.loaded.config.identity
+    return json_response(
+        {
+            "resource": base + path,
+            "resource_name": "Counterfoil",
+            "authorization_servers": [identity.issuer, base] if identity else [base],  # clients take the first
+            "scopes_supported": scopes_to_ask(identity, MCP_SCOPES.get(path) or tuple(SCOPES)),
+            "bearer_methods_supported": ["header"],
+        }
+    )
+
+
+async def _server_metadata(request: Request) -> Response:
+    exchange = Exchange(request)
+    base, config = exchange.issuer, exchange.config
+    return json_response(
+        {
+            "issuer": base,
+            "authorization_endpoint": f"{base}/oauth/authorize",
+            "token_endpoint": f"{base}/oauth/token",
+            "revocation_endpoint": f"{base}/oauth/revoke",
+            "introspection_endpoint": f"{base}/oauth/introspect",
+            **({"registration_endpoint": f"{base}/oauth/register"} if config.registration else {}),
+            "grant_types_supported": [*CODE_GRANTS, "client_credentials"],
+            "response_types_supported": ["code"],
+            "response_modes_supported": ["query"],
+            "code_challenge_methods_supported": ["S256"],
+            "scopes_supported": list(SCOPES),
+            "token_endpoint_auth_methods_supported": AUTH_METHODS,
+            "revocation_endpoint_auth_methods_supported": AUTH_METHODS,
+            "introspection_endpoint_auth_methods_supported": SECRET_METHODS,
+            "authorization_response_iss_parameter_supported": True,
+            "client_id_metadata_document_supported": config.metadata_documents,
+        }
+    )
+
+
+async def _register(request: Request) -> Response:
+    exchange = Exchange(request)
+    if not exchange.config.registration:
+        return _error("access_denied", "Registration is switched off. Ask an admin for a token.", 403)
+    try:
+        metadata = await read_json(request, _LARGEST_BODY)
+    except Problem:
+        return _error("invalid_client_metadata", f"Send one JSON object of at most {_LARGEST_BODY} bytes.")
+    return await exchange.write(
+        lambda server: server.create_endpoint_response("client_registration", MetadataRequest(metadata))
+    )
+
+
+async def _token(request: Request) -> Response:
+    response = await _answer_form(request, OAuthServer.create_token_response)
+    if response.status_code == 400:  # a reused code or refresh token has just revoked its grant
+        request.app.state.node.tokens.forget()
+    return response
+
+
+async def _revoke(request: Request) -> Response:
+    response = await _answer_form(request, lambda server, form: server.create_endpoint_response("revocation", form))
+    request.app.state.node.tokens.forget()
+    return response
+
+
+async def _introspect(request: Request) -> Response:
+    return await _answer_form(request, lambda server, form: server.create_endpoint_response("introspection", form))
+
+
+async def _answer_form(request: Request, respond: Callable[[OAuthServer, FormRequest], Response]) -> Response:
+    if not (parameters := read_parameters((await read_body(request, _LARGEST_BODY)).decode(errors="replace"))):
+        return _error("invalid_request", "Send a form (application/x-www-form-urlencoded) with each parameter once.")
+    exchange = Exchange(request)
+    return await exchange.write(lambda server: respond(server, exchange.form(parameters)))
+
+
+def _error(code: str, description: str, status: int = 400) -> Response:
+    return json_response({"error": code, "error_description": description}, status)

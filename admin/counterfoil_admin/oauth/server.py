@@ -1,134 +1,81 @@
-"""authlib's authorization server on our tables. It is synchronous, so the routes run it in a thread."""
+"""authlib's authorization server on our tables. One is made for each request, and works within one transaction."""
 
-import hmac
-from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from authlib.oauth2 import OAuth2Error
-from authlib.oauth2.rfc6749 import AuthorizationServer, ClientMixin, OAuth2Request, TokenMixin, grants
-from authlib.oauth2.rfc6749.errors import InvalidScopeError
-from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
+import sqlalchemy as sa
+from authlib.oauth2.rfc6749 import AuthorizationServer, OAuth2Request
+from authlib.oauth2.rfc6749.requests import JsonRequest
 from authlib.oauth2.rfc6750 import BearerTokenGenerator
-from authlib.oauth2.rfc7009 import RevocationEndpoint
-from starlette.datastructures import Headers
+from authlib.oauth2.rfc9207 import IssuerParameter
 from starlette.responses import Response
 
-from counterfoil.auth.scopes import CALLER_SCOPES, format_scope, parse_scope
-from counterfoil.auth.tokens import new_token, secret_digest
-from counterfoil.jsontext import JsonObject
-from counterfoil.storage import paging
-from counterfoil.storage.database import Database
-from counterfoil.storage.tables import tokens
-from counterfoil_admin import access
+from counterfoil import clock
+from counterfoil.auth.principal import Principal
+from counterfoil.auth.scopes import parse_scope
+from counterfoil.auth.tokens import new_secret, new_token
+from counterfoil.config.access import OAuthConfig
+from counterfoil_admin import access, grants
+from counterfoil_admin.console.pages import redirect
+from counterfoil_admin.oauth import flows
+from counterfoil_admin.oauth.addresses import is_document_url
+from counterfoil_admin.oauth.lookups import Introspection, Revocation
+from counterfoil_admin.oauth.models import Client, FormRequest
+from counterfoil_admin.oauth.registration import Registration
 from counterfoil_admin.problems import json_response
 
-AUTH_METHODS = ["client_secret_basic", "client_secret_post"]
 _LIFETIME = timedelta(hours=1)
+_GENERATOR: BearerTokenGenerator[Client, Principal] = BearerTokenGenerator(
+    lambda **_: new_token(), lambda **_: new_secret("refresh"), int(_LIFETIME.total_seconds())
+)
 
 
-class FormRequest(OAuth2Request):
-    def __init__(self, form: Mapping[str, str], headers: Headers, audience: str | None) -> None:
-        # authlib would judge the transport by this URI, but TLS ends at a proxy that we cannot see.
-        super().__init__("POST", "http://127.0.0.1/", headers=headers)
-        self.payload = BasicOAuth2Payload(form)
-        self.audience = audience
-        """None if the `resource` that it names is not ours."""
+class _Issuer(IssuerParameter):
+    def __init__(self, issuer: str) -> None:
+        self._issuer = issuer
 
-    @property
-    def form(self) -> Mapping[str, str]:
-        return self.payload.data
-
-    @property
-    def args(self) -> Mapping[str, str]:
-        return {}
+    def get_issuer(self) -> str:
+        return self._issuer
 
 
-@dataclass
-class _Client(ClientMixin):
-    row: JsonObject
+class OAuthServer(AuthorizationServer[Client, Principal, Response]):
+    defer_anonymous_errors = False  # consent.py shows them at once, so that nobody signs in for nothing
 
-    def get_client_id(self) -> str:
-        return str(self.row["id"])
-
-    def check_client_secret(self, client_secret: str) -> bool:
-        return hmac.compare_digest(self.row["secret_sha256"] or "", secret_digest(client_secret))
-
-    def check_endpoint_auth_method(self, method: str, endpoint: str) -> bool:
-        return method in AUTH_METHODS
-
-    def check_grant_type(self, grant_type: str) -> bool:
-        return grant_type == "client_credentials"
-
-    def get_allowed_scope(self, scope: str | None) -> str:
-        own = parse_scope(self.row["scope"])
-        # An omitted scope never means admin.
-        wanted = frozenset((scope or "").split()) - {"offline_access"} or own & CALLER_SCOPES
-        if not wanted or not wanted <= own:
-            raise InvalidScopeError(f"Name the scopes that you need in 'scope'. This client has: {self.row['scope']}.")
-        return format_scope(wanted)
-
-
-@dataclass
-class _Token(TokenMixin):
-    row: JsonObject
-
-    def check_client(self, client: _Client) -> bool:
-        return bool(self.row["client"] == client.get_client_id())
-
-
-class _ClientCredentials(grants.ClientCredentialsGrant):
-    TOKEN_ENDPOINT_AUTH_METHODS = AUTH_METHODS
-
-    def validate_token_request(self) -> None:
-        super().validate_token_request()
-        if self.request.audience is None:
-            raise OAuth2Error("The resource is not one of this server's.", error="invalid_target")
-
-
-class _Revocation(RevocationEndpoint):
-    CLIENT_AUTH_METHODS = AUTH_METHODS
-
-    def __init__(self, database: Database) -> None:
+    def __init__(self, connection: sa.Connection, issuer: str, config: OAuthConfig) -> None:
         super().__init__()
-        self._database = database
+        self.connection = connection
+        self.issuer = issuer
+        self.config = config
+        self.register_token_generator("default", _GENERATOR.generate)
+        self.register_grant(flows.ClientCredentials)
+        self.register_grant(flows.Code, [flows.S256Only()])
+        self.register_grant(flows.Refresh)
+        self.register_extension(_Issuer(issuer))
+        self.register_endpoint(Registration(connection))
+        self.register_endpoint(Revocation(connection))
+        self.register_endpoint(Introspection(connection, issuer))
 
-    def query_token(self, token_string: str, token_type_hint: str) -> _Token | None:
-        query = tokens.select().where(tokens.c.sha256 == secret_digest(token_string))
-        row = self._database.read_now(lambda connection: paging.row(connection, query))
-        return _Token(row) if row else None
+    def query_client(self, client_id: str) -> Client | None:
+        row = access.find_client(self.connection, client_id)
+        if not row or row["revoked_at"] or (row["expires_at"] and row["expires_at"] <= clock.now()):
+            return None
+        return Client(row) if self.config.metadata_documents or not is_document_url(client_id) else None
 
-    def revoke_token(self, token: _Token, request: OAuth2Request) -> None:
-        row = token.row
-        self._database.write_now(lambda connection: access.revoke(connection, row["client"], tokens, row["id"]))
+    def store(self, token: dict[str, Any], client: Client, audience: str, grant_id: str | None = None) -> None:
+        name, scopes = client.get_client_id(), parse_scope(token["scope"])
+        access.store_token(self.connection, token["access_token"], name, scopes, audience, _LIFETIME, grant_id)
+        if grant_id:
+            grants.renew(self.connection, grant_id, token.get("refresh_token"))
 
+    def create_oauth2_request(self, request: FormRequest) -> OAuth2Request[Client, Principal]:
+        return request
 
-class OAuthServer(AuthorizationServer[_Client, Any, Response]):
-    def __init__(self, database: Database) -> None:
-        super().__init__()
-        self._database = database
-        generator: BearerTokenGenerator = BearerTokenGenerator(
-            lambda **_: new_token(), expires_generator=int(_LIFETIME.total_seconds())
-        )
-        self.register_token_generator("default", generator)
-        self.register_grant(_ClientCredentials)
-        self.register_endpoint(_Revocation(database))
-
-    def query_client(self, client_id: str) -> _Client | None:
-        row = self._database.read_now(lambda connection: access.find_client(connection, client_id))
-        return _Client(row) if row and not row["revoked_at"] else None
-
-    def save_token(self, token: dict[str, Any], request: OAuth2Request[_Client, Any]) -> None:
-        client, scopes = request.client.get_client_id(), parse_scope(token["scope"])
-        self._database.write_now(
-            lambda c: access.store_token(c, token["access_token"], client, scopes, request.audience, _LIFETIME)
-        )
-
-    def create_oauth2_request(self, request: FormRequest) -> OAuth2Request[_Client, Any]:
+    def create_json_request(self, request: JsonRequest) -> JsonRequest:
         return request
 
     def handle_response(self, status: int | None, body: Any, headers: list[tuple[str, str]]) -> Response:
+        if location := dict(headers).get("Location"):
+            return redirect(location)
         return json_response(body, status or 200, dict(headers))
 
     def send_signal(self, name: str, *args: Any, **kwargs: Any) -> None:

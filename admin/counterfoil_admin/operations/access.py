@@ -7,10 +7,11 @@ from pydantic import Field, WithJsonSchema
 from starlette.concurrency import run_in_threadpool
 
 from counterfoil.config.model import Duration
+from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.models import Input
 from counterfoil.storage.tables import clients, tokens
-from counterfoil_admin import access
+from counterfoil_admin import access, grants
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
 
 
@@ -40,6 +41,8 @@ class ClientView(View):
     scope: str
     tools: list[str] | None
     creators: list[str]
+    registration: JsonObject | None = None
+    """What a client that registered itself says about itself. Nobody has checked it."""
     created_at: datetime
     revoked_at: datetime | None
 
@@ -54,6 +57,8 @@ class TokenView(View):
     client: str
     scope: str
     audience: str
+    grant_id: str | None
+    """The consent that it comes from, if any."""
     created_at: datetime
     expires_at: datetime
     revoked_at: datetime | None
@@ -121,8 +126,8 @@ async def create_token(context: Context, body: NewToken) -> TokenSecretView:
 
 @needs("access:write")
 async def revoke_token(context: Context, token_id: str) -> TokenView:
-    """Revoke a token."""
-    row = await context.node.database.write(lambda c: access.revoke(c, context.actor, tokens, token_id))
+    """Revoke a token, and the consent that it comes from, so that it cannot be refreshed."""
+    row = await context.node.database.write(lambda c: grants.revoke_token(c, context.actor, token_id))
     context.node.tokens.forget()
     return TokenView.model_validate(row)
 

@@ -16,6 +16,8 @@ class Principal:
     audience: str = ""
     """The path of the resource that the token was asked for; empty for all."""
     creators: tuple[str, ...] = ()
+    operator: str | None = None
+    """The person who is signed in, or who consented to the token."""
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or any(fnmatchcase(tool, pattern) for pattern in self.tools)

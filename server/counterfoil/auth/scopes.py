@@ -9,9 +9,11 @@ SCOPES = {
     "tools:write": "Change tools and sources",
     "traces:read": "Read traces, runs, statistics and the change log",
     "calls:decide": "Approve, deny and settle calls",
-    "access:write": "Manage clients, tokens and keys",
+    "access:write": "Manage clients, tokens, operators and keys",
 }
 CALLER_SCOPES = frozenset({"mcp", "chat"})
+MCP_SCOPES = {"/mcp": ("mcp",), "/admin/mcp": ("tools:read", "tools:write", "traces:read")}
+"""What a client of each MCP endpoint is told to ask for. It asks for all of them, so /mcp names no admin scope."""
 
 
 def parse_scope(text: str) -> frozenset[str]:

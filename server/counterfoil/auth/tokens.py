@@ -4,25 +4,33 @@ import hashlib
 import hmac
 import secrets
 import time
+from dataclasses import replace
 from datetime import datetime
 
 import sqlalchemy as sa
 
 from counterfoil import clock
+from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import OWNER, Principal
 from counterfoil.storage import paging
 from counterfoil.storage.database import Database
-from counterfoil.storage.tables import clients, tokens
+from counterfoil.storage.tables import clients, grants, tokens
 
 _TRUST_SECONDS = 1  # how long another process's revocation can go unnoticed
+_PREFIXES = {"token": "cft", "client": "cfs", "refresh": "cfr", "code": "cfc", "link": "cfl", "browser": "cfb"}
+
+
+def new_secret(kind: str) -> str:
+    """The prefix lets the log, and secret scanners, recognise it."""
+    return f"{_PREFIXES[kind]}_{secrets.token_urlsafe(32)}"
 
 
 def new_token() -> str:
-    return f"cft_{secrets.token_urlsafe(32)}"
+    return new_secret("token")
 
 
 def new_client_secret() -> str:
-    return f"cfs_{secrets.token_urlsafe(32)}"
+    return new_secret("client")
 
 
 def secret_digest(secret: str) -> str:
@@ -51,14 +59,15 @@ class Tokens:
             self.forget()
         trusted = self._trusted  # a look-up that a revocation overtakes then fills a cache that is already gone
         if digest not in trusted:
-            if not (found := await self._database.read(lambda connection: _look_up(connection, digest))):
+            if not (found := await self._database.read(lambda connection: look_up(connection, digest))):
                 return None
             trusted[digest] = found
         principal, expires_at = trusted[digest]
         return principal if clock.now() < expires_at else None
 
 
-def _look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:
+def look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:
+    """Whom an unrevoked token stands for, and until when."""
     query = sa.select(tokens, clients.c.tools, clients.c.creators).join_from(tokens, clients)
     live = (tokens.c.revoked_at.is_(None), clients.c.revoked_at.is_(None))
     if not (row := paging.row(connection, query.where(tokens.c.sha256 == digest, *live))):
@@ -67,4 +76,17 @@ def _look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetim
     principal = Principal(
         row["client"], frozenset(row["scope"].split()), tools, row["audience"], tuple(row["creators"])
     )
-    return principal, row["expires_at"]
+    if row["grant_id"] is None:
+        return principal, row["expires_at"]
+    consent = sa.select(grants.c.operator).where(grants.c.id == row["grant_id"], grants.c.revoked_at.is_(None))
+    name = connection.scalar(consent)
+    if not (operator := name and find_operator(connection, name)):
+        return None
+    on_behalf = replace(
+        principal,
+        scopes=principal.scopes & operator.scopes,
+        tools=operator.tools,
+        creators=(operator.client, *operator.creators),
+        operator=operator.client,
+    )
+    return on_behalf, row["expires_at"]

@@ -6,6 +6,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from counterfoil import clock
+from counterfoil.auth.operators import clients_behind
 from counterfoil.auth.principal import OWNER, Principal
 from counterfoil.calls import answers, dispatch, grounding, store
 from counterfoil.calls.actions import Actions
@@ -127,6 +128,9 @@ def _to_decide(connection: sa.Connection, call_id: str, decider: Principal, stat
     if decider != OWNER and (decider.client in (call.client, *creators) or call.client in decider.creators):
         message = f"{decider.client} cannot decide a call of its own, of a client that it created, or of its creator."
         raise Problem("forbidden", message)
+    if behind := [name for name in clients_behind(connection, decider) if name in (call.client, *creators)]:
+        message = f"{decider.operator} cannot decide this call: {behind[0]} is behind both the operator and the caller."
+        raise Problem("forbidden", f"{message} Ask an operator made with `counterfoil operator create`.")
     if call.status is not status:
         code = call.code if call.code == "approval_expired" else "already_decided"
         raise Problem(code, f"Call {call_id} is {call.status}{f' ({call.code})' if call.code else ''}, not {status}.")

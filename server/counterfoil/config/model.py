@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator, mo
 from counterfoil.catalog.names import is_valid_name
 from counterfoil.catalog.policy import Policy, config_layer, is_glob, resolve_policy
 from counterfoil.clock import parse_duration
+from counterfoil.config.access import IdentityConfig, OAuthConfig
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary, Words
@@ -189,6 +190,8 @@ class Config(Input):
     guard: GuardConfig = GuardConfig()
     traces: TracesConfig = TracesConfig()
     server: ServerConfig = ServerConfig()
+    oauth: OAuthConfig = OAuthConfig()
+    identity: IdentityConfig | None = None
 
     @field_validator("sources")
     @classmethod

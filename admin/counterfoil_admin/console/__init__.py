@@ -1,0 +1,1 @@
+"""Web pages for operators, and how they sign in."""

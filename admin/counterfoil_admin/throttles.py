@@ -1,0 +1,37 @@
+"""Limits on what callers with no credentials may try. The counts are in SQL, so that every node shares them."""
+
+import math
+from dataclasses import dataclass
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.storage.engine import upsert
+from counterfoil.storage.tables import throttles
+
+
+@dataclass(frozen=True)
+class Throttle:
+    key: str
+    most: int
+    window: timedelta
+
+
+def admit(connection: sa.Connection, *limits: Throttle) -> int:
+    """Counts an attempt against each limit until one is full. Returns the seconds to wait, or 0 to go ahead."""
+    now = clock.now()
+    for limit in limits:
+        own = throttles.c.key == limit.key
+        connection.execute(throttles.delete().where(own, throttles.c.expires_at <= now))
+        fresh = {"key": limit.key, "attempts": 0, "expires_at": now + limit.window}
+        connection.execute(upsert(connection, throttles, "key"), fresh)  # leaves an existing row as it is
+        count = throttles.update().where(own, throttles.c.attempts < limit.most)
+        if not connection.execute(count.values(attempts=throttles.c.attempts + 1)).rowcount:
+            ends = connection.scalar(sa.select(throttles.c.expires_at).where(own)) or now
+            return max(1, math.ceil((ends - now).total_seconds()))
+    return 0
+
+
+def reset(connection: sa.Connection, limit: Throttle) -> None:
+    connection.execute(throttles.delete().where(throttles.c.key == limit.key))
