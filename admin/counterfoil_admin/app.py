@@ -18,7 +18,7 @@ from counterfoil_admin.api.openapi import openapi_document
 from counterfoil_admin.chat import chat_routes
 from counterfoil_admin.console.routes import console_routes
 from counterfoil_admin.oauth.cors import Cors
-from counterfoil_admin.oauth.gate import MCP_PATHS, Gate, ScopedRoute
+from counterfoil_admin.oauth.gate import ADMIN_MCP_PATHS, MCP_PATHS, Gate, ScopedRoute
 from counterfoil_admin.oauth.routes import oauth_routes
 from counterfoil_admin.problems import handle_error, json_response
 from counterfoil_admin.site import Site
@@ -43,7 +43,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
     app = Starlette(
         routes=[
             *(ScopedRoute(path, door, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
-            *(ScopedRoute(f"/admin{path}", AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in MCP_PATHS),
+            *(ScopedRoute(path, AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
             *chat_routes(node),
             *oauth_routes(),

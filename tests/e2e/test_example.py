@@ -14,11 +14,12 @@ from tests.support.gateway import Gateway, code_of, environment, run, text_of
 async def test_the_printed_commands_lead_to_a_working_tracker(serve):
     gateway = serve()
     assert f"{gateway.url}/mcp" in gateway.banner
-    token_create, tools_list, traces_list = (line for line in gateway.banner.splitlines() if "--home" in line)
+    connect, token_create, tools_list, traces_list = (line for line in gateway.banner.splitlines() if "--home" in line)
 
     def type_in(line):
         return subprocess.run(shlex.split(line), env=environment(), capture_output=True, text=True, check=True).stdout
 
+    assert f"{gateway.url}/mcp" in type_in(connect)
     assert "delete_task" in type_in(tools_list)
     async with gateway.client(token=type_in(token_create).removesuffix("\n")) as client:
         task = (await client.call_tool("create_task", {"title": "Water the plants"})).structured_content

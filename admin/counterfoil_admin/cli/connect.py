@@ -12,7 +12,7 @@ import typer
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.jsontext import JsonObject
-from counterfoil.presence import running_servers
+from counterfoil.presence import public_url_of, running_servers
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Remote
@@ -93,7 +93,7 @@ def _program(assistant: Assistant, home: Home, config: Path | None, url: str | N
 
 
 def _served_at(home: Home) -> str:
-    if not (url := next(iter(running_servers(home)), None)):
+    if not (url := public_url_of(home) or next(iter(running_servers(home)), None)):
         note("No server is running on this home, so this is the default address.")
     return url or "http://127.0.0.1:8750"
 

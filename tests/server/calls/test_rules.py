@@ -7,8 +7,8 @@ from counterfoil.errors import Refusal
 
 def histories(status=None, past=()):
     yield past
-    for (before, _), after in TRANSITIONS.items():
-        if before is status:
+    for (before, event), after in TRANSITIONS.items():
+        if before is status and event is not Event.ANSWER:  # that carries on with the call, and sends no new one
             assert after not in past, "the table has a loop"
             yield from histories(after, (*past, after))
 
