@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 
@@ -27,6 +28,7 @@ from counterfoil.runs.keeper import RunKeeper
 from counterfoil.sources.child import why_unstartable
 from counterfoil.sources.library import Library
 from counterfoil.sources.sources import Sources
+from counterfoil.storage import tallies
 from counterfoil.storage.database import Database
 from counterfoil.storage.writer import Job
 
@@ -70,6 +72,7 @@ class Node:
             self._start(_every(1, self._follow_others))
             self._start(_every(1, self.decisions.expire))
             self._start(_every(1, self._seal))
+            self._start(_every(2, self._tally))
             self._start(_every(60, lambda: self._repeat(drop_expired)))
             self._start(
                 _every(3600, lambda: self._repeat(lambda c: drop_bodies(c, self.loaded.config.traces.keep_bodies)))
@@ -136,6 +139,14 @@ class Node:
     async def _seal(self) -> None:
         while await self.database.read(waiting_entries) and await self.database.write(seal) == BATCH:
             pass
+
+    async def _tally(self) -> None:
+        await self.database.catch_up()
+        while batches := await self.database.read(tallies.due):
+            for batch in batches:
+                await self.database.write(partial(tallies.add, batch=batch))
+            if not any(batch.is_full for batch in batches):
+                return
 
     async def _repeat(self, job: Job[bool]) -> None:
         while await self.database.write(job):

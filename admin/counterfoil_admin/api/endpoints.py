@@ -1,8 +1,8 @@
 """The REST API's routes."""
 
 from counterfoil_admin.api.endpoint import Endpoint
-from counterfoil_admin.api.export import export_traces
-from counterfoil_admin.operations import access, calls, operators, runs, sources, tools, traces
+from counterfoil_admin.operations import access, activity, calls, operators, runs, sources, tools, traces
+from counterfoil_admin.operations.export import export_traces
 
 ENDPOINTS = [
     Endpoint("POST", "/v1/runs", runs.open_run, 201),
@@ -14,19 +14,24 @@ ENDPOINTS = [
     Endpoint("PATCH", "/admin/v1/tools/{name}", tools.patch_tool),
     Endpoint("DELETE", "/admin/v1/tools/{name}/overrides", tools.reset_tool),
     Endpoint("POST", "/admin/v1/tools/{name}/accept", tools.accept_tool),
+    Endpoint("POST", "/admin/v1/tools/{name}/preview", tools.preview_tool),
     Endpoint("GET", "/admin/v1/sources", sources.list_sources),
     Endpoint("POST", "/admin/v1/sources/reload", sources.reload_sources),
     Endpoint("DELETE", "/admin/v1/sources/{name:path}", sources.forget_source),
     Endpoint("GET", "/admin/v1/traces", traces.list_traces),
     Endpoint("GET", "/admin/v1/traces/export", export_traces),
     Endpoint("GET", "/admin/v1/traces/{call_id}", traces.get_trace),
+    Endpoint("GET", "/admin/v1/traces/{call_id}/proof", activity.verify_trace),
     Endpoint("GET", "/admin/v1/calls", calls.list_undecided),
+    Endpoint("GET", "/admin/v1/calls/count", calls.count_undecided),
     Endpoint("POST", "/admin/v1/calls/{call_id}/approve", calls.approve_call),
     Endpoint("POST", "/admin/v1/calls/{call_id}/deny", calls.deny_call),
     Endpoint("POST", "/admin/v1/calls/{call_id}/settle", calls.settle_call),
     Endpoint("GET", "/admin/v1/runs", runs.list_runs),
     Endpoint("GET", "/admin/v1/runs/{run_id}", runs.get_run),
     Endpoint("GET", "/admin/v1/stats", traces.get_stats),
+    Endpoint("GET", "/admin/v1/activity", activity.get_activity),
+    Endpoint("GET", "/admin/v1/ledger", activity.get_ledger),
     Endpoint("GET", "/admin/v1/changes", traces.list_changes),
     Endpoint("GET", "/admin/v1/clients", access.list_clients),
     Endpoint("POST", "/admin/v1/clients", access.create_client, 201),

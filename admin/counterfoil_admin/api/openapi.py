@@ -13,7 +13,7 @@ from counterfoil.catalog.policy import Policy
 from counterfoil.jsontext import JsonObject
 from counterfoil_admin import problems
 from counterfoil_admin.api.endpoint import HEADERS, Endpoint
-from counterfoil_admin.api.export import MEDIA_TYPES
+from counterfoil_admin.operations.export import MEDIA_TYPES
 
 _TEXT = {"type": "string"}
 

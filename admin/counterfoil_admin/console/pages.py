@@ -11,6 +11,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from counterfoil import logs
 from counterfoil.errors import Problem
+from counterfoil_admin.console.formats import FILTERS
 from counterfoil_admin.console.sessions import csrf_token
 from counterfoil_admin.problems import status_of
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 Handler = Callable[[Request], Awaitable[Response]]
 
 _POLICY = (
-    "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self' data:; "
+    "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
     "base-uri 'none'; frame-ancestors 'none'"
 )
 _HEADERS = {
@@ -70,7 +71,7 @@ def page(handler: Handler) -> Handler:
 def _templates() -> "jinja2.Environment":
     import jinja2  # a gateway that nobody signs in to never needs it
 
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -78,3 +79,5 @@ def _templates() -> "jinja2.Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters |= FILTERS | {"masked": logs.masked}
+    return environment

@@ -6,12 +6,12 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from counterfoil.auth.scopes import SCOPES
-from counterfoil_admin.console import signin
-from counterfoil_admin.console.pages import page, render
+from counterfoil.errors import Problem
+from counterfoil_admin.console import access, overview, pages, records, signin, tools
 from counterfoil_admin.operators import LINK_PATH
 
-_STYLESHEET = "/console/static/console.css"
+_STYLESHEET, _SCRIPT = "/console/static/console.css", "/console/static/console.js"
+_POST = ["POST"]
 
 
 def is_console(path: str) -> bool:
@@ -24,21 +24,38 @@ def is_open(path: str) -> bool:
 
 def console_routes() -> list[Route]:
     return [
-        Route(signin.HOME, _home),
-        Route(f"{signin.HOME}/", _home),
+        Route(signin.HOME, overview.show),
+        Route(f"{signin.HOME}/", overview.show),
+        Route("/console/reload", overview.reload, methods=_POST),
+        Route("/console/tools", tools.show_all),
+        Route("/console/tools/{name}", tools.show),
+        Route("/console/tools/{name}", tools.change, methods=_POST),
+        Route("/console/tools/{name}/switch", tools.switch, methods=_POST),
+        Route("/console/traces", records.show_traces),
+        Route("/console/traces/export", records.export_traces),
+        Route("/console/traces/{call_id}", records.show_trace),
+        Route("/console/runs", records.show_runs),
+        Route("/console/runs/{run_id}", records.show_run),
+        Route("/console/approvals", records.show_approvals),
+        Route("/console/approvals/{call_id}", records.decide, methods=_POST),
+        Route("/console/access", access.show),
+        Route("/console/access/{kind}", access.show),
+        Route("/console/access/{kind}", access.change, methods=_POST),
         Route(signin.SIGN_IN, signin.show_form),
-        Route(signin.SIGN_IN, signin.sign_in, methods=["POST"]),
-        Route("/console/signout", signin.sign_out, methods=["POST"]),
+        Route(signin.SIGN_IN, signin.sign_in, methods=_POST),
+        Route("/console/signout", signin.sign_out, methods=_POST),
         Route(f"{LINK_PATH}/{{secret}}", signin.follow_link),
-        Route(_STYLESHEET, _stylesheet),
+        Route(_STYLESHEET, _static),
+        Route(_SCRIPT, _static),
+        Route("/console/{rest:path}", _no_such_page),
     ]
 
 
-@page
-async def _home(request: Request) -> Response:
-    held = {name: meaning for name, meaning in SCOPES.items() if name in request.auth.scopes}
-    return await render(request, "home.html", {"scopes": held})
+async def _static(request: Request) -> Response:
+    name = request.scope["path"].rpartition("/")[2]
+    return FileResponse(Path(__file__).parent / "static" / name, headers={"Cache-Control": "no-cache"})
 
 
-async def _stylesheet(_: Request) -> Response:
-    return FileResponse(Path(__file__).parent / "static" / "console.css", headers={"Cache-Control": "no-cache"})
+@pages.page
+async def _no_such_page(_: Request) -> Response:
+    raise Problem("not_found", "There is no such page.")

@@ -7,8 +7,17 @@ from pydantic import Field
 from counterfoil.calls.states import Status
 from counterfoil.models import Input
 from counterfoil.storage import traces
-from counterfoil_admin.operations.base import Context, Page, needs
+from counterfoil_admin.operations.base import Context, Page, View, needs
 from counterfoil_admin.operations.traces import TracePaging, TraceView, get_trace
+
+
+class UndecidedQuery(TracePaging):
+    status: Literal["awaiting_approval", "unknown"] | None = None
+
+
+class UndecidedView(View):
+    awaiting_approval: int = 0
+    unknown: int = 0
 
 
 class Note(Input):
@@ -23,11 +32,19 @@ class Settlement(Input):
 
 
 @needs("calls:decide", "traces:read")
-async def list_undecided(context: Context, query: TracePaging) -> Page[TraceView]:
+async def list_undecided(context: Context, query: UndecidedQuery) -> Page[TraceView]:
     """List the actions that need a person: waiting for approval, or unknown and not yet settled."""
     await context.node.decisions.expire()
-    rows, cursor = await context.node.database.read(lambda c: traces.page_undecided(c, query.limit, query.cursor))
+    rows, cursor = await context.node.database.read(
+        lambda c: traces.page_undecided(c, query.status, query.limit, query.cursor)
+    )
     return Page(items=[TraceView.model_validate(row) for row in rows], next_cursor=cursor)
+
+
+@needs("calls:decide", "traces:read")
+async def count_undecided(context: Context) -> UndecidedView:
+    """Count the actions that need a person."""
+    return UndecidedView(**await context.node.database.read(traces.count_undecided))
 
 
 @needs("calls:decide")

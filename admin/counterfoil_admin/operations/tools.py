@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
@@ -32,6 +32,10 @@ class ToolView(View):
     """What it was before, where a change waits to be accepted."""
     overridden: list[str]
     """The policy fields that an admin has set."""
+    origins: dict[str, Literal["default", "file", "override"]]
+    """Where each policy field's value comes from."""
+    unaccepted_hints: list[str]
+    """Those that would loosen its protection, and are ignored until they are accepted."""
     on_hold: bool
     """Calls are refused until an admin acts; `problems` says why."""
     problems: list[str]
@@ -39,6 +43,15 @@ class ToolView(View):
 
 class ToolQuery(Paging):
     source: Label | None = None
+    search: Label | None = None
+    """Words to find in a tool's name, source or description."""
+    troubled: bool = False
+    """Only those with `problems`."""
+
+    def matches(self, tool: Tool) -> bool:
+        text = f"{tool.name} {tool.source} {tool.advertised.get('description') or ''}".casefold() if self.search else ""
+        found = all(word in text for word in (self.search or "").casefold().split())
+        return found and self.source in (None, tool.source) and (not self.troubled or bool(tool.problems))
 
 
 class Renaming(Input):
@@ -48,6 +61,7 @@ class Renaming(Input):
     """Its new name alone, such as state."""
 
 
+_Edit = Callable[[Tool], ToolRecord]
 PolicyPatch = Annotated[JsonObject, Policy]
 """A JSON merge patch of the model's fields."""
 
@@ -57,7 +71,7 @@ async def list_tools(context: Context, query: ToolQuery) -> Page[ToolView]:
     """List tools by name, the disabled ones too."""
     await context.node.sources.settle_briefly()
     return page_of(
-        {t.name: t for t in context.node.catalog.all() if query.source in (None, t.source)},
+        {t.name: t for t in context.node.catalog.all() if query.matches(t)},
         query,
         partial(_view, context),
     )
@@ -72,14 +86,14 @@ async def get_tool(context: Context, name: str) -> ToolView:
 @needs("tools:write")
 async def patch_tool(context: Context, name: str, body: PolicyPatch, if_match: str | None = None) -> ToolView:
     """Change a tool's policy. A null field goes back to the file's value; a null inside a map removes that entry."""
-    effect = body.get("effect")
-    if isinstance(effect, str) and (fault := _vocabulary(context).why_no_effect(effect[:40])):
-        raise Problem("invalid_policy", fault)
+    return await _change(context, name, "tool.update", if_match, _patching(context, body))
 
-    def edit(tool: Tool) -> ToolRecord:
-        return replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, body))
 
-    return await _change(context, name, "tool.update", if_match, edit)
+@needs("tools:write")
+async def preview_tool(context: Context, name: str, body: PolicyPatch, if_match: str | None = None) -> ToolView:
+    """See a tool as a patch would leave it, and change nothing."""
+    await _find(context, name)
+    return _view(context, context.node.catalog.preview(name, _if_current(if_match, _patching(context, body))))
 
 
 @needs("tools:write")
@@ -122,18 +136,29 @@ async def _find(context: Context, name: str) -> Tool:
     return context.node.catalog.require(name)
 
 
-async def _change(
-    context: Context, name: str, operation: str, if_match: str | None, edit: Callable[[Tool], ToolRecord]
-) -> ToolView:
+def _patching(context: Context, patch: JsonObject) -> _Edit:
+    effect = patch.get("effect")
+    if isinstance(effect, str) and (fault := _vocabulary(context).why_no_effect(effect[:40])):
+        raise Problem("invalid_policy", fault)
+    return lambda tool: replace(tool.record, overrides=patch_overrides(tool.file_layer, tool.record.overrides, patch))
+
+
+def _if_current(if_match: str | None, edit: _Edit) -> _Edit:
     def edit_if_current(tool: Tool) -> ToolRecord:
         tags = {tag.strip().removeprefix("W/").strip('"') for tag in ("*" if if_match is None else if_match).split(",")}
         if tags.isdisjoint({"*", str(tool.record.revision)}):
-            message = f"{name} has changed, and is now at revision {tool.record.revision}. Read it again first."
+            message = f"{tool.name} has changed, and is now at revision {tool.record.revision}. Read it again first."
             raise Problem("precondition_failed", message)
         return edit(tool)
 
+    return edit_if_current
+
+
+async def _change(context: Context, name: str, operation: str, if_match: str | None, edit: _Edit) -> ToolView:
     await _find(context, name)
-    return _view(context, await context.node.catalog.change(name, context.actor, operation, edit_if_current))
+    return _view(
+        context, await context.node.catalog.change(name, context.actor, operation, _if_current(if_match, edit))
+    )
 
 
 def _vocabulary(context: Context) -> Vocabulary:
@@ -151,6 +176,11 @@ def _view(context: Context, tool: Tool) -> ToolView:
         source_definition=tool.record.definition,
         accepted_definition=tool.record.accepted if tool.record.accepted != tool.record.definition else None,
         overridden=sorted(tool.record.overrides),
+        origins={
+            name: "override" if name in tool.record.overrides else "file" if name in tool.configured else "default"
+            for name in Policy.model_fields
+        },
+        unaccepted_hints=tool.unaccepted_hints,
         on_hold=tool.blocked is not None,
         problems=tool.problems,
         **tool.shown_policy() | {"effect": tool.policy.effect or next(iter(from_name), None)},

@@ -99,19 +99,26 @@ class Catalog:
         def apply(store: ToolStore) -> Tool:
             before = build_tool(store.records(tools.c.name == self.require(name).name)[0], self._policies)
             record = edit(before)
-            after = store.save(record, actor, operation)
-            # Going back to the file's policy, or accepting a source's change, is allowed whatever it leaves.
-            if record.overrides not in ({}, before.record.overrides):
-                known = [*before.misfits, *helper_misfits(before, self._tools)]
-                for misfit in (*after.misfits, *helper_misfits(after, self._tools | {name: after})):
-                    if misfit not in known:
-                        raise Problem(misfit.code, misfit.message)
-            return after
+            return self._fitting(before, store.save(record, actor, operation))
 
         async with self._lock:
             tool = await self._write(apply)
             self._publish([tool], keep=self._built)
         return self.get(name) or tool
+
+    def preview(self, name: str, edit: Callable[[Tool], ToolRecord]) -> Tool:
+        """The tool as `change` would leave it."""
+        before = build_tool(self.require(name).record, self._policies)
+        return self._fitting(before, build_tool(edit(before), self._policies))
+
+    def _fitting(self, before: Tool, after: Tool) -> Tool:
+        # Going back to the file's policy, or accepting a source's change, is allowed whatever it leaves.
+        if after.record.overrides not in ({}, before.record.overrides):
+            known = [*before.misfits, *helper_misfits(before, self._tools)]
+            for misfit in (*after.misfits, *helper_misfits(after, self._tools | {after.name: after})):
+                if misfit not in known:
+                    raise Problem(misfit.code, misfit.message)
+        return after
 
     async def forget(self, source: str, actor: str) -> list[str]:
         def apply(connection: sa.Connection) -> list[str]:

@@ -207,15 +207,16 @@ def patch_overrides(base: JsonObject, overrides: JsonObject, patch: JsonObject) 
     )
     patched = {field: value for field, value in overrides.items() if field not in patch}
     for field, value in wanted.items():
-        if (difference := _difference(base.get(field), value)) != {}:
-            patched[field] = difference
+        if (changed := difference(base.get(field), value)) != {}:
+            patched[field] = changed
     if patch.get("require_receipt") is False and (fields := _implying_receipt(merge_patch(base, patched))):
         raise Problem("invalid_policy", f"require_receipt: it cannot be false while `{fields[0]}` is set.")
     return patched
 
 
-def _difference(old: Any, new: Any) -> Any:
+def difference(old: Any, new: Any) -> Any:
+    """The merge patch from one to the other."""
     if not isinstance(old, dict) or not isinstance(new, dict):
         return new
-    changed = {key: _difference(old.get(key), value) for key, value in new.items() if value != old.get(key)}
+    changed = {key: difference(old.get(key), value) for key, value in new.items() if value != old.get(key)}
     return changed | {key: None for key in old if key not in new}

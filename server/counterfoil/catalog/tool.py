@@ -61,6 +61,8 @@ class Tool:
     misfits: list[Misfit]
     blocked: str | None
     """Why calls are refused until an admin acts."""
+    configured: frozenset[str]
+    """The policy fields that its decorator or the config sets."""
 
     @property
     def name(self) -> str:
@@ -71,10 +73,14 @@ class Tool:
         return self.record.source
 
     @property
+    def unaccepted_hints(self) -> list[str]:
+        return sorted(set(loosening_hints(self.record.definition)) - set(self.record.hints))
+
+    @property
     def problems(self) -> list[str]:
         messages = [self.blocked] if self.blocked else []
         messages += [misfit.message for misfit in self.misfits if misfit.message != self.blocked]
-        for hint in sorted(set(loosening_hints(self.record.definition)) - set(self.record.hints)):
+        for hint in self.unaccepted_hints:
             messages.append(f"its source now declares {hint}, which is ignored until an admin accepts it.")
         return messages
 
@@ -157,7 +163,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
         "repeat": "allow" if "idempotentHint" in record.hints else "guard",
     }
     blocked = None
-    base = defaults | _file_layer(record, policies)
+    base = defaults | (configured := _file_layer(record, policies))
     try:
         policy = resolve_policy(merge_patch(base, record.overrides))
     except Problem as problem:
@@ -186,7 +192,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
         advertised["description"] = policy.description
     if held := set(loosening_hints(definition)) - set(record.hints):
         advertised["annotations"] = definition["annotations"] | dict.fromkeys(held, False)
-    return Tool(record, base, policy, applied, advertised, edit, validators, misfits, blocked)
+    return Tool(record, base, policy, applied, advertised, edit, validators, misfits, blocked, frozenset(configured))
 
 
 def offered(record: ToolRecord, offer: Offer, policies: Policies) -> ToolRecord:

@@ -40,6 +40,19 @@ def count_entries(connection: sa.Connection) -> int:
     return connection.scalar(sa.select(sa.func.count()).select_from(ledger)) or 0
 
 
+def check_call(connection: sa.Connection, call_id: str) -> int | None:
+    """One ended action's place, or None if it is not yet sealed. Raises Tampered."""
+    if not (
+        entry := paging.row(connection, ledger.select().where(ledger.c.kind == "call", ledger.c.record == call_id))
+    ):
+        raise Tampered("inserted", call_id, "The ledger has no entry for this call.")
+    _check_tag(connection, entry)
+    for check in _record_checks(connection, [entry], _expired_until(connection)):
+        check()
+    place: int | None = entry["position"]
+    return place
+
+
 def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> Audited:
     """Raises Tampered for the first fault. `earlier` is a checkpoint that was kept outside the database."""
     keys = keys_of(connection)

@@ -52,6 +52,14 @@ def upsert(connection: sa.Connection, table: sa.Table, *replaced: str) -> sa.Exe
     return _upsert(connection.dialect.name, table, replaced)
 
 
+def adding(connection: sa.Connection, table: sa.Table, column: str) -> sa.Executable:
+    """An insert that, where the row exists, adds to this column."""
+    insert = import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
+    added = {column: table.c[column] + insert.excluded[column]}
+    statement: sa.Executable = insert.on_conflict_do_update(index_elements=table.primary_key, set_=added)
+    return statement
+
+
 @cache
 def _upsert(dialect: str, table: sa.Table, replaced: tuple[str, ...]) -> sa.Executable:
     insert = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)

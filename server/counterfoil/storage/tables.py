@@ -26,6 +26,14 @@ def _json(*, nullable: bool = False) -> Any:
     return Field(sa_column=sa.Column(sa.JSON(none_as_null=True), nullable=nullable))
 
 
+def _partial_index(name: str, condition: str, *columns: str) -> sa.Index:
+    """A query uses it only if it spells the condition out alike, with no parameter."""
+    return sa.Index(f"ix_{name}", *columns, sqlite_where=sa.text(condition), postgresql_where=sa.text(condition))
+
+
+UNDECIDED = "action AND status IN ('awaiting_approval', 'unknown')"
+
+
 class ToolNameRow(Row, table=True):
     """A name, once given, stays with its tool."""
 
@@ -64,6 +72,10 @@ class CallRow(Row, table=True):
     __table_args__ = (
         sa.Index(None, "tool", "id"),
         sa.Index(None, "status", "id"),
+        sa.Index(None, "tool", "status", "id"),
+        sa.Index(None, "ended_at"),
+        _partial_index("replayed", "replays > 0", "id", "replays"),
+        _partial_index("undecided", UNDECIDED, "status", "id"),
         sa.Index(None, "client", "id"),
         sa.Index(None, "run", "id"),
         sa.Index(None, "fingerprint", "status", "ended_at"),
@@ -171,7 +183,7 @@ class RunRow(Row, table=True):
     verdict: dict[str, Any] | None = _json(nullable=True)
     created_at: datetime
     active_at: datetime
-    closed_at: datetime | None
+    closed_at: datetime | None = Field(index=True)
 
 
 class RunCallRow(Row, table=True):
@@ -228,6 +240,27 @@ class MemoryRow(Row, table=True):
     memo: str | None
     """Encrypted: what the history will not hold."""
     expires_at: datetime = Field(index=True)
+
+
+class TallyRow(Row, table=True):
+    """How many calls, or runs, ended alike in one hour."""
+
+    __tablename__ = "tallies"
+
+    hour: datetime = Field(primary_key=True)
+    kind: str = Field(primary_key=True)
+    status: str = Field(primary_key=True)
+    code: str = Field(primary_key=True)
+    latency: int = Field(primary_key=True)
+    count: int
+
+
+class TallyMarkRow(Row, table=True):
+    __tablename__ = "tally_marks"
+
+    kind: str = Field(primary_key=True)
+    until: datetime
+    """All that ended by then has been counted."""
 
 
 class LedgerRow(Row, table=True):
@@ -381,6 +414,8 @@ run_calls = Row.metadata.tables["run_calls"]
 turns = Row.metadata.tables["turns"]
 steps = Row.metadata.tables["steps"]
 memories = Row.metadata.tables["memories"]
+tallies = Row.metadata.tables["tallies"]
+tally_marks = Row.metadata.tables["tally_marks"]
 ledger = Row.metadata.tables["ledger"]
 checkpoints = Row.metadata.tables["checkpoints"]
 changes = Row.metadata.tables["changes"]

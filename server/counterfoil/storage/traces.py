@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.jsontext import JsonObject
 from counterfoil.storage import paging
-from counterfoil.storage.tables import bodies, calls, decisions, run_calls
+from counterfoil.storage.tables import UNDECIDED, bodies, calls, decisions, run_calls
 
 _BODY_COLUMNS = [column for column in bodies.columns if column.name != "call"]
 _Page = tuple[list[JsonObject], str | None]
 _TRACES = sa.select(calls, *_BODY_COLUMNS).outerjoin_from(calls, bodies)
+_UNDECIDED = (sa.text(UNDECIDED), ~sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement"))
 
 
 def find_trace(connection: sa.Connection, call_id: str) -> JsonObject | None:
@@ -24,10 +25,13 @@ def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: in
     return _page(connection, _TRACES.where(*_conditions(filters)), limit, cursor)
 
 
-def page_undecided(connection: sa.Connection, limit: int, cursor: str | None) -> _Page:
-    settled = sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
-    query = _TRACES.where(calls.c.status.in_(["awaiting_approval", "unknown"]), calls.c.action, ~settled)
-    return _page(connection, query, limit, cursor)
+def page_undecided(connection: sa.Connection, status: str | None, limit: int, cursor: str | None) -> _Page:
+    return _page(connection, _TRACES.where(*_UNDECIDED, *_conditions({"status": status})), limit, cursor)
+
+
+def count_undecided(connection: sa.Connection) -> dict[str, int]:
+    query = sa.select(calls.c.status, sa.func.count()).where(*_UNDECIDED).group_by(calls.c.status)
+    return dict(connection.execute(query).tuples().all())
 
 
 def traces_of_run(connection: sa.Connection, run_id: str) -> list[JsonObject]:

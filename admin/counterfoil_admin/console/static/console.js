@@ -1,0 +1,44 @@
+// Every page works without this. It adds the live tail, the live schema preview, and a question before what cannot be undone.
+
+// Swaps in one part of a page that the server has rendered, and so escaped.
+async function refresh(id, url, options) {
+  const response = await fetch(url, options);
+  const part = new DOMParser().parseFromString(await response.text(), "text/html").getElementById(id);
+  if (!part) throw new Error("signed out");
+  const shown = document.getElementById(id);
+  if (!options?.signal?.aborted && !shown.contains(document.activeElement) && !shown.isEqualNode(part)) {
+    shown.replaceWith(part);
+  }
+}
+
+const tail = document.querySelector("[data-tail]");
+if (tail) {
+  const poll = async () => {
+    try {
+      if (!document.hidden) await refresh("results", location.href);
+      tail.textContent = "Live";
+    } catch {
+      tail.textContent = "Not live: the gateway is away, or you are signed out";
+    }
+    setTimeout(poll, 2000);
+  };
+  poll();
+}
+
+const policy = document.querySelector("[data-preview]");
+let typing, previewing;
+policy?.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(() => {
+    previewing?.abort();
+    previewing = new AbortController();
+    const body = new URLSearchParams(new FormData(policy));
+    body.set("intent", "preview");
+    refresh("seen", policy.action, { method: "POST", body, signal: previewing.signal }).catch(() => {});
+  }, 300);
+});
+
+document.addEventListener("submit", (event) => {
+  const question = event.submitter?.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});

@@ -1,0 +1,165 @@
+"""Summaries, and the evidence for one call."""
+
+from bisect import bisect_right
+from collections import Counter
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.calls.states import OPEN
+from counterfoil.ledger import audit, sealing
+from counterfoil.models import Input
+from counterfoil.receipts.digest import digest
+from counterfoil.receipts.verify import ReceiptError, verified_claims, verify_receipt
+from counterfoil.storage import tallies
+from counterfoil.storage.tables import calls, ledger
+from counterfoil_admin.operations.base import Context, View, needs
+from counterfoil_admin.operations.traces import TraceView, get_trace
+
+_STEPS = {"24h": (24, timedelta(hours=1)), "7d": (28, timedelta(hours=6)), "30d": (30, timedelta(days=1))}
+
+
+class ActivityQuery(Input):
+    period: Literal["24h", "7d", "30d"] = "24h"
+
+
+class LatencyView(View):
+    up_to_ms: int | None
+    calls: int
+
+
+class ActivityView(View):
+    starts: list[datetime]
+    """Of each interval."""
+    calls: dict[str, list[int]]
+    """For each status, how many calls ended so in each interval."""
+    latency: list[LatencyView]
+    """Of the calls that their source answered, with any wait for a person."""
+    refusals: dict[str, int]
+    """By code."""
+    failed_verdicts: dict[str, int]
+    """By code. `answer_withheld` counts chats in which text was withheld although the verdict held."""
+    replays: int
+    """Repeats that got a stored outcome in place of a second dispatch."""
+    is_complete: bool
+    """False while a backlog is being counted."""
+
+
+class LedgerView(View):
+    sealed: int
+    sealed_at: datetime | None
+    waiting: int
+    problem: str | None
+    """About its latest checkpoint. `counterfoil audit verify` checks every record."""
+
+
+class CheckView(View):
+    holds: bool | None
+    """None where it cannot be told."""
+    message: str
+
+
+class ProofView(View):
+    claims: dict[str, Any] | None
+    """Of the receipt, if it is genuine."""
+    checks: list[CheckView]
+
+
+@needs("traces:read")
+async def get_activity(context: Context, query: ActivityQuery) -> ActivityView:
+    """Count calls by outcome over time and by latency, and what the guards stopped."""
+    count, step = _STEPS[query.period]
+    now = clock.now()
+    latest = now - (now - now.replace(hour=0, minute=0, second=0, microsecond=0)) % step
+    starts = [latest - step * back for back in reversed(range(count))]
+    replayed = (calls.c.replays > sa.literal_column("0"), calls.c.id >= clock.id_floor("call", starts[0]))
+
+    def read(connection: sa.Connection) -> ActivityView:
+        totals, is_complete = tallies.totals(connection, starts[0])
+        series: dict[str, list[int]] = {}
+        latency, stopped = Counter[int](), {"call": Counter[str](), "run": Counter[str]()}
+        for key, number in totals.items():
+            if key.hour < starts[0]:
+                latency[key.latency] += number
+                if key.status in (("refused", "denied") if key.kind == "call" else ("failed",)):
+                    stopped[key.kind][key.code] += number
+            elif key.kind == "call":
+                series.setdefault(key.status, [0] * count)[bisect_right(starts, key.hour) - 1] += number
+        return ActivityView(
+            starts=starts,
+            calls=series,
+            latency=[
+                LatencyView(up_to_ms=ms, calls=latency[n]) for n, ms in enumerate([*tallies.LATENCY_BOUNDS_MS, None])
+            ],
+            refusals=dict(stopped["call"].most_common()),
+            failed_verdicts=dict(stopped["run"].most_common()),
+            replays=connection.scalar(sa.select(sa.func.sum(calls.c.replays)).where(*replayed)) or 0,
+            is_complete=is_complete,
+        )
+
+    await context.node.database.catch_up()
+    return await context.node.database.read(read)
+
+
+@needs("traces:read")
+async def get_ledger(context: Context) -> LedgerView:
+    """Read the ledger's latest checkpoint, and check its signature."""
+
+    def read(connection: sa.Connection) -> LedgerView:
+        size = connection.scalar(sa.select(sa.func.max(ledger.c.position))) or 0
+        waiting = connection.scalar(sa.select(sa.func.count()).where(ledger.c.position.is_(None))) or 0
+        try:
+            claims = verified_claims(
+                sealing.latest_checkpoint(connection), context.node.keys.jwks, sealing.CHECKPOINT_TYPE
+            )
+        except ReceiptError:
+            return LedgerView(
+                sealed=size, sealed_at=None, waiting=waiting, problem="Its last checkpoint is not genuine."
+            )
+        problem = None if claims["size"] == size else "It does not end at its last checkpoint."
+        sealed_at = datetime.fromtimestamp(claims["iat"], UTC) if size else None
+        return LedgerView(sealed=size, sealed_at=sealed_at, waiting=waiting, problem=problem)
+
+    return await context.node.database.read(read)
+
+
+@needs("traces:read")
+async def verify_trace(context: Context, call_id: str) -> ProofView:
+    """Check one call's trace against its receipt and against the ledger."""
+    trace = await get_trace(context, call_id)
+    claims, checks = _check_receipt(trace, context.node.keys.jwks) if trace.receipt else (None, [])
+    if trace.action and trace.status not in OPEN:
+        try:
+            place = await context.node.database.read(lambda connection: audit.check_call(connection, call_id))
+            where = f"as record {place:,}" if place else "and is about to be sealed"
+            checks.append(CheckView(holds=True, message=f"This trace is as it entered the ledger, {where}."))
+        except audit.Tampered as fault:
+            checks.append(CheckView(holds=False, message=fault.message))
+    return ProofView(claims=claims, checks=checks)
+
+
+def _check_receipt(trace: TraceView, jwks: dict[str, Any]) -> tuple[dict[str, Any] | None, list[CheckView]]:
+    try:
+        claims = verify_receipt(trace.receipt or "", jwks, any_outcome=True)
+    except ReceiptError as error:
+        return None, [CheckView(holds=False, message=error.message)]
+    told = {"jti": trace.id, "tool": trace.tool, "sub": trace.client, "outcome": trace.status}
+    if differing := [name for name, value in told.items() if claims[name] != value]:
+        return claims, [
+            CheckView(
+                holds=False, message=f"The receipt is genuine, but differs from this trace in {', '.join(differing)}."
+            )
+        ]
+    signed = CheckView(
+        holds=True, message="The receipt's signature is valid, and it names this call, client, tool and outcome."
+    )
+    if digest(trace.arguments) == claims["arguments_sha256"]:
+        return claims, [signed, CheckView(holds=True, message="It covers exactly the arguments shown.")]
+    return claims, [
+        signed,
+        CheckView(
+            holds=None, message="It cannot be matched to the arguments shown, which may be masked, cut or expired."
+        ),
+    ]
