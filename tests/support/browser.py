@@ -1,6 +1,7 @@
 """The system's Chromium, headless. Import `browser` and `page` into a test file to use them."""
 
 import shutil
+from contextlib import asynccontextmanager
 
 import pytest
 from playwright.async_api import async_playwright
@@ -18,8 +19,15 @@ async def browser():
 
 @pytest.fixture
 async def page(browser):
-    """A tab with no cookies and no JavaScript. Anything that the page's own policy blocks fails the test."""
-    async with await browser.new_context(java_script_enabled=False) as context:
+    """A tab with no cookies and no JavaScript."""
+    async with tab(browser, java_script_enabled=False) as opened:
+        yield opened
+
+
+@asynccontextmanager
+async def tab(browser, **options):
+    """Anything that the page's own policy blocks fails the test."""
+    async with await browser.new_context(**options) as context:
         context.set_default_timeout(20_000)
         messages = []
         context.on("console", lambda message: messages.append(message.text))
