@@ -1,5 +1,6 @@
 import asyncio
 import re
+import secrets
 from contextlib import closing
 
 import pytest
@@ -15,7 +16,7 @@ from counterfoil.node import Node
 from counterfoil_admin.app import create_app
 from counterfoil_admin.site import Site
 
-from tests.support.gateway import bare, eventually
+from tests.support.gateway import NEW, bare, eventually
 from tests.support.oauth import App, Visitor, settings
 from tests.support.outside import IdentityProvider
 
@@ -132,6 +133,44 @@ def test_each_way_of_revoking_works_at_once(gateway):
         way(token)
         assert 'error="invalid_token"' in gateway.rpc("tools/list", token=token).headers["www-authenticate"]
     assert gateway.grant(client).status_code == 401
+
+
+@pytest.mark.parametrize("version", [NEW, "2025-06-18"])
+def test_revoking_a_token_ends_its_stream_of_notices(gateway, version):
+    revoked = gateway.ok("POST", "/tokens", {"scope": "mcp"})
+    url, headers = f"{gateway.url}/mcp", {"Accept": "application/json, text/event-stream"}
+
+    def message(method, **params):
+        return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+
+    def listen(token):
+        headers.update({"Authorization": f"Bearer {token}", "MCP-Protocol-Version": version})
+        if version == NEW:
+            meta = {"io.modelcontextprotocol/protocolVersion": NEW, "io.modelcontextprotocol/clientCapabilities": {}}
+            body = message("subscriptions/listen", _meta=meta, notifications={"toolsListChanged": True})
+            assert gateway.http.post(url, headers=headers, json=body).status_code == 400  # the gate goes by the header
+            return gateway.http.stream("POST", url, headers=headers | {"Mcp-Method": body["method"]}, json=body)
+        if "Mcp-Session-Id" not in headers:
+            hello = message(
+                "initialize", protocolVersion=version, capabilities={}, clientInfo={"name": "", "version": ""}
+            )
+            headers["Mcp-Session-Id"] = gateway.http.post(url, headers=headers, json=hello).headers["mcp-session-id"]
+            gateway.http.post(url, headers=headers, json={"jsonrpc": "2.0", "method": "notifications/initialized"})
+            body = message("subscriptions/listen", notifications={"toolsListChanged": True})
+            assert '"error"' in gateway.http.post(url, headers=headers, json=body).text
+        return gateway.http.stream("GET", url, headers=headers)
+
+    def hears(stream):
+        gateway.patch("look", description=secrets.token_hex(4))
+        return any("tools/list_changed" in line for line in stream.iter_lines())
+
+    with listen(revoked["token"]) as stream:
+        assert stream.status_code == 200
+        gateway.ok("DELETE", f"/tokens/{revoked['id']}")
+        assert not hears(stream)
+    with listen(gateway.new_token("mcp", revoked["client"])) as stream:
+        assert hears(stream)
+    assert "Traceback" not in gateway.log
 
 
 def test_tokens_expire_and_rotated_secrets_stop(gateway):

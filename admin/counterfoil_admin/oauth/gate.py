@@ -20,6 +20,7 @@ from counterfoil_admin.console.signin import AUTHORIZE, HOME, to_sign_in
 from counterfoil_admin.oauth.claims import principal_from, scopes_to_ask
 from counterfoil_admin.oauth.identity import Provider
 from counterfoil_admin.oauth.routes import RESOURCE_METADATA, RESOURCE_METADATA_PATHS
+from counterfoil_admin.oauth.streams import carries_notices, while_allowed
 from counterfoil_admin.problems import error_response, status_of
 from counterfoil_admin.site import Site
 
@@ -73,6 +74,10 @@ class Gate:
             challenge = {"WWW-Authenticate": "Bearer " + ", ".join(parts)}
             response = error_response(scope["path"], problem, challenge if problem.code == "invalid_token" else None)
             return await response(scope, receive, send)
+        if resource and carries_notices(scope):
+            return await while_allowed(self._app, lambda: self._authenticate(headers, scope["path"]))(
+                scope, receive, send
+            )
         return await self._app(scope, receive, send)
 
     @property
