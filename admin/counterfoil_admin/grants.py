@@ -19,6 +19,10 @@ CODE_LASTS = timedelta(minutes=5)
 REFRESH_LASTS = timedelta(days=30)
 
 
+def is_document_url(client_id: str) -> bool:
+    return "://" in client_id
+
+
 def create_grant(connection: sa.Connection, operator: Principal, client: str, code: str, terms: JsonObject) -> None:
     """`terms` holds the scope, audience, redirect_uri and code_challenge."""
     now = clock.now()
@@ -26,10 +30,11 @@ def create_grant(connection: sa.Connection, operator: Principal, client: str, co
     row = {"id": grant_id, "code_sha256": secret_digest(code), "expires_at": now + CODE_LASTS}
     connection.execute(grants.insert(), row | parties | terms)
     own = clients.c.id == client
-    so_far = sa.select(clients.c.scope, clients.c.creators).where(own).with_for_update()
-    scope, creators = connection.execute(so_far).one()
+    so_far = sa.select(clients.c.scope, clients.c.creators, clients.c.operator).where(own).with_for_update()
+    scope, creators, first = connection.execute(so_far).one()
     kept = {
         "expires_at": None,
+        "operator": None if is_document_url(client) else first or operator.client,
         "scope": format_scope(frozenset(f"{scope} {terms['scope']}".split())),
         # A client that consents through an operator of its own making has in effect created this one.
         "creators": list(dict.fromkeys([*clients_behind(connection, operator), *creators])),

@@ -88,6 +88,7 @@ def upgrade() -> None:
     with op.batch_alter_table("clients", schema=None) as batch_op:
         batch_op.add_column(sa.Column("registration", sa.JSON(none_as_null=True), nullable=True))
         batch_op.add_column(sa.Column("expires_at", sa.DateTime(timezone=True), nullable=True))
+        batch_op.add_column(sa.Column("operator", sa.String(), nullable=True))
         batch_op.create_index(batch_op.f("ix_clients_expires_at"), ["expires_at"], unique=False)
 
     with op.batch_alter_table("tokens", schema=None) as batch_op:

@@ -9,7 +9,7 @@ from counterfoil.home import Home
 from counterfoil.retention import drop_expired
 from counterfoil.storage.database import Database
 
-from tests.support.gateway import bare
+from tests.support.gateway import bare, id_of, is_replay, key
 from tests.support.oauth import CALLBACK, App, Visitor, age, answer_of, register, settings
 from tests.support.outside import WebSite
 
@@ -250,12 +250,43 @@ def test_a_url_can_be_a_client_id(gateway, admin):
             assert Visitor(gateway).get(app.url()).headers["location"].startswith("/console/signin")
             assert site.requests == []
             tokens = app.refresh(app.connect(admin)).json()
-            assert gateway.trace(gateway.call("act", token=tokens["access_token"]))["client"] == app.id
+            assert (
+                gateway.trace(gateway.call("act", token=tokens["access_token"]))["client"] == f"{app.id}#{admin.name}"
+            )
             site.pages["/client.json"]["redirect_uris"] = ["http://localhost/moved"]
             assert admin.get(app.url()).status_code == 400
             gateway.ok("DELETE", f"/clients/{app.id}")
             assert admin.get(app.url(redirect_uri=None)).status_code == 400
     assert not works(gateway, tokens)
+
+
+@pytest.mark.parametrize("is_document", [True, False])
+def test_operators_who_share_a_client_id_are_separate_actors(gateway, app, is_document):
+    people = [Visitor.operator(gateway) for _ in range(2)]
+    with closing(WebSite()) as site, settings(gateway, "[oauth]\nallow_private_addresses = true"):
+        app = App(gateway, f"{site.url}/shared.json") if is_document else app
+        site.pages["/shared.json"] = {"client_id": app.id, "redirect_uris": [CALLBACK]}
+        alice, bob, alice_again = (
+            app.connect(person, scope="mcp access:write calls:decide")["access_token"]
+            for person in (*people, people[0])
+        )
+    bot = gateway.ok("POST", "/tokens", {"scope": "mcp"}, token=alice)["client"]
+    actor = f"{app.id}#{people[0].name}" if is_document else app.id
+    assert gateway.get("/changes", target=bot)["items"][0]["actor"] == actor
+    run = gateway.open_run(alice)
+    gateway.call("act", token=alice, meta=key("once"))
+    for token, is_hers in ((bob, False), (alice_again, True)):
+        assert gateway.api("POST", f"/clients/{bot}/rotate", token=token).is_success == is_hers
+        assert gateway.api("POST", "/tokens", {"scope": "mcp", "client": bot}, token=token).is_success == is_hers
+        assert gateway.request("GET", f"/v1/runs/{run}", token=token).is_success == is_hers
+        assert is_replay(gateway.call("act", token=token, meta=key("once"))) == is_hers
+    gateway.patch("act", require_approval=True)
+    held = gateway.call("act", token=bob)
+    gateway.ok("DELETE", "/tools/act/overrides")
+    for token in (alice, bob):
+        assert gateway.api("POST", f"/calls/{id_of(held)}/approve", token=token).status_code == 403
+    gateway.ok("DELETE", f"/clients/{app.id}")
+    assert gateway.trace(held)["code"] == "approval_expired"
 
 
 def test_no_secret_is_stored_or_logged(gateway, admin):

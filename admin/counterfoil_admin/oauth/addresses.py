@@ -15,10 +15,6 @@ _NAT64 = ip_network("64:ff9b::/96")
 _SPECIAL = [ip_network(network) for network in ("2001::/23", "2002::/16", "192.0.0.0/24", "192.88.99.0/24")]
 
 
-def is_document_url(client_id: str) -> bool:
-    return "://" in client_id
-
-
 def is_public(address: str) -> bool:
     ip = ip_address(address)
     if isinstance(ip, IPv6Address) and ip in _NAT64:

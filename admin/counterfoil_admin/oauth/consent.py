@@ -14,8 +14,8 @@ from counterfoil.jsontext import JsonObject
 from counterfoil_admin.console import sessions
 from counterfoil_admin.console.pages import page, render, render_error
 from counterfoil_admin.console.signin import AUTHORIZE, to_sign_in
+from counterfoil_admin.grants import is_document_url
 from counterfoil_admin.oauth import documents
-from counterfoil_admin.oauth.addresses import is_document_url
 from counterfoil_admin.oauth.exchange import Exchange, read_parameters
 from counterfoil_admin.oauth.models import FormRequest
 from counterfoil_admin.oauth.redirects import is_loopback_redirect

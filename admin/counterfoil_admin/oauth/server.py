@@ -17,8 +17,8 @@ from counterfoil.auth.tokens import new_secret, new_token
 from counterfoil.config.access import OAuthConfig
 from counterfoil_admin import access, grants
 from counterfoil_admin.console.pages import redirect
+from counterfoil_admin.grants import is_document_url
 from counterfoil_admin.oauth import flows
-from counterfoil_admin.oauth.addresses import is_document_url
 from counterfoil_admin.oauth.lookups import Introspection, Revocation
 from counterfoil_admin.oauth.models import Client, FormRequest
 from counterfoil_admin.oauth.registration import Registration

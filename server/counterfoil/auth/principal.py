@@ -10,6 +10,7 @@ from counterfoil.catalog.policy import is_glob
 @dataclass(frozen=True)
 class Principal:
     client: str
+    """Who is acting: a client's id, followed by `#` and the operator's name where operators share that id."""
     scopes: frozenset[str]
     tools: tuple[str, ...] | None = None
     """Globs over advertised names; None for all."""
@@ -34,6 +35,12 @@ class Principal:
     def reaches(self, path: str) -> bool:
         prefixes = (self.audience, "/v1/runs") if self.audience == "/mcp" else (self.audience,)
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in prefixes)
+
+
+def split_actor(actor: str) -> tuple[str, str | None]:
+    """The client's id, and the operator if the name holds one. An outside provider's names may have any # in them."""
+    client, _, operator = (actor, "", "") if actor.startswith("idp:") else actor.partition("#")
+    return client, operator or None
 
 
 OWNER = Principal("local", frozenset(SCOPES))

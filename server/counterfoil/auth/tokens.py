@@ -68,7 +68,7 @@ class Tokens:
 
 def look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:
     """Whom an unrevoked token stands for, and until when."""
-    query = sa.select(tokens, clients.c.tools, clients.c.creators).join_from(tokens, clients)
+    query = sa.select(tokens, clients.c.tools, clients.c.creators, clients.c.operator).join_from(tokens, clients)
     live = (tokens.c.revoked_at.is_(None), clients.c.revoked_at.is_(None))
     if not (row := paging.row(connection, query.where(tokens.c.sha256 == digest, *live))):
         return None
@@ -84,6 +84,7 @@ def look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime
         return None
     on_behalf = replace(
         principal,
+        client=principal.client if name == row["operator"] else f"{principal.client}#{name}",
         scopes=principal.scopes & operator.scopes,
         tools=operator.tools,
         creators=(operator.client, *operator.creators),

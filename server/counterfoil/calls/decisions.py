@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.auth.operators import clients_behind
-from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.auth.principal import OWNER, Principal, split_actor
 from counterfoil.calls import answers, dispatch, grounding, store
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import APPROVAL_LASTS, why_ungrounded
@@ -124,17 +124,24 @@ def _to_decide(connection: sa.Connection, call_id: str, decider: Principal, stat
     if not (found := store.find_calls(connection, calls.c.id == call_id, calls.c.action)):
         raise Problem("not_found", "There is no action with that id. `counterfoil calls list` shows those that wait.")
     [call] = found
-    creators = connection.scalar(sa.select(clients.c.creators).where(clients.c.id == call.client)) or []
-    if decider != OWNER and (decider.client in (call.client, *creators) or call.client in decider.creators):
+    # By client id alone: one program may hold the tokens of all the operators who share it.
+    caller, own = _client_id(call.client), _client_id(decider.client)
+    creators = connection.scalar(sa.select(clients.c.creators).where(clients.c.id == caller)) or []
+    lineage = {caller, *map(_client_id, creators)}
+    if decider != OWNER and (own in lineage or caller in map(_client_id, decider.creators)):
         message = f"{decider.client} cannot decide a call of its own, of a client that it created, or of its creator."
         raise Problem("forbidden", message)
-    if behind := [name for name in clients_behind(connection, decider) if name in (call.client, *creators)]:
+    if behind := [name for name in clients_behind(connection, decider) if _client_id(name) in lineage]:
         message = f"{decider.operator} cannot decide this call: {behind[0]} is behind both the operator and the caller."
         raise Problem("forbidden", f"{message} Ask an operator made with `counterfoil operator create`.")
     if call.status is not status:
         code = call.code if call.code == "approval_expired" else "already_decided"
         raise Problem(code, f"Call {call_id} is {call.status}{f' ({call.code})' if call.code else ''}, not {status}.")
     return call
+
+
+def _client_id(actor: str) -> str:
+    return split_actor(actor)[0]
 
 
 def _as_shown(connection: sa.Connection, call: Call) -> JsonObject:
@@ -149,8 +156,14 @@ def _as_shown(connection: sa.Connection, call: Call) -> JsonObject:
 
 
 def _overdue(connection: sa.Connection) -> list[Call]:
-    revoked = sa.exists().where(clients.c.id == calls.c.client, clients.c.revoked_at.is_not(None))
+    callers = connection.scalars(sa.select(calls.c.client).where(_WAITING).distinct()).all()
+    revoked = calls.c.client.in_([caller for caller in callers if _is_revoked(connection, caller)])
     return store.find_calls(connection, _WAITING, revoked | (calls.c.started_at < clock.now() - APPROVAL_LASTS))
+
+
+def _is_revoked(connection: sa.Connection, actor: str) -> bool:
+    client = paging.row(connection, clients.select().where(clients.c.id == _client_id(actor)))
+    return bool(client and client["revoked_at"])
 
 
 def _decide(

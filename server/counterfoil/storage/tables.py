@@ -315,6 +315,8 @@ class ClientRow(Row, table=True):
     """What a client that registered itself says about itself. None for one that an admin made."""
     expires_at: datetime | None = Field(index=True)
     """Set until an operator first consents to such a client."""
+    operator: str | None
+    """The first to consent, who acts under the bare id. None for a metadata document, which is nobody's own."""
 
 
 class TokenRow(Row, table=True):
