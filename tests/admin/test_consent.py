@@ -289,6 +289,18 @@ def test_operators_who_share_a_client_id_are_separate_actors(gateway, app, is_do
     assert gateway.trace(held)["code"] == "approval_expired"
 
 
+def test_revoking_an_operator_expires_the_calls_that_they_have_waiting(gateway, app):
+    people = [Visitor.operator(gateway) for _ in range(3)]
+    gateway.patch("act", require_approval=True)
+    held = [gateway.call("act", token=app.connect(person)["access_token"]) for person in people]
+    gateway.ok("DELETE", "/tools/act/overrides")
+    for person, call in zip(people[:2], held, strict=False):
+        gateway.ok("DELETE", f"/operators/{person.name}")
+        assert gateway.trace(call)["code"] == "approval_expired"
+        assert gateway.api("POST", f"/calls/{id_of(call)}/approve").status_code == 409
+    assert gateway.ok("POST", f"/calls/{id_of(held[2])}/approve")["status"] == "succeeded"
+
+
 def test_no_secret_is_stored_or_logged(gateway, admin):
     app = App(gateway, token_endpoint_auth_method="client_secret_post")
     tokens = app.redeem(code := app.authorize(admin)["code"]).json()

@@ -6,7 +6,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from counterfoil import clock
-from counterfoil.auth.operators import clients_behind
+from counterfoil.auth.operators import clients_behind, find_operator
 from counterfoil.auth.principal import OWNER, Principal, split_actor
 from counterfoil.calls import answers, dispatch, grounding, store
 from counterfoil.calls.actions import Actions
@@ -162,8 +162,12 @@ def _overdue(connection: sa.Connection) -> list[Call]:
 
 
 def _is_revoked(connection: sa.Connection, actor: str) -> bool:
-    client = paging.row(connection, clients.select().where(clients.c.id == _client_id(actor)))
-    return bool(client and client["revoked_at"])
+    """Its client is, or the operator by whose consent it acts."""
+    client_id, operator = split_actor(actor)
+    if not (client := paging.row(connection, clients.select().where(clients.c.id == client_id))):
+        return False
+    operator = operator or client["operator"]
+    return bool(client["revoked_at"] or (operator and not find_operator(connection, operator)))
 
 
 def _decide(
