@@ -71,14 +71,16 @@ def find_by_refresh_token(connection: sa.Connection, token: str) -> JsonObject |
     return paging.row(connection, query.where(refresh_tokens.c.sha256 == secret_digest(token), *live))
 
 
-def rotate(connection: sa.Connection, sha256: str, grace: timedelta) -> bool:
+def rotate(connection: sa.Connection, grant_id: str, sha256: str, grace: timedelta) -> bool:
     """Whether this use is allowed: the first, or one within `grace` of it, since clients refresh in parallel."""
+    connection.execute(sa.select(grants.c.id).where(grants.c.id == grant_id).with_for_update())  # one use at a time
     now, first_use = clock.now(), refresh_tokens.c.rotated_at
-    usable = refresh_tokens.update().where(
-        refresh_tokens.c.sha256 == sha256, first_use.is_(None) | (first_use > now - grace)
-    )
-    used = usable.values(rotated_at=sa.func.coalesce(first_use, sa.literal(now, first_use.type)))
-    return bool(connection.execute(used).rowcount)
+    if used_at := connection.scalar(sa.select(first_use).where(refresh_tokens.c.sha256 == sha256)):
+        return bool(used_at > now - grace)
+    # Its siblings from a parallel refresh go with it, or each would start a line of its own.
+    unused = refresh_tokens.update().where(refresh_tokens.c.grant_id == grant_id, first_use.is_(None))
+    connection.execute(unused, {"rotated_at": now})
+    return True
 
 
 def revoke_grant(connection: sa.Connection, actor: str, grant_id: str, reason: str) -> None:

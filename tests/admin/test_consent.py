@@ -210,6 +210,18 @@ def test_a_rotated_token_has_a_grace_period_and_then_ends_its_grant(gateway, adm
     assert gateway.get("/changes", limit=1)["items"][0]["after"]["why"] == "refresh_token_reused"
 
 
+@pytest.mark.parametrize("kept", [0, 1])
+def test_parallel_refreshes_do_not_fork_a_grant(gateway, admin, app, kept):
+    first = app.connect(admin)
+    siblings = [app.refresh(first).json() for _ in range(2)]
+    age(gateway, "refresh_tokens", "rotated_at")
+    newest = app.refresh(siblings.pop(kept)).json()
+    age(gateway, "refresh_tokens", "rotated_at")
+    assert works(gateway, newest := app.refresh(newest).json())
+    assert error_of(app.refresh(siblings[0])) == (400, "invalid_grant")
+    assert not works(gateway, newest)
+
+
 def test_each_way_of_ending_a_consent_works_at_once(gateway, app):
     for way in (
         lambda tokens, _: app.post("revoke", token=tokens["refresh_token"]).raise_for_status(),

@@ -103,14 +103,15 @@ class Refresh(RefreshTokenGrant[Client, Principal, Credential]):
         return find_operator(self.server.connection, refresh_token.row["operator"])
 
     def save_token(self, token: dict[str, Any]) -> None:
-        grant = self.request.refresh_token.row
-        self.server.store(token, self.request.client, _audience(self.request, grant["audience"]), grant["id"])
-
-    def revoke_old_credential(self, refresh_token: Credential) -> None:
-        connection, grant = self.server.connection, refresh_token.row
-        if not grants.rotate(connection, grant["sha256"], self.server.config.refresh_grace):
+        connection, grant = self.server.connection, self.request.refresh_token.row
+        audience = _audience(self.request, grant["audience"])
+        if not grants.rotate(connection, grant["id"], grant["sha256"], self.server.config.refresh_grace):
             grants.revoke_grant(connection, "gateway", grant["id"], "refresh_token_reused")
             raise InvalidGrantError("This refresh token was already used, so its grant is revoked. Sign in again.")
+        self.server.store(token, self.request.client, audience, grant["id"])
+
+    def revoke_old_credential(self, refresh_token: Credential) -> None:
+        """`save_token` has done it, before there was a new token that would be retired too."""
 
 
 def _audience(request: _Request, consented: str = "") -> str:

@@ -393,7 +393,7 @@ class RefreshTokenRow(Row, table=True):
     grant_id: str = Field(foreign_key="grants.id", ondelete="CASCADE", index=True)
     expires_at: datetime = Field(index=True)
     rotated_at: datetime | None
-    """When it was first used. The row stays, so that a later use is noticed."""
+    """When it, or a sibling, was first used. The row stays, so that a later use is noticed."""
 
 
 class ThrottleRow(Row, table=True):
