@@ -280,6 +280,8 @@ def test_an_outside_providers_tokens_work_beside_ours(gateway):
         assert gateway.trace(gateway.call("act", token=token))["client"] == "idp:local"
         assert gateway.api("GET", "/clients", token=token).json()["code"] == "insufficient_scope"
         assert gateway.api("GET", "/tools", token=provider.token(groups=["platform"])).status_code == 200
+        for lacking, named in ((provider.token(scope="profile"), "gateway.use"), (gateway.new_token("chat"), "mcp")):
+            assert f'scope="{named}"' in gateway.rpc("tools/list", token=lacking).headers["www-authenticate"]
         for_mcp = provider.token(groups=["platform"], scope="gateway.use", aud=f"{gateway.url}/mcp")
         assert gateway.rpc("tools/list", token=for_mcp).status_code == 200
         assert gateway.api("GET", "/tools", token=for_mcp).status_code == 401

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.auth.principal import OUTSIDE, OWNER, Principal
 from counterfoil.config.access import IdentityConfig
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
@@ -24,7 +24,7 @@ def principal_from(claims: JsonObject, config: IdentityConfig, audience: str) ->
         for scope in mapping.get(value, "").split()
     )
     # No name of ours has a colon, except a metadata document's URL.
-    return Principal(f"idp:{name}", scopes, audience=audience, creators=(OWNER.client,))
+    return Principal(OUTSIDE + name, scopes, audience=audience, creators=(OWNER.client,))
 
 
 def scopes_to_ask(config: IdentityConfig | None, wanted: Sequence[str]) -> list[str]:

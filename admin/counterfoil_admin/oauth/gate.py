@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from counterfoil.auth.principal import ANONYMOUS, Principal
+from counterfoil.auth.principal import ANONYMOUS, OUTSIDE, Principal
 from counterfoil.auth.scopes import MCP_SCOPES
 from counterfoil.config.access import IdentityConfig
 from counterfoil.errors import Problem
@@ -74,6 +74,7 @@ class Gate:
             challenge = {"WWW-Authenticate": "Bearer " + ", ".join(parts)}
             response = error_response(scope["path"], problem, challenge if problem.code == "invalid_token" else None)
             return await response(scope, receive, send)
+        scope["identity"] = self._identity if scope["auth"].client.startswith(OUTSIDE) else None
         if resource and carries_notices(scope):
             return await while_allowed(self._app, lambda: self._authenticate(headers, scope["path"]))(
                 scope, receive, send
@@ -147,6 +148,7 @@ class ScopedRoute(Route):
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] in (self.methods or ()) and scope["auth"].scopes.isdisjoint(self.scopes):
             problem = Problem("insufficient_scope", f"This needs a token with the scope {' or '.join(self.scopes)}.")
-            challenge = f'Bearer error="insufficient_scope", scope="{self.scopes[0]}", {scope["challenge"]}'
+            wanted = scopes_to_ask(scope["identity"], self.scopes)[0]  # as the token's own issuer calls it
+            challenge = f'Bearer error="insufficient_scope", scope="{wanted}", {scope["challenge"]}'
             return await error_response(scope["path"], problem, {"WWW-Authenticate": challenge})(scope, receive, send)
         return await super().handle(scope, receive, send)

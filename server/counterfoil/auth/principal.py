@@ -6,6 +6,9 @@ from fnmatch import fnmatchcase
 from counterfoil.auth.scopes import SCOPES
 from counterfoil.catalog.policy import is_glob
 
+OUTSIDE = "idp:"
+"""Starts the name of a caller whom an outside provider vouches for."""
+
 
 @dataclass(frozen=True)
 class Principal:
@@ -39,7 +42,7 @@ class Principal:
 
 def split_actor(actor: str) -> tuple[str, str | None]:
     """The client's id, and the operator if the name holds one. An outside provider's names may have any # in them."""
-    client, _, operator = (actor, "", "") if actor.startswith("idp:") else actor.partition("#")
+    client, _, operator = (actor, "", "") if actor.startswith(OUTSIDE) else actor.partition("#")
     return client, operator or None
 
 
