@@ -41,6 +41,7 @@ _STATUS = {
     "storage_unavailable": 503,
 }
 _CHAT_STATUS = {"invalid_request": 400, "no_model": 503, "idempotency_conflict": 409, "invalid_checkpoint": 409}
+NO_ROUTE = Problem("not_found", "There is no such route. See /admin/v1/openapi.json.")
 INTERNAL = Problem("internal_error", "The gateway failed unexpectedly. Its log has the details.")
 
 
@@ -100,5 +101,5 @@ async def handle_error(request: Request, error: Exception) -> Response:
             path, Problem("method_not_allowed", f"{request.method} is not allowed here."), error.headers
         )
     if isinstance(error, HTTPException):
-        return error_response(path, Problem("not_found", "There is no such route. See /admin/v1/openapi.json."))
+        return error_response(path, NO_ROUTE)
     return error_response(path, error if isinstance(error, Problem) else INTERNAL)

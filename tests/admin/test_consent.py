@@ -54,7 +54,9 @@ def test_the_issuer_is_one_string_everywhere(gateway, admin, app, host):
 
 @pytest.mark.parametrize("method", ["none", "client_secret_post", "client_secret_basic", None])
 def test_registration_keeps_the_method_and_fills_in_the_rest(gateway, admin, method):
-    app = App(gateway, token_endpoint_auth_method=method, logo_uri=None, unheard_of=1)
+    app = App(
+        gateway, token_endpoint_auth_method=method, logo_uri="data:image/png;base64,AA", tos_uri=None, unheard_of=1
+    )
     assert None not in app.info.values()
     assert app.info["token_endpoint_auth_method"] == (method or "client_secret_basic")
     assert (app.info["grant_types"], app.info["response_types"]) == (["authorization_code", "refresh_token"], ["code"])
@@ -126,6 +128,9 @@ def test_a_faulty_request_is_sent_back_only_where_that_is_safe(gateway, admin, a
         ({"resource": "https://other.example/mcp"}, "invalid_target"),
     ]:
         assert app.authorize(admin, **changes)["error"] == error
+    assert (
+        answer_of(admin.get(f"{app.url(resource=gateway.url)}&resource={gateway.url}/v1"))["error"] == "invalid_target"
+    )
     confidential = App(gateway, token_endpoint_auth_method="client_secret_basic")
     assert confidential.authorize(admin, code_challenge=None, code_challenge_method=None)["error"] == "invalid_request"
     web = App(gateway, redirect_uris=["https://app.example/cb"])

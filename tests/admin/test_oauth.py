@@ -68,6 +68,8 @@ def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
                 assert (response.status_code, response.json()["code"]) == (403, "insufficient_scope"), (method, path)
                 assert f'error="insufficient_scope", scope="{route.scopes[0]}"' in response.headers["www-authenticate"]
     assert gateway.http.get(f"{gateway.url}/not/a/route").status_code == 401
+    for path in ("/.well-known/openid-configuration", "/oauth/userinfo"):
+        assert gateway.http.get(gateway.url + path).status_code == 404
 
 
 @pytest.mark.anyio
@@ -102,6 +104,8 @@ def test_the_token_endpoint(gateway):
     assert error(("grants", "wrong")) == error(("agent", "x")) == error(("a\0", "x")) == (401, "invalid_client")
     assert error(grant_type="password") == error(grant_type='é"') == (400, "unsupported_grant_type")
     assert error(resource="https://other.example/mcp") == error(resource="http://[") == (400, "invalid_target")
+    assert error(resource=[f"{gateway.url}/mcp", f"{gateway.url}/v1"]) == (400, "invalid_target")
+    assert error(resource=[f"{gateway.url}/mcp"] * 2) == (200, None)
     assert error(scope=["mcp", "traces:read"]) == (400, "invalid_request")
 
 
@@ -171,6 +175,22 @@ def test_revoking_a_token_ends_its_stream_of_notices(gateway, version):
     with listen(gateway.new_token("mcp", revoked["client"])) as stream:
         assert hears(stream)
     assert "Traceback" not in gateway.log
+
+
+def test_a_token_alone_revokes_itself_unless_its_client_has_a_secret(gateway):
+    plain, granted = (
+        gateway.new_token("mcp"),
+        gateway.grant(gateway.new_client("secretive", "mcp")).json()["access_token"],
+    )
+    for token, named, answer, afterwards in [
+        (granted, {}, 401, 200),
+        (granted, {"client_id": "secretive"}, 401, 200),
+        (plain, {"client_id": "agent"}, 401, 200),
+        (plain, {}, 200, 401),
+    ]:
+        assert gateway.http.post(f"{gateway.url}/oauth/revoke", data={"token": token, **named}).status_code == answer
+        assert gateway.rpc("tools/list", token=token).status_code == afterwards
+    assert gateway.grant(None, client_id="agent").status_code == 401
 
 
 def test_tokens_expire_and_rotated_secrets_stop(gateway):
@@ -258,7 +278,10 @@ def test_each_mcp_endpoint_leads_a_client_or_a_page_to_its_metadata(gateway, pat
     assert gateway.http.post(url, headers={"Origin": "https://other.example"}).status_code == 403
 
 
-@pytest.mark.parametrize("path", ["/mcp", "/admin/mcp/", "/oauth/token", "/.well-known/oauth-authorization-server"])
+@pytest.mark.parametrize(
+    "path",
+    ["/mcp", "/admin/mcp/", "/v1/runs", "/admin/v1/tools", "/oauth/token", "/.well-known/oauth-authorization-server"],
+)
 def test_a_preflight_is_answered_before_authentication_for_allowed_origins(gateway, path):
     def preflight(origin):
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "mcp-param-region,x-other"}

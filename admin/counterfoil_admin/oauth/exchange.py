@@ -17,6 +17,9 @@ _T = TypeVar("_T")
 def read_parameters(text: str) -> dict[str, str] | None:
     """None if there are none, or one is given twice."""
     pairs = parse_qsl(text)
+    # RFC 8707 lets `resource` repeat. A token has one audience, so several become a value that is no resource of ours.
+    if resources := dict.fromkeys(value for name, value in pairs if name == "resource"):
+        pairs = [*(pair for pair in pairs if pair[0] != "resource"), ("resource", " ".join(resources))]
     return dict(pairs) if pairs and len(dict(pairs)) == len(pairs) else None
 
 

@@ -118,7 +118,7 @@ def _audience(request: _Request, consented: str = "") -> str:
     """A consent for one resource yields tokens for no other."""
     asked: str | None = request.audience if "resource" in request.form else consented
     if asked is None:
-        raise OAuth2Error("The resource is not one of this server's.", error="invalid_target")
+        raise OAuth2Error("Name a single resource, which must be one of this server's.", error="invalid_target")
     if consented not in ("", asked):
         raise OAuth2Error(f"Consent was given for the resource {consented} only.", error="invalid_target")
     return asked

@@ -21,7 +21,7 @@ from counterfoil_admin.oauth.claims import principal_from, scopes_to_ask
 from counterfoil_admin.oauth.identity import Provider
 from counterfoil_admin.oauth.routes import RESOURCE_METADATA, RESOURCE_METADATA_PATHS
 from counterfoil_admin.oauth.streams import carries_notices, while_allowed
-from counterfoil_admin.problems import error_response, status_of
+from counterfoil_admin.problems import NO_ROUTE, error_response, status_of
 from counterfoil_admin.site import Site
 
 PUBLIC = frozenset(
@@ -38,6 +38,7 @@ PUBLIC = frozenset(
         "/oauth/introspect",
     }
 )
+PUBLIC_PREFIXES = ("/.well-known/", "/oauth/")
 MCP_PATHS = ("/mcp", "/mcp/")
 ADMIN_MCP_PATHS = ("/admin/mcp", "/admin/mcp/")
 MCP_RESOURCES = {path: path.rstrip("/") for path in (*MCP_PATHS, *ADMIN_MCP_PATHS)}
@@ -59,6 +60,8 @@ class Gate:
             return await self._app(scope, receive, send)
         if scope["path"] == AUTHORIZE or is_console(scope["path"]):
             return await (await self._admit_to_page(Request(scope)))(scope, receive, send)
+        if scope["path"].startswith(PUBLIC_PREFIXES):  # discovery tries several paths, and moves on only after a 404
+            return await error_response(scope["path"], NO_ROUTE)(scope, receive, send)
         headers, resource = Headers(scope=scope), MCP_RESOURCES.get(scope["path"], "")
         metadata = f"{self._site.base(headers.get('host', ''))}{RESOURCE_METADATA}{resource}"
         scope["challenge"] = f'resource_metadata="{metadata}"'

@@ -34,6 +34,15 @@ class Revocation(RevocationEndpoint[Client, Principal, Credential]):
     def query_token(self, token_string: str, token_type_hint: str) -> Credential | None:
         return _find(self._connection, token_string, token_type_hint)
 
+    def authenticate_endpoint_client(self, request: _Request) -> Client:
+        """A client with no secret, such as one made by `token create`, has only its token to show."""
+        token = _find(self._connection, request.form.get("token", ""), "access_token")
+        row = token and access.find_client(self._connection, token.row["client"])
+        if row and not row["secret_sha256"] and request.form.get("client_id", row["id"]) == row["id"]:
+            request.client = Client(row)
+            return request.client
+        return super().authenticate_endpoint_client(request)
+
     def revoke_token(self, token: Credential, request: _Request) -> None:
         if isinstance(token, _RefreshToken):
             grants.revoke_grant(self._connection, token.row["client"], token.row["id"], "token_revoked")

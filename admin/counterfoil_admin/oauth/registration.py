@@ -57,7 +57,9 @@ class MetadataRules(ClientRegistrationEndpoint[Client]):
     def extract_client_metadata(self, request: JsonRequest) -> dict[str, Any]:
         """Checks it, fills in defaults, and takes out the grants and scopes that are not on offer."""
         _check_redirects(request.payload.data.get("redirect_uris"))
-        metadata = super().extract_client_metadata(request)
+        # A logo is never stored or shown, so one that authlib would refuse, such as a data: URI, does no harm.
+        given = {name: value for name, value in request.payload.data.items() if name.partition("#")[0] != "logo_uri"}
+        metadata = super().extract_client_metadata(MetadataRequest(given))
         offered = [grant for grant in CODE_GRANTS if grant in (metadata.get("grant_types") or CODE_GRANTS)]
         if "authorization_code" not in offered:
             raise InvalidClientMetadataError(
