@@ -152,6 +152,7 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(gateway):
     assert "require_receipt" in document["components"]["schemas"]["ToolView"]["properties"]
 
 
+@pytest.mark.slow
 def test_1000_toggles_leave_no_growth(gateway):
     def toggle(times):
         for n in range(times):

@@ -140,6 +140,7 @@ def test_a_client_cannot_decide_its_calls_through_an_operator(gateway):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_the_python_sdk_gets_from_a_bare_url_to_a_call_a_refresh_and_a_revocation(gateway, ada, page):  # noqa: F811
     async def sign_in_and_approve(url):
         await page.goto(url)
@@ -164,6 +165,7 @@ async def test_the_python_sdk_gets_from_a_bare_url_to_a_call_a_refresh_and_a_rev
     not shutil.which("node") or not (ROOT / "tests/node/node_modules/@modelcontextprotocol/sdk").exists(),
     reason="needs Node, and the packages that scripts/test installs",
 )
+@pytest.mark.slow
 def test_the_typescript_sdk_gets_from_a_bare_url_to_a_call(gateway):
     command = ["node", ROOT / "tests/node/sign_in.mjs", f"{gateway.url}/mcp", CALLBACK, "act"]
     visitor = Visitor.operator(gateway)
