@@ -17,6 +17,8 @@ class Unanswered(Exception):
 class Caller:
     identity: Hashable
     """Equal only where one person stands behind both: in one session, or one request."""
+    party: Hashable
+    """The client and its subject, which outlast a session or a request."""
     is_legacy: bool
     capabilities: JsonObject
     log_level: str | None

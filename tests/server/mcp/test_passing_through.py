@@ -69,15 +69,6 @@ async def test_resources_prompts_and_completion_reach_their_own_source(gateway, 
             await client.read_resource("nowhere://x")
 
 
-async def test_a_limited_client_gets_them_only_where_it_may_use_every_tool(gateway):
-    token = gateway.grant(gateway.new_client("limited", "mcp", ["new_*", "old_touch"])).json()["access_token"]
-    async with gateway.client(token=token) as client:
-        assert [str(each.uri) for each in (await client.list_resources()).resources] == ["new://readme"]
-        for attempt in (client.read_resource("old://readme"), client.get_prompt("old_review", {"topic": "x"})):
-            with pytest.raises(MCPError, match="Unknown"):
-                await attempt
-
-
 @pytest.mark.parametrize("source", ["old", "new"])
 async def test_an_update_reaches_its_subscribers_and_nobody_else(gateway, source):
     uri, other, heard = f"{source}://readme", f"{source}://tasks/1", asyncio.Queue()
@@ -121,6 +112,19 @@ async def test_each_caller_hears_its_own_log_at_its_own_level(gateway, era, sour
         return heard
 
     assert [await heard_at("info"), await heard_at("debug")] == [["info warning"], ["debug debug", "debug warning"]]
+
+
+async def test_calls_made_side_by_side_lose_none_of_their_clients_log(gateway):
+    async def hear(params):
+        heard.append(params.data)
+
+    heard, before = [], len(gateway.received("new"))
+    async with gateway.client(logging_callback=hear, log_level="warning") as client:
+        calls = asyncio.gather(*(client.call_tool("new_chatter", {"text": text, "until": "go"}) for text in "abc"))
+        await anyio.to_thread.run_sync(eventually, lambda: gateway.received("new")[before + 2 :])
+        (gateway.folder / "go").touch()
+        await calls
+    assert sorted(heard) == ["a warning", "b warning", "c warning"]
 
 
 @pytest.mark.parametrize(
@@ -178,6 +182,15 @@ def test_a_tool_that_is_switched_off_between_rounds_goes_no_further(gateway):
     assert "too late" not in str(gateway.received("new"))
 
 
+async def test_a_limited_client_gets_them_only_where_it_may_use_every_tool(gateway):
+    token = gateway.grant(gateway.new_client("limited", "mcp", ["new_*", "old_touch"])).json()["access_token"]
+    async with gateway.client(token=token) as client:
+        assert [str(each.uri) for each in (await client.list_resources()).resources] == ["new://readme"]
+        for attempt in (client.read_resource("old://readme"), client.get_prompt("old_review", {"topic": "x"})):
+            with pytest.raises(MCPError, match="Unknown"):
+                await attempt
+
+
 def test_a_client_that_cannot_be_asked_is_told_so(gateway):
     result = gateway.call("new_ask_new", {"question": "q"})
     assert (result["isError"], code_of(result), bool(receipt_of(result))) == (True, None, True)
@@ -194,5 +207,5 @@ async def test_a_look_up_is_cancelled_and_its_source_cannot_then_speak_to_the_ne
         await anyio.to_thread.run_sync(eventually, lambda: gateway.received("old")[before:])
         call.cancel()
         await anyio.to_thread.run_sync(eventually, lambda: gateway.received("old")[-1]["tool"] == "cancelled")
-        await client.call_tool("old_chatter", {"text": "whose?"})
+        await client.call_tool("old_chatter", {"text": "whose?"}, meta={"counterfoil/subject": "another"})
     assert heard == []
