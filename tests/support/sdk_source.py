@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager
 
 import uvicorn
+from mcp import types
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from starlette.applications import Starlette
@@ -14,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Mount
 
 server = MCPServer("sdk-source", log_level="ERROR")
+NO_FIELDS = {"type": "object", "properties": {}}
 
 
 @server.tool()
@@ -39,6 +41,19 @@ async def grow(name: str, context: Context) -> str:
     await context.notify_tools_changed()
     await context.session.send_tool_list_changed()
     return "grown"
+
+
+@server.tool()
+async def ask_old(context: Context) -> str:
+    return (await context.session.elicit_form("Well?", NO_FIELDS, related_request_id=context.request_id)).action
+
+
+@server.tool()
+def ask_new(context: Context) -> str | types.InputRequiredResult:
+    if context.input_responses:
+        return context.input_responses["it"].action
+    asked = types.ElicitRequest(params=types.ElicitRequestFormParams(message="Well?", requested_schema=NO_FIELDS))
+    return types.InputRequiredResult(input_requests={"it": asked})
 
 
 def http_app():

@@ -75,7 +75,7 @@ class SourceConfig(Input):
     transport: Literal["http", "sse"] | None = None
     python: Text | None = None
     oauth: ClientCredentials | None = None
-    protocol: Literal["auto", "legacy", "single"] = "auto"
+    protocol: Literal["auto", "legacy", "single", "both"] = "auto"
     questions: bool = True
     prefix: str = ""
     enabled: bool = True

@@ -28,6 +28,10 @@ class NoAnswer(SourceFault):
     """The call was sent, and may or may not have had its effect."""
 
 
+class WrongEra(NoAnswer):
+    """The source seems to have put a question in a way that its connection's protocol cannot carry."""
+
+
 class Disconnected(SourceFault):
     """The connection is of no more use."""
 

@@ -1,11 +1,18 @@
 """Says in a phrase what went wrong with a source."""
 
 import httpx2
-from mcp import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp import ConnectionClosedError, MCPError, SessionNotFoundError, types
 from pydantic import ValidationError
 
 from counterfoil.sources.connection import SourceFault
 from counterfoil.sources.http import TurnedAway
+
+
+def suggests_other_era(error: MCPError, *, is_legacy: bool) -> bool:
+    """The protocol has no code for this, so these are the Python SDK's words."""
+    if is_legacy:
+        return error.code == types.INTERNAL_ERROR and "returned an invalid result" in error.message
+    return error.code == types.INVALID_REQUEST and "no back-channel" in error.message
 
 
 def explain(error: BaseException) -> str:

@@ -27,10 +27,11 @@ from counterfoil.sources.connection import (
     NotSent,
     PartialListing,
     SourceFault,
+    WrongEra,
     error_result,
     wire_form,
 )
-from counterfoil.sources.faults import explain
+from counterfoil.sources.faults import explain, suggests_other_era
 from counterfoil.sources.floor import Floor
 from counterfoil.sources.http import http_transport, never_arrived
 from counterfoil.sources.inbox import Inbox
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 _MOST_PAGES = 1000
 _CAPABILITIES = "counterfoil/capabilities"
 _FOR_THE_CLIENT = (types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED)
+_MAY_ASK = ("tools/call", "prompts/get", "resources/read")
 _Request = types.Request[JsonObject, str]
 _RAW: TypeAdapter[Any] = TypeAdapter(JsonObject)
 _IDENTITY = types.Implementation(name="counterfoil", version=version("counterfoil"))
@@ -167,6 +169,10 @@ class Remote:
                 self.end(explain(error))
             unsent = isinstance(error, SessionNotFoundError) or never_arrived(error.__cause__)
             raise (NotSent if unsent else NoAnswer)(self.ended or explain(error)) from error
+        except MCPError as error:
+            if ask.method in _MAY_ASK and suggests_other_era(error, is_legacy=self.is_legacy):
+                raise WrongEra(explain(error)) from error
+            raise
         except ValidationError as error:
             raise NoAnswer(explain(error)) from error
         return result

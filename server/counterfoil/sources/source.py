@@ -29,6 +29,7 @@ from counterfoil.sources.connection import (
     NotSent,
     PartialListing,
     SourceFault,
+    WrongEra,
 )
 from counterfoil.sources.functions import connect_functions
 from counterfoil.sources.remote import Remote, connect_remote
@@ -61,6 +62,8 @@ class Source:
         """Set once it is up or known to be down."""
         self._on_tools, self._on_event = on_tools, on_event
         self._twin: Source | None = None
+        self._needs_legacy: dict[str, bool] = {}
+        """For each tool that has shown which protocol it asks its questions in."""
         self._was_up = False
         self._watched: Counter[str] = Counter()
         self._offers: list[Offer] | None = None
@@ -102,10 +105,22 @@ class Source:
 
     async def call(self, dispatch: Dispatch, timeout_seconds: float) -> JsonObject:
         """Sends the call once. Raises NotSent or NoAnswer."""
-        source = await self._suited_to(dispatch.caller)
-        return await source._send(
-            dispatch.caller, timeout_seconds, lambda to, caller: to.call(replace(dispatch, caller=caller))
-        )
+        # Only the new protocol has rounds.
+        source = self if dispatch.round else await self._suited_to(dispatch.caller, dispatch.name)
+        was_legacy = source._is_legacy
+        # A read-back follows its caller, so a tool must not move to another process by itself.
+        learns = self._may_have_twin and self.config.kind == "http"
+        try:
+            result = await source._send(
+                dispatch.caller, timeout_seconds, lambda to, caller: to.call(replace(dispatch, caller=caller))
+            )
+        except WrongEra as fault:
+            if learns:
+                self._needs_legacy[dispatch.name] = not was_legacy
+            raise NoAnswer(self._about_eras(fault, was_legacy=was_legacy, has_learnt=learns)) from fault
+        if learns and result.get("resultType") == "input_required":
+            self._needs_legacy[dispatch.name] = False
+        return result
 
     async def request(self, ask: Ask, timeout_seconds: float) -> JsonObject:
         """Raises the source's own MCPError too."""
@@ -114,10 +129,13 @@ class Source:
             assert isinstance(connection, Remote), "only a server offers more than tools"
             return connection.request(replace(ask, caller=caller))
 
-        # A listing is nobody's in particular, and must not wait for a turn.
-        return await (await self._suited_to(ask.caller))._send(
-            ask.caller, timeout_seconds, send, takes_turn=bool(ask.caller)
-        )
+        source = await self._suited_to(ask.caller)
+        was_legacy = source._is_legacy
+        try:
+            # A listing is nobody's in particular, and must not wait for a turn.
+            return await source._send(ask.caller, timeout_seconds, send, takes_turn=bool(ask.caller))
+        except WrongEra as fault:
+            raise NoAnswer(self._about_eras(fault, was_legacy=was_legacy, has_learnt=False)) from fault
 
     @contextmanager
     def watching(self, uri: str) -> Iterator[None]:
@@ -171,22 +189,41 @@ class Source:
             if not self._in_flight:
                 self._idle.set()
 
-    async def _suited_to(self, caller: Caller | None) -> "Source":
-        """A tool that was written for the old protocol can ask its questions only over that."""
-        return await self._legacy() if caller and caller.is_legacy and caller.takes_questions else self
+    @property
+    def _is_legacy(self) -> bool:
+        return isinstance(self._connection, Remote) and self._connection.is_legacy
+
+    @property
+    def _may_have_twin(self) -> bool:
+        """On stdio that is a second process with a state of its own, which only the config can ask for."""
+        config = self.config
+        is_wanted = config.protocol == "both" or (config.protocol == "auto" and config.kind == "http")
+        return is_wanted and config.questions and isinstance(self._connection, Remote) and not self._is_legacy
+
+    async def _suited_to(self, caller: Caller | None, tool: str = "") -> "Source":
+        """A tool can ask only over the protocol that it was written for. Until that is known, the caller's is tried."""
+        if caller and caller.takes_questions and self._needs_legacy.get(tool, caller.is_legacy):
+            return await self._legacy()
+        return self
+
+    def _about_eras(self, fault: WrongEra, *, was_legacy: bool, has_learnt: bool) -> str:
+        if was_legacy and self._is_legacy and self.config.protocol != "legacy":
+            return str(fault)  # it has no other era to offer
+        old, new = "the old protocol (2025-11-25 and earlier)", "the new protocol (2026-07-28)"
+        style, used, setting = (new, old, "single") if was_legacy else (old, new, "legacy")
+        advice = f'The operator can set protocol = "{setting}" on the source {self.name}'
+        if not self.config.questions:
+            advice += ", and remove questions = false"
+        elif has_learnt:
+            advice = f"From now on, clients that can be asked reach this tool over the other protocol. {advice}"
+        return f"{fault}. It seems to ask its question in the way of {style}, but was reached over {used}. {advice}"
 
     async def _legacy(self) -> "Source":
         """A second connection, opened when it is first needed. This one, if the source will not have that."""
-        connection, config = self._connection, self.config
-        if (
-            not isinstance(connection, Remote)
-            or connection.is_legacy
-            or config.protocol != "auto"
-            or not config.questions
-        ):
+        if not self._may_have_twin:
             return self
         if not (twin := self._twin):
-            legacy = config.model_copy(update={"protocol": "legacy"})
+            legacy = self.config.model_copy(update={"protocol": "legacy"})
             twin = self._twin = Source(
                 f"{self.name} (old protocol)", legacy, _ignore, lambda _, e: self._on_event(self, e)
             )

@@ -21,7 +21,7 @@ def gateway(serve_shared):
     def source(name, protocol):
         return program_source(name, "asking_source.py", name, extra=f'prefix = "{name}_"\nprotocol = "{protocol}"')
 
-    config = source("old", "legacy") + source("new", "single") + source("both", "auto").replace('prefix = "both_"', "")
+    config = source("old", "legacy") + source("new", "auto") + source("both", "both").replace('prefix = "both_"', "")
     return serve_shared(config + "[tools.old_ask_old]\ntimeout_seconds = 1")
 
 
@@ -147,6 +147,17 @@ async def test_a_question_reaches_only_the_caller_that_it_is_for(gateway, era, t
     before = len(gateway.get("/traces", tool=tool)["items"])
     assert await asyncio.gather(*map(call, "abc")) == [f"{name} got {name}'s" for name in "abc"]
     assert len(gateway.get("/traces", tool=tool)["items"]) == before + 3
+
+
+@pytest.mark.parametrize(
+    ("era", "tool", "setting"), [("legacy", "new_ask_old", "legacy"), ("auto", "old_ask_new", "single")]
+)
+async def test_a_stdio_source_stays_one_process_and_the_error_names_the_setting(gateway, era, tool, setting):
+    async with gateway.client(era, elicitation_callback=answering("a")) as client:
+        result = await client.call_tool(tool, {"question": "q"})
+    assert result.meta["counterfoil/error"]["code"] == "outcome_unknown"
+    assert all(words in result.content[0].text for words in ("2025-11-25", "2026-07-28", f'protocol = "{setting}"'))
+    assert "new (old protocol)" not in gateway.log
 
 
 async def test_sampling_passes_and_a_persons_time_is_not_the_sources(gateway):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from mcp import types
 
 from tests.support.gateway import SUPPORT, code_of, eventually, free_port, program_source, receipt_of, text_of
 
@@ -61,6 +62,19 @@ async def test_progress_large_results_and_list_changes(gateway, source):
         await client.call_tool(f"{source}_grow", {"name": f"by_{source}"})
     assert heard == [(0, 2), (1, 2)]
     eventually(lambda: f"{source}_by_{source}" in gateway.tool_names(), 15)  # sooner than the routine check
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("era", "tool"), [("auto", "mcp_ask_old"), ("legacy", "mcp_ask_new")])
+async def test_over_http_a_tool_that_asks_in_the_other_era_fails_only_once(gateway, era, tool):
+    async def accept(*_):
+        return types.ElicitResult(action="accept", content={})
+
+    async with gateway.client(era, elicitation_callback=accept) as client:
+        first = await client.call_tool(tool)
+        second = await client.call_tool(tool, meta={"counterfoil/subject": "another"})
+    assert first.meta["counterfoil/error"]["code"] == "outcome_unknown"
+    assert ("From now on" in first.content[0].text, second.content[0].text) == (True, "accept")
 
 
 def test_a_source_gets_its_own_credentials_and_never_the_callers(gateway):
