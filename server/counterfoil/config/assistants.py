@@ -3,16 +3,15 @@
 import re
 from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
-from counterfoil import jsontext
 from counterfoil.config.variables import Variables
 from counterfoil.errors import ConfigError
 from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
 
-_ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "context_servers")
+_ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "mcp.servers", "context_servers")
+_OUR_BRIDGE = re.compile(r"(?:^|[\s/\\])counterfoil(?:_admin|\.exe|[@:=]\S+)?\s+stdio(?!\S)")
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?(?P<name>\w+)[ \t]*=[ \t]*"""
     r"""(?:(?P<quote>["'])(?P<quoted>(?s:.*?))(?P=quote)|(?P<bare>(?:(?![ \t]#).)*))""",
@@ -21,11 +20,18 @@ _ASSIGNMENT = re.compile(
 
 
 def servers_in(document: JsonObject) -> JsonObject | None:
-    """The file's table of servers, or None if it is not an assistant's file."""
-    for root in _ROOTS:
-        if isinstance(servers := document.get(root), dict):
-            return servers["servers"] if root == "mcp" and isinstance(servers.get("servers"), dict) else servers
-    return None
+    """The servers under all of the file's roots, or None if it is not an assistant's file."""
+    tables = {root: document[root] for root in _ROOTS if isinstance(document.get(root), dict)}
+    if isinstance(tables.get("mcp", {}).get("servers"), dict):
+        tables["mcp"] = tables["mcp"]["servers"]
+    elif "mcp" in tables and len(tables) > 1:  # Gemini CLI keeps settings there
+        tables["mcp"] = {name: entry for name, entry in tables["mcp"].items() if isinstance(entry, dict)}
+    servers: JsonObject = {}
+    for root, table in tables.items():
+        for name, entry in table.items():
+            if servers.setdefault(name, entry) != entry:
+                raise ConfigError(f"'{name}' is defined again under {root}. Rename or remove one of them.")
+    return servers if tables else None
 
 
 def as_sources(servers: JsonObject, variables: Variables) -> JsonObject:
@@ -61,9 +67,9 @@ def _as_source(name: str, entry: JsonObject, variables: Variables) -> JsonObject
 
 def _is_this_gateway(name: str, entry: JsonObject) -> bool:
     """The file may be the very one that `counterfoil connect` was pasted into. Serving ourselves would never end."""
-    words = [str(word) for word in jsontext.leaves([entry.get("command"), entry.get("args")])]
-    runs_us = "stdio" in words and any(Path(word).name in ("counterfoil", "counterfoil_admin") for word in words)
-    return runs_us or (name == "counterfoil" and "command" not in entry)
+    parts = entry.get("command"), entry.get("args")
+    line = " ".join(str(word) for part in parts for word in (part if isinstance(part, list) else [part]))
+    return bool(_OUR_BRIDGE.search(line)) or (name == "counterfoil" and "command" not in entry)
 
 
 def _inherited(entry: JsonObject, variables: Variables) -> dict[str, str]:

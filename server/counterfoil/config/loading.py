@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
 
 EXAMPLE = Path(__file__).parent.parent / "example" / "counterfoil.toml"
+_COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?\*/|(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""", re.DOTALL)
+_ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|["'\\/bfnrt\r\n]|(?P<unknown>.))""")
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leav
         document = {key: value for key, value in _parse(text, path.suffix.lower()).items() if key not in leave_out}
         servers = assistants.servers_in(document)
         if servers is None or "sources" in document or (path.suffix == ".toml" and "mcp_servers" not in document):
-            document = Variables(environment, folder, used=used).fill(document)
+            document = Variables(environment, folder, used=used).fill(_with_disabled_sources_blank(document))
         else:
             document = {"sources": assistants.as_sources(servers, Variables(environment, folder, True, used))}
         config = Config.parse(document, "invalid_config")
@@ -72,6 +75,14 @@ def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leav
     anchored = {name: _anchor(source, folder) for name, source in config.sources.items()}
     model = {"model": _anchor_model(config.model, folder)} if config.model else {}
     return config.model_copy(update={"sources": anchored, **model})
+
+
+def _with_disabled_sources_blank(document: JsonObject) -> JsonObject:
+    """Their variables need not be set. Their names stay, so that a clash with an import is still reported."""
+    if not isinstance(sources := document.get("sources"), dict):
+        return document
+    off = [name for name, source in sources.items() if isinstance(source, dict) and source.get("enabled") is False]
+    return document | {"sources": sources | {name: {"command": "false", "enabled": False} for name in off}}
 
 
 def _parse(text: str, suffix: str) -> JsonObject:
@@ -88,11 +99,31 @@ def _parse(text: str, suffix: str) -> JsonObject:
 
 def _parse_json(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_as_object)
     except ValueError:
+        _check_escapes(text)
         import json5  # slow, so kept for files with comments or trailing commas
 
-        return json5.loads(text)
+        return json5.loads(text, object_pairs_hook=_as_object)
+
+
+def _as_object(pairs: Iterable[tuple[str, Any]]) -> JsonObject:
+    """Repeated plain values pass, as people repeat a key such as "//" for comments."""
+    found: JsonObject = {}
+    for key, value in pairs:
+        if isinstance(found.get(key), dict) and found[key] != value:
+            raise ConfigError(f"'{key}' is defined twice. Rename or remove one of them.")
+        found[key] = value
+    return found
+
+
+def _check_escapes(text: str) -> None:
+    """JSON5 drops the backslash of an escape that it does not know, which would garble a Windows path."""
+    for token in _COMMENT_OR_STRING.finditer(text):
+        for escape in _ESCAPE.finditer(token["string"] or ""):
+            if escape["unknown"]:
+                line = text.count("\n", 0, token.start() + escape.start()) + 1
+                raise ValueError(rf"line {line} has {escape[0]}, which is not an escape. Write each backslash as \\")
 
 
 def _within(folder: Path, path: str) -> Path:

@@ -81,6 +81,11 @@ def test_conveniences(tmp_path):
         ("c.toml", "\n[sources.a", "not valid TOML"),
         ("c.toml", "# caf\xe9".encode("latin-1"), "line 1 is not UTF-8"),
         ("c.json", '{\n"mcpServers": {"a": }}', "not valid JSON: line 2"),
+        ("c.json", '{"servers": {"a":\n{"command": "C:\\Users\\new"}}}', r"line 2 has \U, which is not an escape"),
+        ("c.json", r'{"servers": {"a": {"command": "C:\users"}}}', r"line 1 has \u,"),
+        ("c.json", '{"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is defined twice"),
+        ("c.json", '{/**/"servers": {"a": {"command": "x"}, "a": {"command": "y"}}}', "'a' is defined twice"),
+        ("c.json", '{"mcpServers": {"a": {"command": "x"}}, "servers": {"a": {}}}', "defined again under servers"),
         ("c.json", "", "not valid JSON"),
         ("c.json", "[]", "must hold one object"),
         ("c.json", '{"mcpServers": {"a": "x"}}', "a server must be an object"),
@@ -128,3 +133,37 @@ def test_an_env_file_and_inherited_variables_reach_the_source(tmp_path):
     entry = {"command": "x", "envFile": "${workspaceFolder}${/}.env", "env": {"C": "3"}, "env_vars": ["D", "UNSET"]}
     source = load(tmp_path, json.dumps({"servers": {"a": entry}}), "mcp.json", D="4").config.sources["a"]
     assert source.env == {"A": "x # y", "B": "two words", "C": "3", "D": "4", "EMPTY": ""}
+
+
+def test_backslashes_in_comments_and_proper_escapes_pass(tmp_path):
+    text = '// it\'s in "C:\\Users"\n' + r'{"//": "a", "//": "b", "servers": {"a": {"command": "C:\\Users\u00e9"}}}'
+    assert load(tmp_path, text, "mcp.json").config.sources["a"].command == r"C:\Usersé"
+
+
+def test_servers_are_read_from_every_root(tmp_path):
+    a = {"command": "x"}
+    document = {"mcpServers": {}, "servers": {"a": a}, "mcp.servers": {"a": a, "b": a}, "mcp": {"allowed": ["a"]}}
+    assert list(load(tmp_path, json.dumps(document), "mcp.json").config.sources) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "is_served"),
+    [
+        ("uv --directory /home/me/counterfoil run s.py --transport stdio", True),
+        ("not-counterfoil stdio", True),
+        ("uv --directory /home/me/counterfoil run counterfoil stdio", False),
+        ("uvx counterfoil@latest stdio", False),
+        ("python -m counterfoil_admin stdio --client c", False),
+    ],
+)
+def test_only_our_own_bridge_is_skipped(line, is_served, tmp_path):
+    text = json.dumps({"mcp": {"a": {"command": line.split()}}})
+    assert bool(load(tmp_path, text, "mcp.json").config.sources) == is_served
+
+
+def test_a_disabled_source_needs_no_variables(tmp_path):
+    off = '[sources.a]\nurl = "${UNSET}"\nenabled = false'
+    assert load(tmp_path, off).config.sources == {}
+    (tmp_path / "mcp.json").write_text('{"servers": {"a": {"command": "x"}}}')
+    with pytest.raises(Problem, match="'a' is defined again"):
+        load(tmp_path, f'import = ["mcp.json"]\n{off}')
