@@ -12,6 +12,8 @@ from counterfoil.jsontext import JsonObject
 
 _ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "mcp.servers", "context_servers")
 _OUR_BRIDGE = re.compile(r"(?:^|[\s/\\])counterfoil(?:_admin|\.exe|[@:=]\S+)?\s+stdio(?!\S)")
+_SHELL = re.compile(r"(?:.*[/\\])?(?:(?:a|ba|da|fi|k|z)?sh|pwsh|powershell)(?:\.exe)?")
+_INTERPRETER = re.compile(r"(?:.*[/\\])?(?:node|bun|perl|php|ruby|python[\d.]*)(?:\.exe)?")
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?(?P<name>\w+)[ \t]*=[ \t]*"""
     r"""(?:(?P<quote>["'])(?P<quoted>(?s:.*?))(?P=quote)|(?P<bare>(?:(?![ \t]#).)*))""",
@@ -57,12 +59,34 @@ def _as_source(name: str, entry: JsonObject, variables: Variables) -> JsonObject
             command, args = command[0], command[1:]
         env = variables.fill({**_table(name, entry, "env"), **_table(name, entry, "environment")}, f"{name}.env")
         env = _inherited(entry, variables) | _env_file(name, entry, variables) | env
+        env_texts = {key: str(value) for key, value in env.items()}
         if isinstance(args, list) and (bridged := _behind_bridge([command, *args])):
-            source, variables = bridged, replace(variables, environment={**variables.environment, **env})
+            source, variables = bridged, replace(variables, environment={**variables.environment, **env_texts})
         else:
-            return {**variables.fill({"command": command, "args": args, "cwd": entry.get("cwd")}, name), "env": env}
+            variables = replace(variables, environment={**env_texts, **variables.environment})
+            program = variables.fill({"command": command, "cwd": entry.get("cwd")}, name)
+            return {**program, "args": _arguments(command, args, variables, f"{name}.args"), "env": env}
     filled: JsonObject = variables.fill(source, name)
     return filled
+
+
+def _arguments(command: Any, args: Any, variables: Variables, where: str) -> Any:
+    if not isinstance(args, list):
+        return args
+    script = _script_among([str(word) for word in (command, *args)])
+    return [replace(variables, in_script=index == script).fill(word, where) for index, word in enumerate(args, 1)]
+
+
+def _script_among(words: list[str]) -> int | None:
+    """The position of the script in `sh -c SCRIPT` or `node -e SCRIPT`, even behind `docker run` or `env`."""
+    after_shell = False
+    for index, (word, option) in enumerate(pairwise(words)):
+        after_shell = after_shell or bool(_SHELL.fullmatch(word))
+        if after_shell and re.fullmatch(r"-[a-z]*c|--?[cC]ommand", option):
+            return index + 2
+        if _INTERPRETER.fullmatch(word) and option in ("-c", "-e", "-r", "--eval"):
+            return index + 2
+    return None
 
 
 def _is_this_gateway(name: str, entry: JsonObject) -> bool:

@@ -11,7 +11,7 @@ from counterfoil.errors import ConfigError
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BRACED = r"(?P<escape>\$)?\$\{(?P<body>[^{}]*)\}"
 _OURS = re.compile(_BRACED)
-_THEIRS = re.compile(rf"{_BRACED}|\{{(?P<opencode>(?:env|file):[^{{}}]*)\}}|\$(?P<bare>[A-Z_][A-Z0-9_]*)\b")
+_THEIRS = re.compile(rf"{_BRACED}|\{{(?P<opencode>(?:env|file):[^{{}}]*)\}}|(?<!\$)\$(?P<bare>{_NAME})\b")
 _VARIABLE = re.compile(rf"(?:env:)?({_NAME})(?::-(.*))?", re.DOTALL)
 
 
@@ -22,6 +22,8 @@ class Variables:
     foreign: bool = False
     """Also read the spellings of assistants' own files."""
     used: dict[str, str] = field(default_factory=dict)
+    in_script: bool = False
+    """Leave $NAME for the shell or interpreter that will read the text."""
 
     @property
     def workspace(self) -> Path:
@@ -41,8 +43,8 @@ class Variables:
         if groups["escape"]:
             return match[0][1:]
         bare = groups.get("bare")
-        if bare and ".env." not in where and ".headers." not in where:
-            return match[0]  # in a command line, it is a shell's to expand
+        if bare and self._is_literal(match):
+            return match[0]
         body = groups["body"] or groups.get("opencode") or bare or ""
         places = {
             "workspaceFolder": self.workspace,
@@ -60,9 +62,21 @@ class Variables:
         value = self.environment.get(name)
         if not value and default is not None:
             return default
+        if value is None and bare:
+            raise ConfigError(
+                f"{where}: the variable {name} is not set. Export it. If the $ is part of the value, "
+                "put the whole value in an environment variable, and write ${NAME} in its place."
+            )
         if value is None:
             raise ConfigError(
                 f"{where}: the variable {name} is not set. Export it, or give a default with ${{{name}:-value}}."
             )
         self.used[name] = value
         return value
+
+    def _is_literal(self, match: re.Match[str]) -> bool:
+        """Only Gemini CLI reads $NAME. In the others' files, a $ may be part of a password or a query."""
+        name, before, after = match["bare"], match.string[: match.start()][-1:], match.string[match.end() :][:1]
+        if before.isalnum():  # Pa$SW0RD
+            return self.in_script or not (name.isupper() and name in self.environment)
+        return self.in_script or (before in ("?", "&") and after == "=")  # OData's ?$filter=

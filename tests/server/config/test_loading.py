@@ -167,3 +167,44 @@ def test_a_disabled_source_needs_no_variables(tmp_path):
     (tmp_path / "mcp.json").write_text('{"servers": {"a": {"command": "x"}}}')
     with pytest.raises(Problem, match="'a' is defined again"):
         load(tmp_path, f'import = ["mcp.json"]\n{off}')
+
+
+def entry_as_read(folder, entry, **environment):
+    return load(folder, json.dumps({"mcpServers": {"a": entry}}), "mcp.json", **environment).config.sources["a"]
+
+
+@pytest.mark.parametrize("name", ["TOKEN", "my_token"])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        '{"httpUrl": "http://127.0.0.1:9/mcp?team=%s"}',
+        '{"url": "http://127.0.0.1:9/mcp", "headers": {"X-T": "Bearer %s"}}',
+        '{"command": "docker", "args": ["run", "-e", "T=%s"]}',
+        '{"command": "python", "args": ["s.py", "-c", "%s"]}',
+        '{"command": "sh", "args": ["-c", "run $1", "sh", "%s"]}',
+        '{"command": "x", "cwd": "/%s", "env": {"T": "%s"}}',
+    ],
+)
+def test_a_bare_variable_is_filled_in_or_named(entry, name, tmp_path):
+    written, meant = (json.loads(entry.replace("%s", text)) for text in (f"${name}", "value"))
+    assert entry_as_read(tmp_path, written, **{name: "value"}) == entry_as_read(tmp_path, meant)
+    with pytest.raises(Problem, match=f"the variable {name} is not set"):
+        entry_as_read(tmp_path, written)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "env": {"A": "Pa$SW0RD", "B": "Pa$$HOME", "C": "$2b$10$abc", "D": "5$"}},
+        {"command": "sh", "args": ["-c", 'X=1; run "$1" $X $HOME']},
+        {"command": "docker", "args": ["run", "image", "/bin/bash", "-o", "pipefail", "-lc", "run $HOME $X"]},
+        {"command": "node", "args": ["-e", "const $x = 1"]},
+        {"url": "http://127.0.0.1:9/mcp?$filter=a&$top=1"},
+    ],
+)
+def test_a_dollar_that_is_no_placeholder_stays(entry, tmp_path):
+    assert entry_as_read(tmp_path, entry, HOME="/home/me").model_dump(include=set(entry)) == entry
+
+
+def test_an_argument_can_use_its_entrys_env(tmp_path):
+    assert entry_as_read(tmp_path, {"command": "x", "args": ["$PORT"], "env": {"PORT": 80}}).args == ["80"]
