@@ -36,7 +36,7 @@ def serve(
     if not is_loopback(site.host) and not site.issuer.startswith("https://"):
         log.warning("Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url.")
     node = Node(home, loaded, site.issuer)
-    node.presence.advertise(site.local_url, node.tokens.owner_token, site.public_url)
+    node.presence.advertise(site.local_url, node.tokens.owner_token, loaded.path, site.public_url)
     uvloop.run(_run(node, site, listener, no_auth, announce))
 
 

@@ -22,9 +22,10 @@ class Presence:
             self._descriptor = os.open(self._folder / self.node, os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
-    def advertise(self, url: str, token: str, public_url: str | None = None) -> None:
+    def advertise(self, url: str, token: str, config: Path, public_url: str | None = None) -> None:
         """Lets the home's owner use the command line without giving a URL or a token."""
-        os.write(self._descriptor, json.dumps({"url": url, "token": token, "public_url": public_url}).encode())
+        advert = {"url": url, "token": token, "config": str(config), "public_url": public_url}
+        os.write(self._descriptor, json.dumps(advert).encode())
 
     def is_alive(self, node: str) -> bool:
         return _is_held(self._folder / node)
@@ -37,6 +38,11 @@ class Presence:
 def running_servers(home: Home) -> dict[str, str]:
     """The URL of each, oldest first, and its owner's token."""
     return {advert["url"]: advert["token"] for advert in _adverts(home)}
+
+
+def running_configs(home: Home) -> dict[str, Path]:
+    """The URL of each, oldest first, and the file that it serves."""
+    return {advert["url"]: Path(advert["config"]) for advert in _adverts(home) if "config" in advert}
 
 
 def public_url_of(home: Home) -> str | None:

@@ -12,7 +12,7 @@ import typer
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.jsontext import JsonObject
-from counterfoil.presence import public_url_of, running_servers
+from counterfoil.presence import public_url_of, running_configs, running_servers
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Remote
@@ -42,7 +42,7 @@ def connect(
         bool, typer.Option("--token", help="Make a token and include it, in place of signing in.")
     ] = False,
     as_program: Annotated[bool, typer.Option("--stdio", help="Have the assistant start `counterfoil stdio`.")] = False,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="For --stdio, if no server is running.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="For --stdio. Default: the server's.")] = None,
     home: HomeOption = None,
     url: UrlOption = None,
 ) -> None:
@@ -84,12 +84,20 @@ def _program(assistant: Assistant, home: Home, config: Path | None, url: str | N
     """With whole paths: an assistant has its own PATH and working folder."""
     program = Path(sys.argv[0]).absolute()
     words = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
-    config = config or next(Path().glob("counterfoil.toml"), None)
+    config = config or _own_config(home)
+    if not config and not url:
+        note("There is no config, so with no server running it will serve the example task tracker. Give --config.")
     words += ["stdio", "--client", assistant.value, "--home", str(home.path)]
     words += ["--url", url] if url else ["--config", str(config.absolute())] if config else []
     if url and not token and origin_of(url) not in running_servers(home):
         raise Problem("invalid_option", "A server elsewhere needs a token. Add --token, with COUNTERFOIL_TOKEN set.")
     return {"command": words[0], "args": words[1:]} | ({"env": {"COUNTERFOIL_TOKEN": token}} if token else {})
+
+
+def _own_config(home: Home) -> Path | None:
+    from counterfoil.config.loading import EXAMPLE, find_config
+
+    return next((path for path in (*running_configs(home).values(), find_config(None)) if path != EXAMPLE), None)
 
 
 def _served_at(home: Home) -> str:

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ import typer
 
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.presence import running_servers
+from counterfoil.presence import running_configs, running_servers
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Remote
@@ -25,10 +26,13 @@ if TYPE_CHECKING:
     from counterfoil_admin.bridge import Target
 
 _START_SECONDS = 60
+_RESTART_SECONDS = 5
 
 
 def stdio(
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="What to serve if no server is running.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What to serve, or a running server must.")
+    ] = None,
     client: Annotated[str, typer.Option(metavar="NAME", help="The name that its calls are traced under.")] = "stdio",
     home: HomeOption = None,
     url: UrlOption = None,
@@ -39,9 +43,8 @@ def stdio(
         raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
     if url and not given and origin_of(url) not in running_servers(Home.locate(home)):
         raise Problem("invalid_option", f"Set COUNTERFOIL_TOKEN to a token for {url}.")
-    link = _Link(Home.locate(home), url and origin_of(url), given, client)
-    if config and not url and running_servers(link.home):
-        note(f"A server is already running on {link.home.path}, so its config is used and {config} is not.")
+    link = _Link(Home.locate(home), url and origin_of(url), given, client, config)
+    link.find_server()  # so that a clash of configs ends the program before it takes any message
     pipes = _take_pipes()
     # The server needs the main thread, for its signals.
     threading.Thread(target=lambda: asyncio.run(link.carry(*pipes)), daemon=True).start()
@@ -71,8 +74,11 @@ def _serve(home: Home, config: Path | None) -> None:
 
 
 class _Link:
-    def __init__(self, home: Home, url: str | None, token: str, client: str) -> None:
-        self.home, self._url, self._token, self._client = home, url, token, client
+    def __init__(self, home: Home, url: str | None, token: str, client: str, config: Path | None) -> None:
+        self.home, self._url, self._token, self._client, self._config = home, url, token, client, config
+        self._served: Path | None = None
+        """The config of the server that was last reached."""
+        self._lost_at: float | None = None
         self.stirred = threading.Event()
         """The bridge has ended, or needs a server."""
         self.has_ended = False
@@ -108,20 +114,63 @@ class _Link:
                 os.kill(os.getpid(), signal.SIGTERM)
             self.stirred.set()
 
+    def find_server(self) -> str | None:
+        """Another config has other tools and other policies, so it never stands in unasked."""
+        if self._url:
+            return self._url
+        configs = running_configs(self.home)
+        for url, config in configs.items():
+            if self._accepts(config):
+                self._served, self._lost_at = config, None
+                return url
+        if configs and not self.stirred.is_set():
+            raise Problem(
+                "invalid_option",
+                f"The server on {self.home.path} serves {next(iter(configs.values()))}, not "
+                f"{self._config or self._served}. Stop that server, or give each config its own --home.",
+            )
+        return None
+
+    def _accepts(self, config: Path) -> bool:
+        if self._config:
+            return config.resolve() == self._config.resolve()
+        if self._served in (None, config):
+            return True
+        from counterfoil.config.loading import EXAMPLE
+
+        return config != EXAMPLE
+
+    def _start_server(self) -> None:
+        """In place of one that has gone, only if it stays away and we can serve what it did."""
+        if self._served:
+            self._lost_at = self._lost_at or time.monotonic()
+            if time.monotonic() < self._lost_at + _RESTART_SECONDS:
+                return
+            from counterfoil.config.loading import find_config, load_config
+
+            gone = f"the server for {self._served} has stopped. Nothing was sent. Start `counterfoil serve` again."
+            if (own := find_config(self._config)).resolve() != self._served.resolve():
+                raise Problem("unreachable", gone)
+            try:
+                load_config(own)  # an assistant's environment may lack the server's secrets
+            except Problem as problem:
+                raise Problem("unreachable", f"{gone} It cannot be served here: {problem.message}") from None
+        self.stirred.set()
+
     async def _locate(self) -> "Target":
         from counterfoil_admin.bridge import Target
 
         for _ in range(_START_SECONDS * 20):
-            servers = running_servers(self.home)
-            if url := self._url or next(iter(servers), None):
+            if url := self.find_server():
                 if not self._token:  # its own, so that it is traced by name and can be revoked
                     body = {"scope": "mcp", "client": self._client, "ttl": "365d"}
                     made = await asyncio.to_thread(
-                        Remote(None, url, servers.get(url)).send, "POST", "tokens", body=body
+                        Remote(None, url, running_servers(self.home).get(url)).send, "POST", "tokens", body=body
                     )
                     self._token, self._token_id = made["token"], made["id"]
                 return Target(url, self._token)
-            self.stirred.set()
+            if not self.stirred.is_set():
+                self._start_server()
             await asyncio.sleep(0.05)
         raise Problem("unreachable", "no server started. See this program's stderr.")
 
