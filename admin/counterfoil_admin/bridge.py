@@ -44,6 +44,9 @@ class Bridge:
         """What a new session must be told again."""
         self._schemas: dict[str, Any] = {}
         self._requests: dict[asyncio.Task[None], JsonObject] = {}
+        self._questions: set[str] = set()
+        """The ids of the gateway's requests that the assistant has yet to answer, as JSON."""
+        self._is_closing = False
         self._listening: asyncio.Task[None] | None = None
         self._connecting = asyncio.Lock()
 
@@ -56,6 +59,8 @@ class Bridge:
             except (ValueError, RecursionError):
                 await self._refuse(None, -32700, "That line is not one JSON-RPC message.")
                 continue
+            if "method" not in message:
+                self._questions.discard(json.dumps(message.get("id")))
             if "id" in message and message.get("method") not in (None, "initialize"):
                 self._requests[task := asyncio.create_task(self._forward(message, line))] = message
                 task.add_done_callback(self._requests.pop)
@@ -98,6 +103,7 @@ class Bridge:
         async with self._connecting:
             if self._target is None or self._target is lost:
                 self._target, self._session = None, {}
+                self._questions.clear()
                 target = await self._locate()
                 for message, line in self._set_up:
                     await self._post(target, message, line, discard)
@@ -124,7 +130,11 @@ class Bridge:
                         raise Problem("refused", _reason(reply, response.status_code))
                     answered |= "method" not in reply
                     self._learn(message, reply.get("result") or {}, response)
+                    if "method" in reply and "id" in reply:
+                        self._questions.add(json.dumps(reply["id"]))
                     await write(text)
+                    if "method" in reply:
+                        await self._decline_questions()
         except (httpx2.ConnectError, httpx2.ConnectTimeout):
             raise _NeverArrived from None
         if message.get("method") == "notifications/initialized":
@@ -132,6 +142,13 @@ class Bridge:
                 self._listening.cancel()
             self._listening = asyncio.create_task(self._listen(target))
         return answered
+
+    async def _decline_questions(self) -> None:
+        """Nobody can answer once the input has closed, and the calls that asked would wait."""
+        while self._is_closing and self._questions:
+            error = {"code": -32603, "message": "The assistant has closed its connection."}
+            reply = {"jsonrpc": "2.0", "id": json.loads(self._questions.pop()), "error": error}
+            await self._forward(reply, json.dumps(reply).encode())
 
     def _learn(self, request: JsonObject, result: JsonObject, response: httpx2.Response) -> None:
         if request.get("method") == "initialize" and (session := response.headers.get("mcp-session-id")) and result:
@@ -177,6 +194,8 @@ class Bridge:
 
     async def _close(self) -> None:
         """A script that closes our input still gets the answers to what it has asked."""
+        self._is_closing = True
+        await self._decline_questions()
         if due := [task for task, request in self._requests.items() if request["method"] != "subscriptions/listen"]:
             await asyncio.wait(due, timeout=_LAST_ANSWERS_SECONDS)
         for task in filter(None, [*self._requests, self._listening]):

@@ -1,10 +1,15 @@
 """Which server `counterfoil stdio` uses, and how it ends."""
 
+import asyncio
+import json
+
+import httpx2
 import pytest
 
 from counterfoil.config.loading import EXAMPLE
 from counterfoil.errors import Problem
 from counterfoil.home import Home
+from counterfoil_admin.bridge import Bridge, Target
 from counterfoil_admin.cli import connect, stdio
 
 pytestmark = pytest.mark.anyio
@@ -58,3 +63,34 @@ def test_a_server_with_another_config_is_refused(running, tmp_path):
 def test_connect_names_the_running_servers_config(running, tmp_path):
     entry = connect._program(connect.Assistant.CLAUDE_DESKTOP, Home(tmp_path), None, None, None)
     assert entry["args"][-2:] == ["--config", str(tmp_path / "a.toml")]
+
+
+@pytest.mark.parametrize("closes_first", [True, False])
+async def test_a_question_is_declined_once_the_input_has_closed(closes_first):
+    asked, answers, written = asyncio.Event(), asyncio.Queue(), []
+
+    async def events():
+        yield b'data: {"jsonrpc": "2.0", "id": "q", "method": "elicitation/create"}\n\n'
+        yield f"data: {json.dumps({'jsonrpc': '2.0', 'id': 1, 'result': await answers.get()})}\n\n".encode()
+
+    def gateway(request):
+        if "method" in (message := json.loads(request.content)):
+            return httpx2.Response(200, headers={"Content-Type": "text/event-stream"}, content=events())
+        answers.put_nowait(message)
+        return httpx2.Response(202)
+
+    async def lines():
+        yield b'{"jsonrpc": "2.0", "id": 1, "method": "tools/call"}'
+        if not closes_first:
+            await asked.wait()
+
+    async def locate():
+        return Target("http://gateway", "token")
+
+    async def write(text):
+        written.append(json.loads(text))
+        asked.set()
+
+    async with asyncio.timeout(10), httpx2.AsyncClient(transport=httpx2.MockTransport(gateway)) as http:
+        await Bridge(http, locate, write).run(lines())
+    assert (written[-1]["result"]["id"], "error" in written[-1]["result"]) == ("q", True)

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import sqlite3
 import subprocess
 import tomllib
+from contextlib import closing
 
 import anyio
 import pytest
@@ -52,6 +54,17 @@ async def test_what_connect_prints_starts_a_bridge_to_the_running_server(tasks, 
     assert all(token["revoked_at"] for token in tasks.get("/tokens", client="claude-desktop")["items"])
 
 
+def test_a_terminated_bridge_revokes_its_token(tasks):
+    command = [BIN / "counterfoil", "stdio", "--home", tasks.home, "--client", "terminated"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment()) as bridge:
+        bridge.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        bridge.stdin.flush()
+        bridge.stdout.readline()
+        bridge.terminate()
+        assert bridge.wait(30) == 0
+    assert [bool(token["revoked_at"]) for token in tasks.get("/tokens", client="terminated")["items"]] == [True]
+
+
 def test_with_no_server_it_serves_itself_and_prints_nothing_but_protocol(tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     (tmp_path / "counterfoil.toml").write_text('[sources.noisy]\npython = "noisy.py"')
@@ -73,6 +86,8 @@ def test_with_no_server_it_serves_itself_and_prints_nothing_but_protocol(tmp_pat
         "é",
     )
     assert done.stderr.count("noise") == 2
+    with closing(sqlite3.connect(tmp_path / "home/counterfoil.db")) as database:
+        assert database.execute("SELECT revoked_at IS NOT NULL FROM tokens").fetchall() == [(1,)]
 
 
 @pytest.mark.parametrize("assistant", Assistant)

@@ -17,6 +17,7 @@ import typer
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.presence import running_configs, running_servers
+from counterfoil_admin.cli.access import write_home
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Remote
@@ -48,9 +49,14 @@ def stdio(
     pipes = _take_pipes()
     # The server needs the main thread, for its signals.
     threading.Thread(target=lambda: asyncio.run(link.carry(*pipes)), daemon=True).start()
-    link.stirred.wait()
-    if not link.has_ended:
-        _serve(link.home, config)
+    try:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        link.stirred.wait()
+        if not link.has_ended:
+            _serve(link.home, config)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # an assistant sends one soon after it closes our input
+        link.revoke_token()
 
 
 def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
@@ -105,14 +111,24 @@ class _Link:
             limits, timeout = httpx2.Limits(max_connections=None), httpx2.Timeout(None, connect=10)
             async with httpx2.AsyncClient(timeout=timeout, limits=limits, trust_env=trusts_proxy) as http:
                 await Bridge(http, self._locate, write).run(_lines(reader))
-            if self._token_id and (server := next(iter(running_servers(self.home).items()), None)):
-                with suppress(Problem):
-                    Remote(None, *server).send("DELETE", "tokens", self._token_id)
         finally:
             self.has_ended = True
             if self.stirred.is_set():
                 os.kill(os.getpid(), signal.SIGTERM)
             self.stirred.set()
+
+    def revoke_token(self) -> None:
+        if not (token_id := self._token_id):
+            return
+        for server in running_servers(self.home).items():
+            with suppress(Problem):
+                Remote(None, *server).send("DELETE", "tokens", token_id)
+                return
+        from counterfoil.auth.principal import OWNER
+        from counterfoil_admin import grants
+
+        with suppress(Problem):
+            write_home(self.home.path, lambda connection: grants.revoke_token(connection, OWNER.client, token_id))
 
     def find_server(self) -> str | None:
         """Another config has other tools and other policies, so it never stands in unasked."""
