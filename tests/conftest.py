@@ -25,6 +25,14 @@ def pytest_runtest_makereport():
     return report
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A gateway takes seconds to start, so a test that needs its own is slow."""
+    for item in items:
+        if "serve" in item.fixturenames and not item.get_closest_marker("first_steps"):
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

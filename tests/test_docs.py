@@ -43,12 +43,10 @@ def test_the_example_config_works(serve):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-@pytest.mark.slow
 def test_the_walk_through_does_what_it_says(serve):
     follow(PAGES["guard-a-delete.md"], serve)
 
 
-@pytest.mark.slow
 def test_the_chat_recipe_does_what_it_says(serve):
     with closing(ScriptedModel()) as model:
         model.will("Deleted.", calls(call("list_tasks")), calls(call("delete_task", task_id="T-3")), "Deleted.")

@@ -7,7 +7,6 @@ from contextlib import suppress
 from itertools import count
 
 import httpx2
-import pytest
 from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -42,7 +41,6 @@ BEHAVIOURS = {
 RESTARTS = 5  # each takes two seconds
 
 
-@pytest.mark.slow
 def test_no_key_is_dispatched_twice_and_no_success_lacks_its_effect(serve):
     gateway, numbers, happened = serve(CONFIG), count(), Counter()
     delivered = {}  # every receipt that a caller was given, by call

@@ -11,6 +11,7 @@ from tests.support.gateway import Gateway, code_of, environment, run, text_of
 
 
 @pytest.mark.anyio
+@pytest.mark.first_steps
 async def test_the_printed_commands_lead_to_a_working_tracker(serve):
     gateway = serve()
     assert f"{gateway.url}/mcp" in gateway.banner

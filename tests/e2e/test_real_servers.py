@@ -13,7 +13,7 @@ from mcp.client.oauth import ClientCredentialsAuth
 
 from tests.support.gateway import ROOT
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 
 FILESYSTEM = ROOT / "tests/node/node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
 

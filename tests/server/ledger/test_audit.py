@@ -119,6 +119,7 @@ def test_a_cleanly_cut_tail_shows_only_against_a_kept_checkpoint(history, tamper
         tamper("", history[3])
 
 
+@pytest.mark.slow
 def test_the_command(history, tmp_path):
     home = shutil.copytree(history[0], tmp_path / "home")
     (tmp_path / "kept").write_text(run("audit", "checkpoint", "--json", "--home", home).stdout)

@@ -16,7 +16,6 @@ def pids(gateway, source="bare"):
     return json.loads((gateway.folder / f"{source}.pids").read_text())
 
 
-@pytest.mark.slow
 def test_dead_sources_say_why_and_hold_up_nothing(serve):
     config = bare("mute", "--mute") + '[sources.gone]\ncommand = "no-such-program"\n'
     config += '[sources.crash]\ncommand = "sh"\nargs = ["-c", "echo no licence >&2; exit 7"]\n'
@@ -36,7 +35,6 @@ def test_dead_sources_say_why_and_hold_up_nothing(serve):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.slow
 def test_no_child_or_grandchild_outlives_the_gateway(serve, how):
     gateway = serve(bare("bare", "--stubborn"))
     first = pids(gateway)
