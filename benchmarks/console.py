@@ -18,6 +18,7 @@ FILTERED = [
     "/console/traces?client=support-agent&tool=send_invoice",
     "/console/traces?client=nightly-cleanup&status=succeeded",
     "/console/traces?client=nightly-cleanup&tool=get_task&status=succeeded",
+    "/console/traces?client=support-agent&status=succeeded&run=run_none",
     "/console/traces?since=20d&until=19d",
 ]
 

@@ -26,7 +26,9 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("calls", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_calls_ended_at"), ["ended_at"], unique=False)
-        batch_op.create_index(batch_op.f("ix_calls_tool_status_id"), ["tool", "status", "id"], unique=False)
+        for columns in ("tool status", "client tool", "client status", "client tool status"):
+            names = [*columns.split(), "id"]
+            batch_op.create_index(batch_op.f(f"ix_calls_{'_'.join(names)}"), names, unique=False)
         batch_op.create_index(
             "ix_replayed",
             ["id", "replays"],

@@ -76,6 +76,7 @@ def test_a_page_opens_only_for_its_scope(gateway, scope):
     }
     expected = {name: 200 if name in ["overview", *opens.get(scope, "").split()] else 403 for name in answers}
     assert {name: answer.status_code for name, answer in answers.items()} == expected
+    assert "Connect an assistant" not in answers["overview"].text
     for answer in answers.values():
         assert "default-src 'none'" in answer.headers["content-security-policy"]
         assert "frame-ancestors 'none'" in answer.headers["content-security-policy"]
@@ -143,17 +144,53 @@ def test_a_secret_is_shown_once(gateway, admin):
     assert gateway.api("GET", "/tools", token=token).status_code == 401
 
 
-@pytest.mark.parametrize("edit", ["calls SET client = 'other' WHERE id = ?", "bodies SET result = '{}' WHERE call = ?"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "UPDATE calls SET client = 'other' WHERE id = ?",
+        "UPDATE calls SET action = 0, receipt = NULL WHERE id = ?",
+        "UPDATE calls SET status = 'running', receipt = NULL WHERE id = ?",
+        "UPDATE bodies SET result = '{}' WHERE call = ?",
+        "UPDATE decisions SET actor = 'other' WHERE call = ?",
+        "DELETE FROM decisions WHERE call = ?",
+        "DELETE FROM ledger WHERE record IN (SELECT id FROM decisions WHERE call = ?)",
+    ],
+)
 def test_an_edited_trace_is_not_shown_as_verified(gateway, admin, edit):
+    gateway.patch("update_task", require_approval=True)
     call = id_of(gateway.call("update_task", {"task_id": "T-3", "title": edit}))
-    eventually(lambda: "as record" in admin.get(f"/console/traces/{call}").text)
-    gateway.sql(f"UPDATE {edit}", call)
+    gateway.ok("POST", f"/calls/{call}/approve", {})
+    assert "its decisions are as they entered the ledger" in admin.get(f"/console/traces/{call}").text
+    gateway.sql(edit, call)
     assert "Do not trust this trace." in admin.get(f"/console/traces/{call}").text
+
+
+def test_a_form_loses_no_hidden_value(gateway, admin):
+    def save(**fields):
+        return post(admin, "/console/tools/refund_order", **form_of(gateway, "refund_order") | fields).status_code
+
+    defaults = {"copy_to": [{"name": "a", "password": "hunter2hunter2"}]}
+    before = gateway.patch("refund_order", defaults=defaults, fixed={"options": {"a": 1}})
+    assert save(defaults='{"copy_to": [{"name": "b", "password": "***"}]}') == 422
+    assert save(fixed='{"account": "***", "options": {"b": 2}}') == 422
+    assert save(fixed="[]") == 422
+    assert gateway.get("/tools/refund_order") == before
+    assert save(fixed="") == 303
+    assert list(gateway.get("/tools/refund_order")["fixed"]) == ["account"]  # the file's
+
+
+def test_an_approver_is_told_when_something_is_hidden(gateway, admin):
+    gateway.patch("act", enabled=True, require_approval=True)
+    assert "Part of this is hidden." not in admin.get("/console/approvals?status=awaiting_approval").text
+    gateway.call("act", {"to": "other@example.test", "password": "other@example.test"})
+    assert "Part of this is hidden." in admin.get("/console/approvals?status=awaiting_approval").text
 
 
 def test_tallies_agree_with_the_traces(gateway):
     showcase.invent_history(gateway, 6000, days=3)  # more than one batch
     eventually(lambda: gateway.sql("SELECT coalesce(sum(count), 0) FROM tallies")[0][0] >= 6000)
+    edited = gateway.sql("SELECT id FROM calls WHERE status = 'running'")  # by a test above; it must not stop a start
+    assert all(f"Call {call} is stored as running" in gateway.log for (call,) in edited)
     counted = gateway.get("/activity", period="7d")["calls"]
     ended = gateway.sql("SELECT status, count(*) FROM calls WHERE ended_at NOT NULL GROUP BY status")
     assert {status: sum(counts) for status, counts in counted.items()} == dict(ended)
@@ -161,3 +198,18 @@ def test_tallies_agree_with_the_traces(gateway):
 
 def test_text_that_hides_or_reorders_is_spelled_out():
     assert formats.pretty("T-\u202e12\u200b é") == '"T-\\u202e12\\u200b é"'
+    assert formats.visible("a\u3164b") == "a\\u3164b"
+
+
+@pytest.mark.parametrize(
+    ("answer", "claim", "marks"),
+    [
+        ("I deleted T-12. I deleted T-1.", "I deleted T-1", ["I deleted T-1"]),
+        ("I _deleted_ `my_notes.txt`.", "I deleted my_notes.txt", ["I _deleted_ `my_notes.txt"]),
+        ("Nothing (yet).", "", []),
+    ],
+)
+def test_only_the_unbacked_claim_is_marked(answer, claim, marks):
+    pieces = list(formats.marked(answer, [claim]))
+    assert [piece for piece, is_marked in pieces if is_marked] == marks
+    assert "".join(piece for piece, _ in pieces) == answer

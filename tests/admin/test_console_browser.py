@@ -163,6 +163,9 @@ async def test_every_page_is_accessible_fits_a_phone_and_loads_only_from_the_gat
     await sign_in(page, gateway)
     await check("/console")
     await expect(page.get_by_role("heading", name="Connect an assistant")).to_be_visible()
+    gateway.finish(gateway.open_run(task="Delete T-1."), "I deleted T-1.")
+    await page.reload()
+    await expect(page.get_by_text("An answer claimed what no call backs")).to_be_visible()
     for path in showcase.play(gateway).values():
         await check(path)
     assert [url for url in loaded if not url.startswith(gateway.url)] == []

@@ -38,7 +38,7 @@ def test_a_link_signs_in_once_and_in_time(gateway, ada):
     entered = visitor.get(link)
     assert entered.headers["location"] == "/console"
     assert {"HttpOnly", "SameSite=lax"} <= set(entered.headers["set-cookie"].split("; "))
-    assert "access:write" in visitor.get("/console").text
+    assert visitor.get("/console/access").status_code == 200
     assert Visitor(gateway).get(link).status_code == 403
     late = gateway.ok("POST", "/operators/ada/link")["link"]
     age(gateway, "links")

@@ -28,11 +28,13 @@ preview = {{ tool = "get_task", arguments = {{ task_id = "arguments.task_id" }} 
 
 [tools.refund_order]
 timeout_seconds = 0.3
+fixed = {{ account = "eu" }}
 
 [tools.send_invoice]
 pin = true
 """
-_ORDER = {"type": "object", "properties": {"order": {"type": "string"}, "cents": {"type": "integer"}}}
+_TYPES = {"order": "string", "cents": "integer", "account": "string", "options": "object", "copy_to": "array"}
+_ORDER = {"type": "object", "properties": {name: {"type": kind} for name, kind in _TYPES.items()}}
 
 
 def _billing(sending):

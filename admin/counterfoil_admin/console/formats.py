@@ -10,13 +10,17 @@ from typing import Any
 from counterfoil import clock
 
 _LONGEST = 100_000
+# Fillers and variation selectors: Python calls them printable, but they show nothing.
+_IGNORABLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 
 
 def visible(text: str) -> str:
     """Spells out what would hide or reorder text, such as a right-to-left mark in an id."""
-    if text.replace("\n", "").isprintable():
+    if text.replace("\n", "").isprintable() and not _IGNORABLE.search(text):
         return text
-    return "".join(c if c.isprintable() or c in "\n\t" else json.dumps(c)[1:-1] for c in text)
+    return "".join(
+        c if (c.isprintable() or c in "\n\t") and not _IGNORABLE.match(c) else json.dumps(c)[1:-1] for c in text
+    )
 
 
 def pretty(value: Any) -> str:
@@ -63,10 +67,10 @@ def diff(before: Any, after: Any) -> list[str]:
 def marked(text: str, passages: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """The text in pieces, each with whether it is one of `passages`. A verdict quotes them without their markup."""
     patterns = (
-        r"\W{0,20}".join(map(re.escape, words)) for passage in passages if (words := re.findall(r"[^\W_]+", passage))
+        r"[\W_]{0,20}".join(map(re.escape, words)) for passage in passages if (words := re.findall(r"[^\W_]+", passage))
     )
-    at = 0
-    for match in re.finditer("|".join(patterns) or "(?!)", text[:_LONGEST]):
+    at, whole_words = 0, rf"(?<![^\W_])(?:{'|'.join(patterns) or '(?!)'})(?![^\W_])"
+    for match in re.finditer(whole_words, text[:_LONGEST]):
         yield from ((visible(text[at : match.start()]), False), (visible(match[0]), True))
         at = match.end()
     yield visible(text[at:]), False

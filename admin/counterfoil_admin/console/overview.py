@@ -52,7 +52,8 @@ async def show(visit: Visit) -> Response:
         undecided=undecided,
         sources=listed and listed.items,
         troubled=troubled.items if troubled else [],
-        is_empty=not (latest and latest.items),
+        more_are_troubled=bool(troubled and troubled.next_cursor),
+        is_empty=latest is not None and not latest.items,
         reasons=REASONS,
         issuer=visit.context.node.issuer,
     )

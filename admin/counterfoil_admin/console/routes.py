@@ -30,6 +30,7 @@ def console_routes() -> list[Route]:
         Route("/console/tools", tools.show_all),
         Route("/console/tools/{name}", tools.show),
         Route("/console/tools/{name}", tools.change, methods=_POST),
+        Route("/console/tools/{name}/switch", tools.show_all),  # where the list stands after a conflict
         Route("/console/tools/{name}/switch", tools.switch, methods=_POST),
         Route("/console/traces", records.show_traces),
         Route("/console/traces/export", records.export_traces),

@@ -130,13 +130,14 @@ async def verify_trace(context: Context, call_id: str) -> ProofView:
     """Check one call's trace against its receipt and against the ledger."""
     trace = await get_trace(context, call_id)
     claims, checks = _check_receipt(trace, context.node.keys.jwks) if trace.receipt else (None, [])
-    if trace.action and trace.status not in OPEN:
-        try:
-            place = await context.node.database.read(lambda connection: audit.check_call(connection, call_id))
-            where = f"as record {place:,}" if place else "and is about to be sealed"
-            checks.append(CheckView(holds=True, message=f"This trace is as it entered the ledger, {where}."))
-        except audit.Tampered as fault:
-            checks.append(CheckView(holds=False, message=fault.message))
+    try:  # whatever the trace says of itself, since that may be what was edited
+        entry = await context.node.database.read(lambda connection: audit.check_call(connection, call_id))
+        if entry and trace.status not in OPEN:
+            what = "This trace and its decisions are as they" if trace.decisions else "This trace is as it"
+            where = f"as record {entry['position']:,}" if entry["position"] else "and it is about to be sealed"
+            checks.append(CheckView(holds=True, message=f"{what} entered the ledger, {where}."))
+    except audit.Tampered as fault:
+        checks.append(CheckView(holds=False, message=fault.message))
     return ProofView(claims=claims, checks=checks)
 
 

@@ -3,6 +3,8 @@
 import logging
 from functools import partial
 
+from sqlalchemy.exc import IntegrityError
+
 from counterfoil.calls import answers, store
 from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.states import UNDER_WAY, Event, Status
@@ -23,7 +25,14 @@ def recover_calls(database: Database, keys: Keys, issuer: str, presence: Presenc
         call.advance(Event.LOSE, answers.unknown(call, "the gateway stopped before it had stored an answer"))
         call.duration_ms = None
         call.receipt = sign_receipt(keys, issuer, call, None)
-        if database.write_now(partial(store.move_call, call=call, was=Status.RUNNING)):
+        try:
+            is_moved = database.write_now(partial(store.move_call, call=call, was=Status.RUNNING))
+        except IntegrityError:  # left as evidence, and no reason not to start
+            log.error(
+                "Call %s is stored as running, but the ledger has its end. Run `counterfoil audit verify`.", call.id
+            )
+            continue
+        if is_moved:
             log.warning(
                 "Call %s to %s was running when the gateway stopped; its outcome is unknown.", call.id, call.tool
             )

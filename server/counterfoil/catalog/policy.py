@@ -141,8 +141,8 @@ class Policy(Input):
             plain = all(isinstance(leaf, str | int | float | None) for leaf in jsontext.leaves(value))
             if not plain or not jsontext.is_finite(value):
                 raise ValueError(f"the value for {path!r} is not JSON; put a date or a time in quotes")
-            if value == MASK:
-                raise ValueError(f"the value for {path!r} is the mask that hides it; send the real value or omit it")
+            if MASK in jsontext.leaves(value):
+                raise ValueError(f"the value for {path!r} holds the mask {MASK}; send the real value or omit it")
         return values
 
     @field_validator("rate_limit")

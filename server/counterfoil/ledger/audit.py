@@ -14,10 +14,11 @@ from counterfoil.ledger.sealing import EMPTY_HEAD, read_checkpoint
 from counterfoil.receipts.verify import ReceiptError
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import calls, changes, checkpoints, ledger
+from counterfoil.storage.tables import calls, changes, checkpoints, decisions, ledger
 
 BODIES_EXPIRED = "bodies.expire"
 _PAGE = 500
+_ENDED_ACTION = (calls.c.action & calls.c.status.not_in(OPEN)) | calls.c.receipt.is_not(None)
 
 
 class Tampered(Problem):
@@ -40,17 +41,27 @@ def count_entries(connection: sa.Connection) -> int:
     return connection.scalar(sa.select(sa.func.count()).select_from(ledger)) or 0
 
 
-def check_call(connection: sa.Connection, call_id: str) -> int | None:
-    """One ended action's place, or None if it is not yet sealed. Raises Tampered."""
-    if not (
-        entry := paging.row(connection, ledger.select().where(ledger.c.kind == "call", ledger.c.record == call_id))
-    ):
+def check_call(connection: sa.Connection, call_id: str) -> JsonObject | None:
+    """A call's entry, if it needs one, after checking the call and its decisions. Raises Tampered."""
+    made = paging.rows(connection, decisions.select().where(decisions.c.call == call_id))
+    entry = _check_one(connection, "call", call_id)
+    if not entry and connection.scalar(sa.select(calls.c.id).where(calls.c.id == call_id, _ENDED_ACTION)):
         raise Tampered("inserted", call_id, "The ledger has no entry for this call.")
-    _check_tag(connection, entry)
-    for check in _record_checks(connection, [entry], _expired_until(connection)):
-        check()
-    place: int | None = entry["position"]
-    return place
+    for decision in made:
+        if not _check_one(connection, "decision", decision["id"]):
+            raise Tampered("inserted", decision["id"], "The ledger has no entry for a decision on this call.")
+    steps = {step["step"] for step in connection.scalar(sa.select(calls.c.steps).where(calls.c.id == call_id)) or ()}
+    if steps >= {"hold", "dispatch"} and not any(decision["kind"] == "approve" for decision in made):
+        raise Tampered("deleted", None, "The approval of this call was deleted.")
+    return entry
+
+
+def _check_one(connection: sa.Connection, kind: str, record: str) -> JsonObject | None:
+    if entry := paging.row(connection, ledger.select().where(ledger.c.kind == kind, ledger.c.record == record)):
+        _check_tag(connection, entry)
+        for check in _record_checks(connection, [entry], _expired_until(connection)):
+            check()
+    return entry
 
 
 def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> Audited:
@@ -170,9 +181,8 @@ def _expired_until(connection: sa.Connection) -> str:
 
 
 def _check_nothing_is_outside(connection: sa.Connection) -> None:
-    ended_action = (calls.c.action & calls.c.status.not_in(OPEN)) | calls.c.receipt.is_not(None)
     for kind, table in entries.TABLES.items():
         entered = sa.exists().where(ledger.c.kind == kind, ledger.c.record == table.c.id)
-        query = sa.select(table.c.id).where(~entered, ended_action if table is calls else sa.true()).limit(1)
+        query = sa.select(table.c.id).where(~entered, _ENDED_ACTION if table is calls else sa.true()).limit(1)
         if (record := connection.scalar(query)) is not None:
             raise Tampered("inserted", str(record), f"{kind} {record} was inserted: the ledger has no entry for it.")

@@ -52,7 +52,9 @@ def _page(connection: sa.Connection, query: sa.Select[Any], limit: int, cursor: 
 
 
 def _conditions(filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
-    conditions = [calls.c[name] == filters[name] for name in ("tool", "status", "client", "run") if filters.get(name)]
+    conditions = [calls.c[name] == filters[name] for name in ("tool", "status", "client") if filters.get(name)]
+    if run := filters.get("run"):  # as a list of ids, or SQLite may walk a far larger index
+        conditions.append(calls.c.id.in_(sa.select(calls.c.id).where(calls.c.run == run).correlate(None)))
     if since := filters.get("since"):
         conditions.append(calls.c.id >= clock.id_floor("call", since))
     if until := filters.get("until"):

@@ -38,6 +38,9 @@ policy?.addEventListener("input", () => {
   }, 300);
 });
 
+// Or a reload would post the form again, and replace the secret that was just copied.
+if (document.getElementById("secret")) history.replaceState(null, "", location.href);
+
 document.addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
