@@ -150,6 +150,7 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(gateway):
             schema = content["application/json"]["schema"] | {"components": document["components"]}
             jsonschema.validate(gateway.request("GET", path).raise_for_status().json(), schema)
     assert "require_receipt" in document["components"]["schemas"]["ToolView"]["properties"]
+    assert "ETag" in document["components"]["schemas"]["ToolView"]["properties"]["revision"]["description"]
 
 
 @pytest.mark.slow

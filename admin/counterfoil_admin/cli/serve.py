@@ -42,6 +42,7 @@ def serve(
         site, located = Site(host, listener.getsockname()[1], public_url), Home.locate(home)
         with _creating_database(located):
             from counterfoil_admin import serving
+        gc.collect()  # or that garbage would be frozen too
         gc.freeze()
         gc.enable()
         os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.auth.principal import Principal
-from counterfoil.models import Input
+from counterfoil.models import Input, describe_fields
 from counterfoil.node import Node
 from counterfoil.storage import paging
 
@@ -43,7 +43,7 @@ class Context:
 class View(BaseModel):
     """What an operation returns. A field that a view does not declare, such as a secret's digest, is left out."""
 
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(json_schema_extra=describe_fields, defer_build=True)
 
 
 class Paging(Input):

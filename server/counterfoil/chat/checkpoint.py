@@ -13,7 +13,7 @@ FORMAT = 1
 
 
 class Stored(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid")
 
 
 class Step(Stored):

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.models import describe_fields
 from counterfoil.runs.answer import read_answer
 from counterfoil.runs.backing import Evidence, left_undone
 from counterfoil.runs.claims import Claim
@@ -23,7 +24,7 @@ _GOES_ON: _Finding = ("pending", "call_in_progress", "The client has look-ups to
 
 
 class Verdict(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, json_schema_extra=describe_fields)
 
     status: VerdictStatus
     code: str | None

@@ -27,8 +27,11 @@ def _json(*, nullable: bool = False) -> Any:
 
 
 def _partial_index(name: str, condition: str, *columns: str) -> sa.Index:
-    """A query uses it only if it spells the condition out alike, with no parameter."""
-    return sa.Index(f"ix_{name}", *columns, sqlite_where=sa.text(condition), postgresql_where=sa.text(condition))
+    """A query uses it only if it spells the condition out alike, with no parameter.
+
+    Only the migration names `postgresql_where`: here, that would load the dialect into every gateway.
+    """
+    return sa.Index(f"ix_{name}", *columns, sqlite_where=sa.text(condition))
 
 
 UNDECIDED = "action AND status IN ('awaiting_approval', 'unknown')"
