@@ -13,7 +13,7 @@ from counterfoil.errors import Problem
 from counterfoil.models import Input
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
-from counterfoil_admin.operations.base import SCOPES_OF, Context
+from counterfoil_admin.operations.base import SCOPES_OF, Context, checked_name
 from counterfoil_admin.problems import json_response
 
 HEADERS = {"if_match": "If-Match", "subject": "Counterfoil-Subject"}
@@ -46,9 +46,7 @@ class Endpoint:
         return json_response(answer.model_dump(mode="json"), self.status, etag)
 
     async def _arguments(self, request: Request) -> dict[str, Any]:
-        arguments: dict[str, Any] = dict(request.path_params)
-        if not all(value.isprintable() for value in arguments.values()):
-            raise Problem("not_found", "Nothing has a name with control characters in it.")
+        arguments: dict[str, Any] = {name: checked_name(value) for name, value in request.path_params.items()}
         given = [(name, value) for name, value in request.query_params.multi_items() if value]
         if len(dict(given)) != len(given):
             raise Problem("invalid_request", "A query parameter is given twice. Give each once.")

@@ -9,6 +9,7 @@ from counterfoil.errors import Problem
 from counterfoil_admin.console import pages
 from counterfoil_admin.console.visits import Visit, visit
 from counterfoil_admin.operations import access, operators
+from counterfoil_admin.operations.base import checked_name
 from counterfoil_admin.problems import status_of
 
 _LISTS: dict[str, Any] = {
@@ -31,10 +32,9 @@ async def show(visit: Visit) -> Response:
 @visit
 async def change(visit: Visit) -> Response:
     visit.require(access.create_client)
-    kind, intent, target = _kind(visit), visit.form.get("intent"), visit.form.get("target", "")
+    kind, intent = _kind(visit), visit.form.get("intent")
     try:
-        if not target.isprintable():
-            raise Problem("not_found", "Nothing has a name with control characters in it.")
+        target = checked_name(visit.form.get("target", ""))
         if intent == "revoke":
             await visit.run(_REVOKE[kind], target)
             return pages.redirect(f"/console/access/{kind}?done=revoked")

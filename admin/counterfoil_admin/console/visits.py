@@ -12,7 +12,7 @@ from starlette.responses import Response
 from counterfoil.errors import Problem
 from counterfoil.models import Input
 from counterfoil_admin.console import pages, sessions
-from counterfoil_admin.operations.base import SCOPES_OF, Context
+from counterfoil_admin.operations.base import SCOPES_OF, Context, checked_name
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -47,9 +47,7 @@ class Visit:
 
     def part(self, name: str) -> str:
         """Of the path."""
-        if not (value := str(self.request.path_params[name])).isprintable():
-            raise Problem("not_found", "Nothing has a name with control characters in it.")
-        return value
+        return checked_name(self.request.path_params[name])
 
     def query(self, model: type[_Model], **defaults: object) -> _Model:
         return _parse(model, self.request.query_params, defaults)

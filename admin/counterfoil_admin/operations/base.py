@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.auth.principal import Principal
+from counterfoil.errors import Problem
 from counterfoil.models import Input, describe_fields
 from counterfoil.node import Node
 from counterfoil.storage import paging
@@ -28,6 +29,13 @@ def needs(*scopes: str) -> Callable[[_Function], _Function]:
         return operation
 
     return register
+
+
+def checked_name(name: str) -> str:
+    """Of something to look up, as a path or a form gave it."""
+    if not name.isprintable():
+        raise Problem("not_found", "Nothing has a name with control characters in it.")
+    return name
 
 
 @dataclass(frozen=True)
