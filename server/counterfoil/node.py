@@ -31,6 +31,7 @@ from counterfoil.sources.sources import Sources
 from counterfoil.storage import tallies
 from counterfoil.storage.database import Database
 from counterfoil.storage.writer import Job
+from counterfoil.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ DRAIN_SECONDS = 20
 
 
 class Node:
-    def __init__(self, home: Home, loaded: LoadedConfig, issuer: str) -> None:
+    def __init__(self, home: Home, loaded: LoadedConfig, issuer: str, observer: Observer | None = None) -> None:
         """Opens the home, migrating it if need be. This blocks, and starts no source."""
         self.home = home
         self.issuer = issuer
@@ -51,7 +52,8 @@ class Node:
         self.presence = Presence(home)
         self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node)
         self.actions = Actions(self._parts)
-        self.gateway = Gateway(self._parts, self.actions)
+        self.observer = observer or Observer()
+        self.gateway = Gateway(self._parts, self.actions, self.observer)
         self.decisions = Decisions(self._parts, self.actions)
         self.runs = RunKeeper(self._parts)
         self.chat = Chat(self._parts, self.gateway, self.runs, self.presence.is_alive)

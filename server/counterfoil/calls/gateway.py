@@ -27,6 +27,7 @@ from counterfoil.errors import Refusal, StorageError, suggest
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
 from counterfoil.storage.tables import bodies, calls
+from counterfoil.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +40,9 @@ class UnknownTool(Refusal):
 
 
 class Gateway:
-    def __init__(self, parts: Parts, actions: Actions) -> None:
+    def __init__(self, parts: Parts, actions: Actions, observer: Observer) -> None:
         self._parts = parts
+        self._observer = observer
         self._actions = actions
         self._rates = Rates()
         self.hindsight = Hindsight(parts)
@@ -48,6 +50,9 @@ class Gateway:
 
     async def call(self, request: CallRequest) -> JsonObject:
         """Returns an MCP tool result in its wire form, or raises UnknownTool."""
+        return await self._observer.watch(request, self._answer)
+
+    async def _answer(self, request: CallRequest) -> JsonObject:
         call = self._new_call(request)
         try:
             async with self._turn(request):

@@ -12,6 +12,8 @@ from counterfoil.catalog.names import is_valid_name
 from counterfoil.catalog.policy import Policy, config_layer, is_glob, resolve_policy
 from counterfoil.clock import parse_duration
 from counterfoil.config.access import IdentityConfig, OAuthConfig
+from counterfoil.config.limits import LimitsConfig, Size
+from counterfoil.config.telemetry import TelemetryConfig
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary, Words
@@ -105,17 +107,8 @@ class SourceConfig(Input):
 
 
 class TracesConfig(Input):
-    max_body: int = Field(default=256 * 1024, ge=256)
+    max_body: Size = Field(default=256 * 1024, ge=256)
     keep_bodies: Duration = timedelta(days=30)
-
-    @field_validator("max_body", mode="before")
-    @classmethod
-    def _read_size(cls, size: Any) -> Any:
-        if not isinstance(size, str):
-            return size
-        if match := re.fullmatch(r"([0-9]{1,9}) ?(B|KiB|MiB)?", size.strip()):
-            return int(match[1]) * {"KiB": 1024, "MiB": 1024**2}.get(match[2], 1)
-        raise ValueError('write a number of bytes, or a size like "256 KiB" or "2 MiB"')
 
     @field_validator("keep_bodies", mode="before")
     @classmethod
@@ -190,6 +183,8 @@ class Config(Input):
     guard: GuardConfig = GuardConfig()
     traces: TracesConfig = TracesConfig()
     server: ServerConfig = ServerConfig()
+    limits: LimitsConfig = LimitsConfig()
+    telemetry: TelemetryConfig = TelemetryConfig()
     oauth: OAuthConfig = OAuthConfig()
     identity: IdentityConfig | None = None
 

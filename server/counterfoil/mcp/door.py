@@ -36,7 +36,7 @@ class _Server(Server[Any]):
 class McpDoor:
     """An ASGI app. Whatever stands in front has checked Host, Origin and the token, and set `scope["auth"]`."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, *, stateless: bool = False) -> None:
         self._node = node
         self._sessions = sessions = Sessions(node)
         self._exchanges = Exchanges(sessions)
@@ -53,7 +53,9 @@ class McpDoor:
         server.add_request_handler("resources/unsubscribe", types.UnsubscribeRequestParams, sessions.unsubscribe)
         server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
         Reading(node.library, self._exchanges).serve_on(server)
-        self._manager = StreamableHTTPSessionManager(server, max_request_body_size=2 * requests.LARGEST_BODY)
+        self._manager = StreamableHTTPSessionManager(
+            server, stateless=stateless, max_request_body_size=2 * requests.LARGEST_BODY
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # With this, the SDK lets only the client that opened a session use it.

@@ -6,6 +6,7 @@ from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp.server.transport_security import RequestBodyLimitMiddleware
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil import jsontext
@@ -23,6 +24,7 @@ _LABELS = {
     "counterfoil/idempotency-key": "Idempotency-Key",
     "counterfoil/run": "Counterfoil-Run",
 }
+_TRACE_CONTEXT = ("traceparent", "tracestate")
 _DISGUISED = "counterfoil.disguised"
 _GONE = "counterfoil.gone"
 
@@ -87,6 +89,11 @@ def identity_of(context: ServerRequestContext[Any, Any]) -> tuple[object, ...]:
     return principal_of(context).client, context.method, target, *labels
 
 
+def _trace_context(headers: Headers, meta: JsonObject) -> JsonObject:
+    """W3C trace context may come in `_meta` or, failing that, in headers."""
+    return {} if "traceparent" in meta else {name: headers[name] for name in _TRACE_CONTEXT if name in headers}
+
+
 def call_request(context: ServerRequestContext[Any, Any], params: types.CallToolRequestParams) -> CallRequest:
     assert context.request
     headers, scope = context.request.headers, context.request.scope
@@ -111,7 +118,7 @@ def call_request(context: ServerRequestContext[Any, Any], params: types.CallTool
         subject=label("counterfoil/subject") or "",
         key=label("counterfoil/idempotency-key"),
         run=label("counterfoil/run"),
-        meta=passed_meta(meta),
+        meta=_trace_context(headers, meta) | passed_meta(meta),
         objects_only=is_legacy(context),
         responses=(context.params or {}).get("inputResponses"),
     )

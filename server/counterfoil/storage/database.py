@@ -38,6 +38,11 @@ class Database:
         self._readers = ThreadPoolExecutor(4, "counterfoil-reader")
         self._behind: set[asyncio.Task[None]] = set()
 
+    @property
+    def backlog(self) -> int:
+        """How many records are waiting to be written behind their answers."""
+        return len(self._behind)
+
     def read_now(self, job: Job[_T]) -> _T:
         with transaction(self._engine, writes=False) as connection:
             return job(connection)
