@@ -17,6 +17,7 @@ from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.api.openapi import openapi_document
 from counterfoil_admin.chat import chat_routes
 from counterfoil_admin.console.routes import console_routes
+from counterfoil_admin.monitoring import monitoring_routes
 from counterfoil_admin.oauth.cors import Cors
 from counterfoil_admin.oauth.gate import ADMIN_MCP_PATHS, MCP_PATHS, Gate, ScopedRoute
 from counterfoil_admin.oauth.routes import oauth_routes
@@ -29,10 +30,6 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
 
     async def health(_: Request) -> Response:
         return json_response({"status": "ok"})
-
-    async def readiness(_: Request) -> Response:
-        ready = node.sources.ready
-        return json_response({"status": "ready" if ready else "starting"}, 200 if ready else 503)
 
     async def receipt_keys(_: Request) -> Response:
         return json_response(node.keys.jwks)
@@ -49,7 +46,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
             *oauth_routes(),
             *console_routes(),
             Route("/healthz", health),
-            Route("/readyz", readiness),
+            *monitoring_routes(node),
             Route("/.well-known/receipt-keys.json", receipt_keys),
             Route("/admin/v1/openapi.json", openapi),
         ],
