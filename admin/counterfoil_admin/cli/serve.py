@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import logging
 import os
 import shlex
 import shutil
@@ -9,15 +10,30 @@ import socket
 import subprocess
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from counterfoil import logs
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil_admin.cli.options import HomeOption
 from counterfoil_admin.site import Site, check_public_url, is_loopback
+
+log = logging.getLogger(__name__)
+
+_UNENCRYPTED = "Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url."
+_WORKERS = (
+    "%d workers are serving. Each has its own stdio children and Python sources, so what those keep in memory is not "
+    "shared. Old-protocol clients (before 2026-07-28) are served statelessly: no elicitation, sampling or notices."
+)
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
 
 
 def serve(
@@ -28,27 +44,50 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8750,
     public_url: Annotated[str | None, typer.Option(metavar="URL", help="Where clients reach it, if elsewhere.")] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Open /mcp to any caller. Loopback only.")] = False,
+    workers: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Processes that share the port.")] = 1,
+    log_format: Annotated[
+        LogFormat, typer.Option(envvar="COUNTERFOIL_LOG_FORMAT", help="json also logs each call.")
+    ] = LogFormat.TEXT,
     home: HomeOption = None,
 ) -> None:
     """Run the gateway. With no config, it serves an example task tracker."""
     gc.disable()  # importing makes little garbage, and looking for it takes a fifth of the start
     from counterfoil.config.loading import EXAMPLE, find_config, load_config
 
+    logs.configure(log_format)
     public_url = public_url and check_public_url(public_url)
     if no_auth and (public_url or not is_loopback(host)):
         raise Problem("invalid_option", "--no-auth is for this machine only. Drop it, or drop --host and --public-url.")
     loaded = load_config(find_config(config))
+    logs.hide(loaded.secrets)
     with _listen(host, port) as listener:
         site, located = Site(host, listener.getsockname()[1], public_url), Home.locate(home)
-        with _creating_database(located):
-            from counterfoil_admin import serving
-        gc.collect()  # or that garbage would be frozen too
-        gc.freeze()
-        gc.enable()
         os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
         serves = "the example task tracker (give --config to serve your own)" if loaded.path == EXAMPLE else loaded.path
         banner = _banner(site, located, str(serves), bool(loaded.config.model), no_auth, home is not None)
-        serving.serve(located, loaded, site, listener, no_auth, lambda: print(banner, flush=True))
+
+        def announce() -> None:
+            if not is_loopback(site.host) and not site.issuer.startswith("https://"):
+                log.warning(_UNENCRYPTED)
+            if workers > 1:
+                log.info(_WORKERS, workers)
+            as_json = log_format is LogFormat.JSON  # a container's log has both streams in it
+            print(logs.json_line("info", __name__, banner, {"url": site.issuer}) if as_json else banner, flush=True)
+
+        with _creating_database(located):
+            if workers == 1:
+                from counterfoil_admin import serving
+            else:
+                import asyncio
+
+                from counterfoil_admin.workers import Orders, Parent
+        gc.collect()  # or that garbage would be frozen too
+        gc.freeze()
+        gc.enable()
+        if workers == 1:
+            serving.serve(located, loaded, site, listener, no_auth, announce)
+        else:
+            asyncio.run(Parent(workers, Orders(located, loaded, site, no_auth), listener, announce).run())
 
 
 def _creating_database(home: Home) -> AbstractContextManager[object]:

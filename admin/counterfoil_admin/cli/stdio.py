@@ -69,9 +69,11 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 
 
 def _serve(home: Home, config: Path | None) -> None:
+    from counterfoil import logs
     from counterfoil.config.loading import find_config, load_config
     from counterfoil_admin import serving
 
+    logs.configure()
     loaded = load_config(find_config(config))
     os.environ["COUNTERFOIL_HOME"] = str(home.path)
     with socket.create_server(("127.0.0.1", 0)) as listener:

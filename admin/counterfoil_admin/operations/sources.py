@@ -5,6 +5,7 @@ from datetime import datetime
 from counterfoil.errors import Problem
 from counterfoil.ledger.changes import record_change
 from counterfoil.sources.source import Source, State
+from counterfoil_admin import crew
 from counterfoil_admin.operations.base import Context, Page, Paging, View, needs, page_of
 
 
@@ -50,6 +51,8 @@ async def reload_sources(context: Context) -> Page[SourceView]:
     await node.reload()
     after = {"sources": list(node.loaded.config.sources)}
     await node.database.write(lambda c: record_change(c, context.actor, "config.reload", "config", before, after))
+    if crew.parent:
+        await crew.parent.ask("reloaded", node.loaded)
     await node.sources.settle_briefly()
     return await list_sources(context, Paging(limit=1000))
 

@@ -46,6 +46,11 @@ class Tokens:
         self._owner_digest = secret_digest(self.owner_token)
         self.forget()
 
+    def share_owner_token(self, secret: str) -> None:
+        """The workers of one server have one URL, and so need one token. Their parent gives each the same secret."""
+        self.owner_token = f"{_PREFIXES['token']}_{secret}"
+        self._owner_digest = secret_digest(self.owner_token)
+
     def forget(self) -> None:
         """Makes a revocation on this node take effect at once."""
         self._trusted: dict[str, tuple[Principal, datetime]] = {}

@@ -24,6 +24,7 @@ from counterfoil.ledger.entries import enter
 from counterfoil.runs import store as runs
 from counterfoil.storage import paging
 from counterfoil.storage.tables import bodies, calls, clients, decisions
+from counterfoil.telemetry.observer import Observer
 
 _WAITING = calls.c.status == Status.AWAITING_APPROVAL
 
@@ -32,6 +33,7 @@ class Decisions:
     def __init__(self, parts: Parts, actions: Actions) -> None:
         self._parts = parts
         self._actions = actions
+        self.observer = Observer()
 
     async def approve(self, call_id: str, decider: Principal, note: str | None) -> None:
         """Returns once the call has ended."""
@@ -48,11 +50,12 @@ class Decisions:
         await self._actions.detached(self._dispatch(call_id, decider, note))
 
     async def deny(self, call_id: str, decider: Principal, note: str | None) -> None:
-        def deny(connection: sa.Connection) -> None:
+        def deny(connection: sa.Connection) -> Call:
             call = _to_decide(connection, call_id, decider, Status.AWAITING_APPROVAL)
             _decide(connection, call, "deny", decider.client, note, Event.DENY, answers.denied(call, _text(note)))
+            return call
 
-        await self._parts.database.write(deny)
+        self.observer.ended(await self._parts.database.write(deny))
 
     async def settle(self, call_id: str, decider: Principal, outcome: Status, note: str) -> None:
         """Adds a record of what an operator found. The call's own record stays as it is."""
@@ -69,26 +72,34 @@ class Decisions:
         await parts.database.write(settle)
 
     async def expire(self) -> None:
-        def expire(connection: sa.Connection) -> None:
-            for call in _overdue(connection):
+        def expire(connection: sa.Connection) -> list[Call]:
+            for call in (overdue := _overdue(connection)):
                 _decide(connection, call, "expire", "gateway", None, Event.DENY, answers.expired(call))
+            return overdue
 
         if await self._parts.database.read(_overdue):
-            await self._parts.database.write(expire)
+            for call in await self._parts.database.write(expire):
+                self.observer.ended(call)
 
     async def _dispatch(self, call_id: str, decider: Principal, note: str | None) -> None:
         claimed = await self._parts.database.write(partial(self._claim, call_id=call_id, decider=decider, note=note))
-        if isinstance(claimed, Refusal):
-            raise claimed
-        await self._actions.carry_out(claimed, grounds=False)  # the result reaches the client only if it asks again
+        if not isinstance(claimed, Passage):
+            call, refusal = claimed
+            if call.status is Status.REFUSED:
+                self.observer.ended(call)
+            raise refusal
+        # It grounds nothing: the result reaches the client only if it asks again.
+        await self.observer.watch(
+            claimed.request, lambda request: self._actions.carry_out(replace(claimed, request=request), grounds=False)
+        )
 
     def _claim(
         self, connection: sa.Connection, call_id: str, decider: Principal, note: str | None
-    ) -> Passage | Refusal:
+    ) -> Passage | tuple[Call, Refusal]:
         """Moves the call to running, or to refused if it no longer passes its policy."""
         call = _to_decide(connection, call_id, decider, Status.AWAITING_APPROVAL)
         if any(overdue.id == call_id for overdue in _overdue(connection)):
-            return answers.expired(call)
+            return call, answers.expired(call)
         try:
             copy, tool = _as_shown(connection, call), self._tool_for(call)
             tool.check_source_arguments(copy["arguments"])
@@ -103,7 +114,7 @@ class Decisions:
                 raise ungrounded
         except Refusal as refusal:
             _decide(connection, call, "approve", decider.client, note, Event.REFUSE, refusal)
-            return refusal
+            return call, refusal
         call.node, call.policy, call.effect = self._parts.node, tool.record.revision, tool.policy.effect
         _decide(connection, call, "approve", decider.client, note, Event.DISPATCH, None)
         request = CallRequest(Principal(call.client, frozenset()), call.tool, copy["sent"], meta=copy["meta"])

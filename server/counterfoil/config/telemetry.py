@@ -4,4 +4,5 @@ from counterfoil.models import Input
 
 
 class TelemetryConfig(Input):
-    pass
+    spans: bool = False
+    """Export OpenTelemetry spans, to where the OTEL_* variables say. Read at start only."""

@@ -1,0 +1,113 @@
+"""One worker of `serve --workers`. Its parent runs this with its number, two sockets and the log's format."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+from typing import TYPE_CHECKING
+
+import uvloop
+
+from counterfoil import logs
+from counterfoil.errors import Problem
+from counterfoil_admin import crew
+from counterfoil_admin.link import Link
+
+if TYPE_CHECKING:
+    from counterfoil_admin.serving import Server
+    from counterfoil_admin.workers import Orders
+
+
+def main(number: str, link: str, hatch: str, log_format: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a Ctrl-C during the imports needs no traceback
+    logs.configure(log_format, int(number))
+    sys.exit(uvloop.run(_run(_adopt(int(link)), _adopt(int(hatch)))))
+
+
+def _adopt(descriptor: int) -> socket.socket:
+    adopted = socket.socket(fileno=descriptor)
+    adopted.set_inheritable(False)  # no source may hold it
+    adopted.setblocking(False)
+    return adopted
+
+
+async def _run(link: socket.socket, hatch: socket.socket) -> int:
+    crew.parent = parent = await Link.over(link)
+    crew.others_starting = True
+    try:
+        if message := await parent.receive():
+            await _work(message[2][0], parent, hatch)
+    except Problem as problem:
+        parent.tell("failed", problem.code, problem.message)  # the parent reports it, once for all
+    except OSError as error:
+        parent.tell("failed", "worker_failed", f"{error}.")
+    else:
+        return 0
+    finally:
+        await parent.flush_and_close()
+    return 1
+
+
+async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
+    gc.disable()  # as in `serve`
+    from counterfoil.telemetry.metrics import node_samples
+    from counterfoil.telemetry.samples import Samples
+    from counterfoil_admin import serving
+
+    gc.collect()
+    gc.freeze()
+    gc.enable()
+    node = serving.open_node(orders.home, orders.loaded, orders.site, orders.owner_secret)
+    stop, tasks = serving.Stop(), set[asyncio.Task[object]]()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # However many come: one Ctrl-C reaches us from the terminal, and again from the parent.
+        asyncio.get_running_loop().add_signal_handler(number, stop.soon.set)
+
+    async def sample() -> Samples:
+        return node_samples(node)
+
+    async def all_ready() -> None:
+        crew.others_starting = False
+
+    async def obey() -> None:
+        await parent.listen({"sample": sample, "reload": node.reload, "all_ready": all_ready})
+        stop.soon.set()
+        stop.now.set()
+
+    async def report_ready() -> None:
+        parent.tell("stage", "serving")
+        await node.sources.settle()
+        if not stop.soon.is_set():
+            parent.tell("stage", "ready")
+
+    async def report_stopping() -> None:
+        await stop.soon.wait()
+        parent.tell("stage", "stopping")
+
+    def started(server: "Server") -> None:
+        asyncio.get_running_loop().add_reader(hatch, _take_connection, hatch, server)
+        tasks.update(asyncio.create_task(chore()) for chore in (obey, report_ready, report_stopping))
+
+    await serving.run(node, orders.site, None, orders.no_auth, stop, started)
+    parent.tell("last_samples", node_samples(node))
+
+
+def _take_connection(hatch: socket.socket, server: "Server") -> None:
+    try:
+        given, descriptors, _, _ = socket.recv_fds(hatch, 1, 1)
+        if given and not server.should_exit:
+            hatch.send(b".")
+            for descriptor in descriptors:  # none, if this process may open no more
+                server.take(_adopt(descriptor))
+            return
+    except BlockingIOError:
+        return
+    except OSError:
+        pass
+    asyncio.get_running_loop().remove_reader(hatch)
+    hatch.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
