@@ -1,15 +1,18 @@
 import os
 import shutil
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
+from counterfoil.storage.engine import create_engine
+from counterfoil.storage.migrate import migrate
 
 from tests.support.gateway import Gateway, bare, eventually
+from tests.support.postgres import Postgres, find_programs
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -25,11 +28,17 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_addoption(parser):
+    parser.addoption("--database", choices=["sqlite", "postgresql"], default="sqlite", help="What gateways store in.")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """A gateway takes seconds to start, so a test that needs its own is slow."""
+def pytest_collection_modifyitems(config, items):
+    """A gateway takes seconds to start, and so does PostgreSQL, so a test that needs its own is slow."""
+    if config.option.database == "postgresql":
+        items[:] = [item for item in items if not item.get_closest_marker("sqlite")]
     for item in items:
-        if "serve" in item.fixturenames and not item.get_closest_marker("first_steps"):
+        if {"serve", "postgres"} & set(item.fixturenames) and not item.get_closest_marker("first_steps"):
             item.add_marker("slow")
 
 
@@ -39,30 +48,58 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
-def empty_database(tmp_path_factory):
-    home = Home(tmp_path_factory.mktemp("empty"))
-    Database(home).close()
-    return home.database
+def postgres():
+    """Shared. A test that stops it must start it again."""
+    if not find_programs():
+        pytest.skip("PostgreSQL's server is not installed")
+    with closing(Postgres()) as server:
+        yield server
 
 
-def _starter(factory, empty_database):
+@pytest.fixture(scope="session")
+def new_home(request, tmp_path_factory):
+    """Makes a home whose database, of the kind under test, is migrated and empty. Copying one saves a second."""
+    server = request.getfixturevalue("postgres") if request.config.option.database == "postgresql" else None
+    empty = Home(tmp_path_factory.mktemp("empty"), server and server.new_database())
+    empty.create()
+    migrate(engine := create_engine(empty))
+    engine.dispose()
+
+    def make(path):
+        return Home(shutil.copytree(empty.path, path), server and server.new_database(like=empty.database_url))
+
+    return make
+
+
+@pytest.fixture
+def home(new_home, tmp_path):
+    return new_home(tmp_path / "home")
+
+
+@pytest.fixture
+def database(home):
+    with closing(Database(home)) as opened:
+        yield opened
+
+
+def _starter(factory, new_home):
     with ExitStack() as stack:
 
-        def start(config=None, *options, files=None, **how):
-            gateway = Gateway(factory.mktemp("gateway"), config, options, files or {})
+        def start(config=None, *options, files=None, database_url=None, **how):
+            folder = factory.mktemp("gateway")
+            if config is not None and not database_url:  # a start with no config makes its own, on SQLite
+                database_url = new_home(folder / "home").database_url
+            gateway = Gateway(folder, config, options, files or {}, database_url=database_url)
             stack.callback(gateway.close)
-            if config is not None:  # saves a second; a start with no config makes its own
-                gateway.home.mkdir()
-                shutil.copy(empty_database, gateway.home)
             return gateway.start(**how)
 
         yield start
 
 
 @pytest.fixture
-def serve(tmp_path_factory, empty_database):
+def serve(tmp_path_factory, new_home):
     """Starts a real gateway process on a config, for one test."""
-    yield from _starter(tmp_path_factory, empty_database)
+    yield from _starter(tmp_path_factory, new_home)
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +123,6 @@ def tasks(tasks_gateway):
 
 
 @pytest.fixture(scope="module")
-def serve_shared(tmp_path_factory, empty_database):
+def serve_shared(tmp_path_factory, new_home):
     """The same, for all the tests of a file."""
-    yield from _starter(tmp_path_factory, empty_database)
+    yield from _starter(tmp_path_factory, new_home)

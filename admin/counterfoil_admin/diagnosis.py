@@ -18,13 +18,13 @@ from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.jsontext import JsonObject
-from counterfoil.ledger.entries import entry_tag
 from counterfoil.node import Node
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.engine import create_engine, transaction
-from counterfoil.storage.migrate import current_revision, known_revisions
-from counterfoil.storage.tables import ledger, tool_names, tools
+from counterfoil.storage.keyring import missing_keys
+from counterfoil.storage.migrate import known_revisions, stored_revision
+from counterfoil.storage.tables import keyring, tool_names, tools
 
 _Rows = dict[sa.Table, list[JsonObject]]
 
@@ -47,58 +47,66 @@ def diagnose(home: Home, config: Path | None) -> tuple[list[Finding], str]:
     which = "There is none, so the example tracker is served" if loaded.path == EXAMPLE else f"{loaded.path} is valid"
     logging.disable()  # what the sources' owners would log is reported here
     with tempfile.TemporaryDirectory() as scratch:
-        served, suggested = asyncio.run(_served(Home(Path(scratch)), loaded, stored))
+        served, suggested = asyncio.run(_served(_scratch(home, Path(scratch), stored, findings), loaded, stored))
     every = [Finding("ok", "config", f"{which}."), *findings, *served]
     return [Finding(each.level, each.about, logs.masked(each.message)) for each in every], logs.masked(suggested)
 
 
 def _home(home: Home, stored: _Rows) -> Iterator[Finding]:
     """Fills `stored` with the tools' names and overrides."""
-    if not home.database.exists():
-        yield Finding(
-            "ok", "database", f"There is none in {home.path} yet. It is made, with its keys, at the first start."
-        )
-        return
+    signing = None
     try:
-        entries = yield from _database(home, stored)
+        if (revision := stored_revision(home)) is None:
+            where = "at COUNTERFOIL_DATABASE_URL" if home.database_url else f"in {home.path}"
+            yield Finding(
+                "ok", "database", f"There is none {where} yet. It is made, with its keys, at the first start."
+            )
+            return
+        signing = yield from _database(home, revision, stored)
     except Problem as problem:
         yield Finding("failed", "database", problem.message)
-        entries = []
     try:
-        if not home.keys.exists():
-            raise Problem("invalid_home", f"{home.keys} is missing. Restore it from a backup.")
+        if not home.has_keys:
+            raise missing_keys(home)
         keys = Keys(home)
-        if any(entry_tag(keys, entry) != entry["tag"] for entry in entries):
-            raise Problem("invalid_home", f"{home.keys} is not the file that this database was written with.")
-        yield Finding("ok", "keys", f"Receipts are signed with {keys.describe()[0]['kid']}.")
+        kid = keys.joined_with(keys.decrypt(signing) if signing else [])[0]["jwk"]["kid"]
+        yield Finding("ok", "keys", f"Receipts are signed with {kid}.")
     except Problem as problem:
         yield Finding("failed", "keys", problem.message)
     for path in (home.database, home.keys):
         if path.exists() and path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
             yield Finding(
-                "failed" if path == home.keys else "warning",
+                "failed" if path.parent == home.path and path == home.keys else "warning",
                 "permissions",
                 f"Others can read {path}. Run chmod 600 on it.",
             )
 
 
-def _database(home: Home, stored: _Rows) -> Generator[Finding, None, list[JsonObject]]:
-    """Returns the ledger's latest entry, by which the keys are known."""
-    engine, known = create_engine(home), known_revisions()
+def _database(home: Home, revision: str, stored: _Rows) -> Generator[Finding, None, str | None]:
+    """Returns the signing keys, encrypted."""
+    engine, name = create_engine(home), "PostgreSQL" if home.database_url else home.database
     try:
         with transaction(engine, writes=False) as connection:
-            if (damage := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
-                raise Problem("invalid_home", f"{home.database} is damaged ({damage}). Restore it from a backup.")
-            if (revision := current_revision(connection)) != known[-1]:
-                yield Finding(
-                    "ok", "database", f"{home.database} is in format {revision}, and is migrated at the next start."
-                )
-                return []
+            if not home.database_url and (damage := connection.scalar(sa.text("PRAGMA quick_check(1)"))) != "ok":
+                raise Problem("invalid_home", f"{name} is damaged ({damage}). Restore it from a backup.")
+            if revision != known_revisions()[-1]:
+                yield Finding("ok", "database", f"{name} is in format {revision}, and is migrated at the next start.")
+                return None
             stored |= {table: paging.rows(connection, table.select()) for table in (tool_names, tools)}
-            yield Finding("ok", "database", f"{home.database} is sound. `counterfoil audit verify` checks its ledger.")
-            return paging.rows(connection, ledger.select().order_by(ledger.c.id.desc()).limit(1))
+            state = "answers" if home.database_url else "is sound"
+            yield Finding("ok", "database", f"{name} {state}. `counterfoil audit verify` checks its ledger.")
+            signing: str | None = connection.scalar(sa.select(keyring.c.content))
+            return signing
     finally:
         engine.dispose()
+
+
+def _scratch(home: Home, path: Path, stored: _Rows, findings: list[Finding]) -> Home:
+    """An empty home with the same keys, which the stored overrides need."""
+    if any(finding.about == "keys" and finding.level == "ok" for finding in findings):
+        return Home(path, keys_file=home.keys, keys_text=home.keys_text)
+    stored.clear()
+    return Home(path)
 
 
 async def _served(scratch: Home, loaded: LoadedConfig, stored: _Rows) -> tuple[list[Finding], str]:

@@ -20,6 +20,14 @@ class StorageError(Problem):
         super().__init__("storage_unavailable", message)
 
 
+class CommitInDoubt(StorageError):
+    """The database failed during a commit, which may have gone through. `value` is what the write then returned."""
+
+    def __init__(self, message: str, value: object) -> None:
+        super().__init__(message)
+        self.value = value
+
+
 class ConfigError(Problem):
     def __init__(self, message: str) -> None:
         super().__init__("invalid_config", message)

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -16,11 +16,18 @@ from counterfoil.errors import Problem
 @dataclass(frozen=True)
 class Home:
     path: Path
+    database_url: str | None = field(default=None, repr=False)
+    """PostgreSQL, in place of the SQLite file."""
+    keys_file: Path | None = None
+    keys_text: str | None = field(default=None, repr=False)
 
     @classmethod
     def locate(cls, given: Path | None = None) -> "Home":
         path = given or os.environ.get("COUNTERFOIL_HOME") or user_data_path("counterfoil")
-        return cls(Path(path).expanduser().absolute())
+        url, file, text = (os.environ.get(f"COUNTERFOIL_{name}") for name in ("DATABASE_URL", "KEYS_FILE", "KEYS"))
+        if file and text:
+            raise Problem("invalid_option", "Both COUNTERFOIL_KEYS_FILE and COUNTERFOIL_KEYS are set. Unset one.")
+        return cls(_absolute(path), url or None, _absolute(file) if file else None, text or None)
 
     @property
     def database(self) -> Path:
@@ -28,18 +35,37 @@ class Home:
 
     @property
     def keys(self) -> Path:
-        return self.path / "keys.json"
+        return self.keys_file or self.path / "keys.json"
+
+    @property
+    def has_keys(self) -> bool:
+        """Keys that were given are never made, even if their file is missing."""
+        return bool(self.keys_text or self.keys_file) or self.keys.exists()
+
+    @property
+    def _uses_postgresql(self) -> Path:
+        return self.path / "uses-postgresql"
+
+    def check_database_is_named(self) -> None:
+        """A command that forgot the URL would start an empty SQLite file, and make tokens that work nowhere."""
+        if not self.database_url and self._uses_postgresql.exists() and not self.database.exists():
+            raise Problem(
+                "invalid_home",
+                f"{self.path} keeps its state in PostgreSQL. Set COUNTERFOIL_DATABASE_URL or, to start afresh on "
+                f"SQLite, delete {self._uses_postgresql}.",
+            )
 
     @property
     def nodes(self) -> Path:
         return self.path / "nodes"
 
     def create(self) -> None:
+        self.check_database_is_named()
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not any(self.path.iterdir()):  # a folder that holds other things keeps its permissions
                 self.path.chmod(0o700)
-            create_private(self.database)
+            create_private(self._uses_postgresql if self.database_url else self.database)
         except OSError as error:
             message = f"Cannot keep state in {self.path}: {error.strerror}. Choose another folder with --home."
             raise Problem("invalid_home", message) from None
@@ -53,6 +79,10 @@ class Home:
             yield
         finally:
             os.close(descriptor)
+
+
+def _absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 def create_private(path: Path) -> None:

@@ -21,14 +21,15 @@ from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
-from counterfoil.ledger.sealing import BATCH, seal, waiting_entries
+from counterfoil.leases import Lease, has_lease
+from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.presence import Presence
 from counterfoil.retention import drop_bodies, drop_expired
 from counterfoil.runs.keeper import RunKeeper
 from counterfoil.sources.child import why_unstartable
 from counterfoil.sources.library import Library
 from counterfoil.sources.sources import Sources
-from counterfoil.storage import tallies
+from counterfoil.storage import keyring, tallies
 from counterfoil.storage.database import Database
 from counterfoil.storage.writer import Job
 from counterfoil.telemetry.observer import Observer
@@ -50,13 +51,14 @@ class Node:
         self.sources = Sources(self.catalog)
         self.library = Library(self.sources, self.catalog)
         self.presence = Presence(home)
-        self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node)
+        is_alive = has_lease if home.database_url else lambda _, node: self.presence.is_alive(node)
+        self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node, is_alive)
         self.actions = Actions(self._parts)
         self.observer = observer or Observer()
         self.gateway = Gateway(self._parts, self.actions, self.observer)
         self.decisions = Decisions(self._parts, self.actions)
         self.runs = RunKeeper(self._parts)
-        self.chat = Chat(self._parts, self.gateway, self.runs, self.presence.is_alive)
+        self.chat = Chat(self._parts, self.gateway, self.runs)
         self._reloading = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -66,8 +68,13 @@ class Node:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        lease = None
         try:
-            await self._recover()
+            if self.home.database_url:
+                lease = await anyio.to_thread.run_sync(
+                    Lease, self.database.engine, self.presence, lambda: self.loaded.config.server.lease_seconds
+                )
+            await recover_calls(self._parts)
             if self.loaded.path != EXAMPLE:  # trying the example must not cost a user's own tools their names
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             await self._apply(self.loaded)
@@ -88,6 +95,8 @@ class Node:
             await self.database.catch_up(10)
             with suppress(Problem):
                 await self._seal()
+            if lease:
+                await anyio.to_thread.run_sync(lease.end)
             await anyio.to_thread.run_sync(self.database.close)
             self.presence.close()
 
@@ -129,24 +138,20 @@ class Node:
         for warning in self.catalog.warnings():
             log.warning("%s", warning)
 
-    async def _recover(self) -> None:
-        await anyio.to_thread.run_sync(recover_calls, self.database, self.keys, self.issuer, self.presence)
-
     async def _follow_others(self) -> None:
-        """Another server may share this home."""
         await self.catalog.refresh()
-        await anyio.to_thread.run_sync(self.keys.refresh)
-        await self._recover()
+        await self.database.read(keyring.refresh)
+        await recover_calls(self._parts)
 
     async def _seal(self) -> None:
-        while await self.database.read(waiting_entries) and await self.database.write(seal) == BATCH:
+        while await self.database.read(is_due) and await self.database.write(seal, ["ledger"]) == BATCH:
             pass
 
     async def _tally(self) -> None:
         await self.database.catch_up()
         while batches := await self.database.read(tallies.due):
             for batch in batches:
-                await self.database.write(partial(tallies.add, batch=batch))
+                await self.database.write(partial(tallies.add, batch=batch), ["tallies"])
             if not any(batch.is_full for batch in batches):
                 return
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,10 +16,13 @@ class Presence:
         self.node = clock.new_id("node")
         self._folder = home.nodes
         self._folder.mkdir(mode=0o700, exist_ok=True)
+        folder = self._folder.stat()
+        self.place = f"{socket.gethostname()} {folder.st_dev} {folder.st_ino}"
+        """Tells this home from a copy, in which a live node's file would look abandoned."""
         with home.locked():
-            for path in self._folder.iterdir():
-                if not _is_held(path):
-                    path.unlink(missing_ok=True)
+            self._dead = {path.name for path in self._folder.iterdir() if not _is_held(path)}
+            for node in self._dead:
+                (self._folder / node).unlink(missing_ok=True)
             self._descriptor = os.open(self._folder / self.node, os.O_CREAT | os.O_RDWR, 0o600)
             fcntl.flock(self._descriptor, fcntl.LOCK_EX)
 
@@ -29,6 +33,9 @@ class Presence:
 
     def is_alive(self, node: str) -> bool:
         return _is_held(self._folder / node)
+
+    def saw_die(self, node: str) -> bool:
+        return node in self._dead or ((self._folder / node).exists() and not self.is_alive(node))
 
     def close(self) -> None:
         (self._folder / self.node).unlink(missing_ok=True)

@@ -21,6 +21,7 @@ def drop_expired(connection: sa.Connection) -> bool:
     expired = (
         (sightings.c.key, now),
         (copies.c.call, now),
+        (tables.hits.c.call, now),
         (steps.c.key, now),
         (memories.c.key, now),
         (tokens.c.id, now - timedelta(days=1)),

@@ -322,7 +322,7 @@ def test_no_secret_is_stored_or_logged(gateway, admin):
     app = App(gateway, token_endpoint_auth_method="client_secret_post")
     tokens = app.redeem(code := app.authorize(admin)["code"]).json()
     link = gateway.ok("POST", f"/operators/{admin.name}/link")["link"].rpartition("/")[2]
-    kept = b"".join(path.read_bytes() for path in gateway.home.glob("counterfoil.db*")).decode("latin-1") + gateway.log
+    kept = gateway.stored() + gateway.log
     issued = [code, link, app.info["client_secret"], tokens["access_token"], tokens["refresh_token"]]
     assert [secret for secret in (*issued, admin.cookies["counterfoil_session"]) if secret in kept] == []
     assert "Traceback" not in gateway.log

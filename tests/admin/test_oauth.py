@@ -199,7 +199,7 @@ def test_tokens_expire_and_rotated_secrets_stop(gateway):
     old = gateway.new_client("rotated", "mcp")
     new = gateway.ok("POST", "/clients/rotated/rotate")["client_secret"]
     assert (gateway.grant(old).status_code, gateway.grant(("rotated", new)).status_code) == (401, 200)
-    assert not any(new.encode() in path.read_bytes() for path in gateway.home.glob("counterfoil.db*"))
+    assert new not in gateway.stored()
 
 
 def test_nobody_grants_more_than_they_hold(gateway):

@@ -9,10 +9,11 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 import httpx2
+import psycopg
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -100,7 +101,9 @@ def receipt_of(result):
 
 
 class Gateway:
-    def __init__(self, folder, config, options=(), files=None, program=BIN / "counterfoil"):
+    def __init__(self, folder, config, options=(), files=None, program=BIN / "counterfoil", database_url=None):
+        self.database_url = database_url
+        self.env = {"COUNTERFOIL_DATABASE_URL": database_url} if database_url else {}
         self.folder, self.options, self.program = folder, options, program
         self.home, self.config = folder / "home", folder / "counterfoil.toml"
         self.port, self.process, self.token = 0, None, None
@@ -115,7 +118,7 @@ class Gateway:
         with output.open("w") as stdout, (self.folder / "log").open("a") as stderr:
             command = [self.program, "serve", "--home", self.home, "--port", str(self.port), *self.options]
             self.process = subprocess.Popen(
-                command, cwd=self.folder, env=environment(**env or {}), stdout=stdout, stderr=stderr
+                command, cwd=self.folder, env=environment(**self.env | (env or {})), stdout=stdout, stderr=stderr
             )
         eventually(lambda: "MCP URL" in output.read_text() or self.process.poll() is not None, 60)
         assert self.process.poll() is None, self.log
@@ -151,8 +154,9 @@ class Gateway:
     def jwks(self):
         return self.http.get(f"{self.url}/.well-known/receipt-keys.json").json()
 
-    def cli(self, *words, **how):
-        return run(*words, "--home", self.home, cwd=self.folder, program=self.program, **how)
+    def cli(self, *words, env=None, **how):
+        env = self.env | (env or {})
+        return run(*words, "--home", self.home, cwd=self.folder, program=self.program, env=env, **how)
 
     def request(self, method, path, body=None, token=None, headers=None, **query):
         return self.http.request(
@@ -251,9 +255,28 @@ class Gateway:
             .json()
         )
 
+    def connect(self):
+        if self.database_url:
+            return psycopg.connect(self.database_url)
+        return sqlite3.connect(self.home / "counterfoil.db", timeout=30)
+
     def sql(self, statement, *values):
-        with closing(sqlite3.connect(self.home / "counterfoil.db", timeout=30)) as connection, connection:
-            return connection.execute(statement, values).fetchall()
+        with closing(self.connect()) as connection, connection:
+            cursor = connection.execute(statement.replace("?", "%s") if self.database_url else statement, values)
+            return cursor.fetchall() if cursor.description else []
+
+    @contextmanager
+    def database_locked(self):
+        with closing(self.connect()) as connection:
+            connection.execute("LOCK TABLE calls IN EXCLUSIVE MODE" if self.database_url else "BEGIN IMMEDIATE")
+            yield
+
+    def stored(self):
+        """All that the database holds, as text to search."""
+        if not self.database_url:
+            return b"".join(path.read_bytes() for path in self.home.glob("counterfoil.db*")).decode("latin-1")
+        tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        return repr([self.sql(f"SELECT * FROM {table}") for (table,) in tables])
 
     def offer(self, tools, source="bare"):
         """Has a bare source change its extra tools, and tell the gateway."""

@@ -21,8 +21,8 @@ def answer_of(response):
     return dict(parse_qsl(urlsplit(response.headers["location"]).query))
 
 
-def age(gateway, table, column="expires_at", where="1"):
-    gateway.sql(f"UPDATE {table} SET {column} = '2020-01-01 00:00:00.000000' WHERE {column} NOT NULL AND {where}")
+def age(gateway, table, column="expires_at", where="true"):
+    gateway.sql(f"UPDATE {table} SET {column} = '2020-01-01 00:00:00.000000' WHERE {column} IS NOT NULL AND {where}")
 
 
 @contextmanager

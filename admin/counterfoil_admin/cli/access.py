@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 token = group("Create and revoke bearer tokens.")
 client = group("Create and revoke OAuth clients.")
-keys = group("See and rotate the keys that sign receipts.")
+keys = group("Make, see and rotate the keys that sign receipts.")
 
 
 @token.command("create")
@@ -116,6 +116,14 @@ def list_keys(as_json: JsonOption = False, home: HomeOption = None, url: UrlOpti
     """List signing keys."""
     columns: Columns = {"kid": "kid", "created (utc)": when("created_at"), "retired": when("retired_at")}
     print_list(Remote(home, url).collect("keys"), columns, as_json, "No keys.")
+
+
+@keys.command("generate")
+def generate_keys() -> None:
+    """Print a new file of keys, for COUNTERFOIL_KEYS_FILE or COUNTERFOIL_KEYS. It is a secret."""
+    from counterfoil.receipts.keys import new_document
+
+    print(new_document())
 
 
 @keys.command("rotate")

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil import jsontext
-from counterfoil.errors import Problem
 from counterfoil.files import read_text
 from counterfoil.home import Home
 from counterfoil.logs import printable
@@ -79,7 +78,4 @@ def verify(
 def _open(home: Path | None) -> "Database":
     from counterfoil.storage.database import Database
 
-    located = Home.locate(home)
-    if not located.database.exists():  # an empty new one would pass
-        raise Problem("invalid_home", f"There is no database in {located.path}. Give --home.")
-    return Database(located)
+    return Database.existing(Home.locate(home))  # an empty new one would pass

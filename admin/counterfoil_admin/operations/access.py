@@ -3,13 +3,14 @@
 from datetime import datetime, timedelta
 from typing import Annotated
 
+import sqlalchemy as sa
 from pydantic import Field, WithJsonSchema
-from starlette.concurrency import run_in_threadpool
 
 from counterfoil.config.model import Duration
 from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.models import Input
+from counterfoil.storage import keyring
 from counterfoil.storage.tables import clients, tokens
 from counterfoil_admin import access, grants
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
@@ -141,9 +142,11 @@ async def list_keys(context: Context, query: Paging) -> Page[KeyView]:
 @needs("access:write")
 async def rotate_key(context: Context) -> KeyView:
     """Sign with a new key from now on. The old one stays in the JWKS, so its receipts still verify."""
-    await run_in_threadpool(context.node.keys.rotate)
-    new, old, *_ = context.node.keys.describe()
-    await context.node.database.write(
-        lambda c: record_change(c, context.actor, "key.rotate", new["kid"], {"kid": old["kid"]}, {"kid": new["kid"]})
-    )
-    return KeyView.model_validate(new)
+
+    def rotate(connection: sa.Connection) -> None:
+        old, new = keyring.rotate(connection)
+        record_change(connection, context.actor, "key.rotate", new, {"kid": old}, {"kid": new})
+
+    await context.node.database.write(rotate)
+    await context.node.database.read(keyring.refresh)
+    return KeyView.model_validate(context.node.keys.describe()[0])

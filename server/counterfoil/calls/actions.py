@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, confirmation, dispatch, repeats, store
+from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, store
 from counterfoil.calls.call import Passage
-from counterfoil.calls.copies import copy_row, drop_copy, store_copy
+from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.sightings import store_sightings
@@ -79,13 +79,16 @@ class Actions:
         lifetime = repeats.KEY_RESULT_KEPT_FOR if call.idempotency_key else repeats.UNDELIVERED_KEPT_FOR
         copy = copy_row(parts.keys, call.id, {"result": result}, lifetime) if result and not call.code else None
 
+        body = None if call.was_held else passage.body
+
         def move(connection: sa.Connection) -> None:
-            if not store.move_call(connection, call, Status.RUNNING, stored):
+            if not store.move_call(connection, call, Status.RUNNING, stored, body):
                 raise RuntimeError(f"call {call.id} was no longer running")
             store_sightings(connection, seen)
             if copy:
                 store_copy(connection, copy)
-            else:
-                drop_copy(connection, call.id)
+            if passage.rate and call.status is Status.REFUSED:
+                rates.refund(connection, call)
 
-        return await parts.database.write_insisting(move, _STORE_WAIT_SECONDS)
+        size = store.size_of(stored, copy["content"] if copy else None, *passage.body.values())
+        return await parts.database.write_insisting(move, _STORE_WAIT_SECONDS, passage.locks, size=size)

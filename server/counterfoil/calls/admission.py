@@ -1,6 +1,6 @@
-"""Step 3 for an action, in the transaction that commits its intent: repeats, the contract, grounding, approval.
+"""Step 3 for an action, in the transaction that commits its intent: rate, repeats, contract, grounding, approval.
 
-The unique keys on `idempotency_key` and `hold`, and the lock on the run's row, hold these rules across nodes.
+The passage's locks hold these rules across nodes. The unique keys on `idempotency_key` and `hold` stand behind them.
 """
 
 from dataclasses import replace
@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from counterfoil import clock
-from counterfoil.calls import answers, grounding, repeats, store
+from counterfoil.calls import answers, grounding, rates, repeats, store
 from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.repeats import Repeat, Twin
@@ -20,32 +20,47 @@ from counterfoil.errors import Refusal
 from counterfoil.runs import store as runs
 from counterfoil.runs.store import OpenRun
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import calls, steps
+from counterfoil.storage.prepared import prepare
+from counterfoil.storage.tables import TWINS, calls, steps
 
 APPROVAL_LASTS = timedelta(hours=24)
 _STEP_LASTS = timedelta(days=30)
+_TWINS = prepare(
+    sa.select(calls.c.id).where(
+        calls.c.fingerprint == sa.bindparam("fingerprint"),
+        sa.text(TWINS),
+        sa.or_(sa.text("status NOT IN ('succeeded', 'failed', 'denied')"), calls.c.ended_at > sa.bindparam("recently")),
+    )
+)
 
 
-def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusal:
-    """The stored call, running or waiting; or why there is none. Raising would undo the whole batch."""
-    request, policy = passage.request, passage.tool.policy
+def admit(connection: sa.Connection, passage: Passage, *, patient: bool) -> Call | Repeat | Refusal | None:
+    """The stored call, running or waiting; or why there is none. Raising would undo the whole batch.
+
+    With `patient`, None asks to be tried again in a moment.
+    """
+    request, policy, now = passage.request, passage.tool.policy, clock.now()
+    if passage.rate and (too_soon := rates.why_too_soon(connection, passage.call, passage.rate, now)):
+        return too_soon
     try:
         run = runs.find_run(connection, passage.call, request.run, lock=True)
     except Refusal as refusal:
         return refusal
-    call = replace(passage.call, run=run.id if run else None)
+    call, twins = replace(passage.call, run=run.id if run else None), []
     if policy.repeat == "guard":
         as_meant = replace(call, idempotency_key=None) if request.own_key else call
-        if repeat := repeats.find_repeat(as_meant, _twins(connection, call), clock.now()):
-            return _repeated(connection, repeat, run, passage)
+        if repeat := repeats.find_repeat(as_meant, twins := _twins(connection, call, now), now):
+            return (
+                None if patient and repeats.may_be_told(repeat, call) else _repeated(connection, repeat, run, passage)
+            )
         call.hold = call.fingerprint
     if refusal_found := _outside_contract(connection, run, passage) or _ungrounded(connection, call, run, passage):
         return refusal_found
 
-    if call.hold:  # an unknown call that no longer blocks
-        connection.execute(
-            calls.update().where(calls.c.hold == call.hold, calls.c.status == Status.UNKNOWN), {"hold": None}
-        )
+    if spent := [twin.call.id for twin in twins if twin.call.hold]:  # an unknown call that no longer blocks
+        connection.execute(calls.update().where(calls.c.id.in_(spent)), {"hold": None})
+    if passage.rate:
+        rates.count(connection, call, passage.rate, now)
     if policy.require_approval:
         call.advance(Event.HOLD, answers.pending(call))
     else:
@@ -65,12 +80,12 @@ def admit(connection: sa.Connection, passage: Passage) -> Call | Repeat | Refusa
     return call
 
 
-def _twins(connection: sa.Connection, call: Call) -> list[Twin]:
-    same, recently = calls.c.fingerprint == call.fingerprint, clock.now() - repeats.UNDELIVERED_KEPT_FOR
-    open_or_unknown = store.find_calls(connection, same, calls.c.status.in_([*OPEN, Status.UNKNOWN]))
-    ended = calls.c.status.in_([Status.SUCCEEDED, Status.FAILED, Status.DENIED])
-    untold = store.find_calls(connection, same, ended, calls.c.ended_at > recently, ~calls.c.delivered)
-    return [_twin(connection, twin, recently) for twin in (*open_or_unknown, *untold)]
+def _twins(connection: sa.Connection, call: Call, now: datetime) -> list[Twin]:
+    recently = now - repeats.UNDELIVERED_KEPT_FOR
+    ids = [each for (each,) in _TWINS.texts(connection, {"fingerprint": call.fingerprint, "recently": recently})]
+    return (
+        [_twin(connection, twin, recently) for twin in store.find_calls(connection, calls.c.id.in_(ids))] if ids else []
+    )
 
 
 def _twin(connection: sa.Connection, call: Call, recently: datetime) -> Twin:

@@ -78,6 +78,10 @@ class Call:
     delivered: bool = False
     replays: int = 0
 
+    @property
+    def was_held(self) -> bool:
+        return any(step["step"] == Event.HOLD for step in self.steps)
+
     def note(self, step: str) -> float:
         """Adds a step to the timeline, and returns the milliseconds so far."""
         elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
@@ -107,3 +111,18 @@ class Passage:
     """As the source will get them."""
     masker: Masker
     body: JsonObject
+
+    @property
+    def rate(self) -> str | None:
+        return None if self.tool.policy.rate_limit == "none" else self.tool.policy.rate_limit
+
+    @property
+    def locks(self) -> list[str]:
+        rate = [f"rate {self.call.client} {self.call.tool}"] if self.rate else []
+        return locks_for(self.call, self.request.run) + rate
+
+
+def locks_for(call: Call, named_run: str | None = None) -> list[str]:
+    """Every rule is about one client and subject, except for a run's contract and a rate limit."""
+    run = named_run or call.run
+    return [f"calls {call.client} {call.subject}", *([f"run {run}"] if run else [])]

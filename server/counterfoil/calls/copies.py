@@ -7,8 +7,11 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.keys import Keys
-from counterfoil.storage.engine import keys_of, upsert
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.prepared import upserting
 from counterfoil.storage.tables import copies
+
+_STORE = upserting(copies, "content", "expires_at")
 
 
 def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta) -> JsonObject:
@@ -16,7 +19,7 @@ def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta)
 
 
 def store_copy(connection: sa.Connection, row: JsonObject) -> None:
-    connection.execute(upsert(connection, copies, "content", "expires_at"), row)
+    _STORE.run(connection, row)
 
 
 def find_copy(connection: sa.Connection, call_id: str) -> JsonObject | None:

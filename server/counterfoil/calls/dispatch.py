@@ -9,7 +9,7 @@ import anyio
 from counterfoil import clock
 from counterfoil.calls import answers, grounding, store
 from counterfoil.calls.bodies import Masker
-from counterfoil.calls.call import Call, Passage
+from counterfoil.calls.call import Call, Passage, locks_for
 from counterfoil.calls.confirmation import Fetched
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import sighting_rows
@@ -75,7 +75,8 @@ async def _ask(parts: Parts, call: Call, caller: Caller, questions: JsonObject) 
     def mark(status: Status, event: Event) -> None:
         call.note(event.value)
         if call.action:
-            parts.database.write_behind(partial(store.mark_waiting, call_id=call.id, status=advance(status, event)))
+            job = partial(store.mark_waiting, call_id=call.id, status=advance(status, event))
+            parts.database.write_behind(job, locks_for(call))
 
     mark(Status.RUNNING, Event.ASK)
     try:
@@ -114,7 +115,9 @@ async def fetch(parts: Parts, passage: Passage, name: str, arguments: JsonObject
         call.advance(Event.REFUSE, refusal)
     body = masker.arguments(arguments, dispatched) | {"result": await stored_result(masker, result)}
     traced = replace(call, message=masker.text(call.message))
-    parts.database.write_behind(lambda connection: store.insert_call(connection, traced, body))
+    parts.database.write_behind(
+        partial(store.insert_call, call=traced, body=body), (), size=store.size_of(*body.values())
+    )
     return Fetched(call.id, result, traced.message)
 
 

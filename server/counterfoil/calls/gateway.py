@@ -15,15 +15,15 @@ from counterfoil.calls import answers, dispatch, previews, replays, store
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import admit
 from counterfoil.calls.bodies import column_text
-from counterfoil.calls.call import Call, CallRequest, Passage
+from counterfoil.calls.call import Call, CallRequest, Passage, locks_for
+from counterfoil.calls.capacity import Capacity
 from counterfoil.calls.hindsight import Hindsight
+from counterfoil.calls.lookups import LookUps
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.rates import Rates
 from counterfoil.calls.repeats import Repeat
-from counterfoil.calls.sightings import store_sightings
 from counterfoil.calls.states import Event, Status
 from counterfoil.catalog.tool import Tool
-from counterfoil.errors import Refusal, StorageError, suggest
+from counterfoil.errors import CommitInDoubt, Refusal, StorageError, suggest
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
 from counterfoil.storage.tables import bodies, calls
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _RECORD_WAIT_SECONDS = 5
 _ADMISSION_TRIES = 5
+_OTHER_NODE_SECONDS = 1
 
 
 class UnknownTool(Refusal):
@@ -44,7 +45,8 @@ class Gateway:
         self._parts = parts
         self._observer = observer
         self._actions = actions
-        self._rates = Rates()
+        self._capacity = Capacity(parts)
+        self._lookups = LookUps(parts)
         self.hindsight = Hindsight(parts)
         self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
@@ -59,6 +61,9 @@ class Gateway:
                 return await self._call(call, request)
         except StorageError as error:
             log.error("Refused %s: %s", call.tool, error)
+            if isinstance(error, CommitInDoubt) and isinstance(intent := error.value, Call):
+                withdraw = partial(store.withdraw, call=intent, refusal=answers.cannot_record())
+                self._parts.database.write_behind(withdraw, locks_for(intent))
             return await self._refuse(call, request, answers.cannot_record())
         except Refusal as refusal:
             answer = await self._refuse(call, request, refusal)
@@ -93,19 +98,15 @@ class Gateway:
                 if earlier := await replays.call_with_key(self._parts, call, request):
                     return await replays.replay(self._parts, call, earlier, request)
             passage = await self._prepare(call, request)
-            rate = (call.client, passage.tool.name, passage.tool.policy.rate_limit)
-            self._rates.admit(*rate, time.monotonic())
+            if not call.action:
+                with self._capacity.taken(passage.tool.source):
+                    return await self._lookups.answer(passage)
             try:
-                if not call.action:
-                    return await self._look_up(passage)
                 answer = await self._actions.detached(self._act(passage))
             except sa.exc.IntegrityError:
-                continue  # another call took the key or the hold first; the next round finds it
-            finally:
-                if passage.call.status in (None, Status.REFUSED):
-                    self._rates.refund(*rate)
+                continue  # another call took the key first; the next round finds it
             if passage.call.receipt and not request.has_gone():
-                self._parts.database.write_behind(partial(store.mark_delivered, call=passage.call))
+                self._parts.database.write_behind(partial(store.mark_delivered, call=passage.call), locks_for(call))
             return answer
         raise answers.cannot_record()
 
@@ -138,39 +139,11 @@ class Gateway:
             call.source, call.policy = tool.source, tool.record.revision
             call.action, call.effect = tool.policy.require_receipt, tool.policy.effect
 
-    async def _look_up(self, passage: Passage) -> JsonObject:
-        parts, call, request = self._parts, passage.call, passage.request
-        run = await parts.database.read(lambda connection: runs.find_run(connection, call, request.run))
-        call.run = run.id if run else None
-        call.advance(Event.DISPATCH)
-        stored: str | None = None
-        seen: list[dict[str, object]] = []
-
-        def record(connection: sa.Connection) -> None:
-            traced = replace(call, message=passage.masker.text(call.message))
-            store.insert_call(connection, traced, passage.body | {"result": stored})
-            store_sightings(connection, seen)
-            runs.join(
-                connection, run and runs.run_if_open(connection, call, run.id, lock=True), call, request.arguments
-            )
-
-        try:
-            result = await dispatch.send_passage(parts, passage)
-            dispatch.take_its_word(call, result)
-            stored = await dispatch.stored_result(passage.masker, result)
-            seen = await dispatch.sightings_in(parts, call, result, [request.arguments, passage.arguments])
-        except BaseException:
-            if call.status is Status.RUNNING:
-                call.advance(Event.LOSE, answers.unknown(call, "the caller cancelled it"))
-            parts.database.write_behind(record)
-            raise
-        if run or seen:  # the next call may depend on it
-            await parts.database.write_insisting(record, _RECORD_WAIT_SECONDS)
-        else:
-            parts.database.write_behind(record)
-        return answers.answer(call, result)
-
     async def _act(self, passage: Passage) -> JsonObject:
+        with self._capacity.taken(passage.tool.source):  # in here, since an action outlasts a caller who hangs up
+            return await self._admit_and_send(passage)
+
+    async def _admit_and_send(self, passage: Passage) -> JsonObject:
         parts, call, request, tool = self._parts, passage.call, passage.request, passage.tool
         call.idempotency_key, call.arguments_sha256 = request.key, request.arguments_sha256
         call.fingerprint = parts.keys.fingerprint([call.client, call.subject, tool.name, passage.arguments])
@@ -178,7 +151,7 @@ class Gateway:
             passage.body["preview"] = previews.not_fetched(preview)
         if tool.policy.grounded:
             await self.hindsight.recover(call.client, call.subject)
-        admitted = await parts.database.write(partial(admit, passage=passage))
+        admitted = await self._admit(passage)
         if isinstance(admitted, Repeat) and not admitted.refusal:
             return await replays.replay(parts, call, admitted.earlier, request)
         if isinstance(admitted, Repeat | Refusal):
@@ -196,23 +169,38 @@ class Gateway:
             shown = {"preview": await previews.fetch_preview(parts, passage, preview)}
             waiting = sa.exists().where(calls.c.id == call.id, calls.c.status == Status.AWAITING_APPROVAL)
             update = bodies.update().where(bodies.c.call == call.id, waiting)
-            await parts.database.write_insisting(lambda c: c.execute(update, shown), _RECORD_WAIT_SECONDS)
+            await parts.database.write_insisting(
+                lambda c: c.execute(update, shown), _RECORD_WAIT_SECONDS, passage.locks
+            )
         return answers.answer(admitted, None)
+
+    async def _admit(self, passage: Passage) -> Call | Repeat | Refusal:
+        deadline = time.monotonic() + _OTHER_NODE_SECONDS
+        while True:
+            job = partial(admit, passage=passage, patient=time.monotonic() < deadline)
+            if admitted := await self._parts.database.write(job, passage.locks):
+                return admitted
+            await asyncio.sleep(0.02)
 
     async def _refuse(self, call: Call, request: CallRequest, refusal: Refusal) -> JsonObject:
         call = replace(call)
         call.advance(Event.REFUSE, refusal)
         masker = self._parts.masker(self._parts.catalog.get(request.tool))
-        body = masker.arguments(request.arguments, None)
+        body, is_outage = masker.arguments(request.arguments, None), refusal.code == "storage_unavailable"
 
         def record(connection: sa.Connection) -> None:
+            if is_outage and store.find_calls(connection, calls.c.id == call.id):
+                return  # its intent was stored after all, and has been withdrawn
             run = runs.run_if_open(connection, call, request.run, lock=True)
             traced = replace(call, message=masker.text(call.message), run=run.id if run else None)
             store.insert_call(connection, traced, body)
             runs.join(connection, run, traced, request.arguments)
 
-        if (call.action or request.run) and refusal.code != "storage_unavailable":  # a verdict may depend on it
-            await self._parts.database.write_insisting(record, _RECORD_WAIT_SECONDS)
+        database, locks, size = self._parts.database, locks_for(call, request.run), store.size_of(*body.values())
+        if self._capacity.is_backed_up:
+            log.error("The refusal of %s (%s) is not traced: the write queue is full.", call.tool, refusal.code)
+        elif (call.action or request.run) and not is_outage:  # a verdict may depend on it
+            await database.write_insisting(record, _RECORD_WAIT_SECONDS, locks, size=size)
         else:
-            self._parts.database.write_behind(record)
+            database.write_behind(record, locks, size=size)
         return answers.answer(call, None)

@@ -1,6 +1,9 @@
 """What the steps of the call path work with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import sqlalchemy as sa
 
 from counterfoil.calls.bodies import Masker
 from counterfoil.catalog.catalog import Catalog
@@ -19,6 +22,8 @@ class Parts:
     loaded: LoadedConfig
     issuer: str
     node: str
+    is_alive: Callable[[sa.Connection, str], bool]
+    """Whether the node with that id is still running."""
 
     @property
     def keys(self) -> Keys:

@@ -1,30 +1,31 @@
-"""Rate limits, per client and tool, over a sliding window. Each server process counts for itself."""
+"""Rate limits, per client and tool, over a sliding window. The calls are counted in SQL, so every node shares them."""
 
 import math
-from collections import defaultdict, deque
+from datetime import datetime, timedelta
 
+import sqlalchemy as sa
+
+from counterfoil.calls.call import Call
 from counterfoil.catalog.policy import parse_rate
 from counterfoil.errors import Refusal
+from counterfoil.storage.tables import hits
 
 
-class Rates:
-    def __init__(self) -> None:
-        self._admitted: defaultdict[tuple[str, str], deque[float]] = defaultdict(deque)
+def why_too_soon(connection: sa.Connection, call: Call, rate: str, now: datetime) -> Refusal | None:
+    most, seconds = parse_rate(rate)
+    start = now - timedelta(seconds=seconds)
+    counted = sa.select(hits.c.time).where(hits.c.client == call.client, hits.c.tool == call.tool, hits.c.time > start)
+    if not (oldest := connection.scalar(counted.order_by(hits.c.time.desc()).offset(most - 1).limit(1))):
+        return None
+    wait = math.ceil((oldest - start).total_seconds())
+    return Refusal("rate_limited", f"{call.tool} is limited to {rate}. Nothing was sent. Try again in {wait} s.")
 
-    def admit(self, client: str, tool: str, rate: str | None, now: float) -> None:
-        """Counts the call, or raises `rate_limited`. A refused call does not count."""
-        if rate is None or rate == "none":
-            return
-        most, seconds = parse_rate(rate)
-        admitted = self._admitted[client, tool]
-        while admitted and admitted[0] <= now - seconds:
-            admitted.popleft()
-        if len(admitted) >= most:
-            wait = math.ceil(admitted[-most] + seconds - now)
-            raise Refusal("rate_limited", f"{tool} is limited to {rate}. Nothing was sent. Try again in {wait} s.")
-        admitted.append(now)
 
-    def refund(self, client: str, tool: str, rate: str | None) -> None:
-        """For a call that a later step stopped."""
-        if rate is not None and (admitted := self._admitted.get((client, tool))):
-            admitted.pop()
+def count(connection: sa.Connection, call: Call, rate: str, now: datetime) -> None:
+    hit = {"call": call.id, "client": call.client, "tool": call.tool, "time": now}
+    connection.execute(hits.insert(), hit | {"expires_at": now + timedelta(seconds=parse_rate(rate)[1])})
+
+
+def refund(connection: sa.Connection, call: Call) -> None:
+    """A call that never left does not count."""
+    connection.execute(hits.delete().where(hits.c.call == call.id))

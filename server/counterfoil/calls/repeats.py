@@ -65,6 +65,12 @@ def find_repeat(new: Call, twins: Sequence[Twin], now: datetime) -> Repeat | Non
     return None
 
 
+def may_be_told(repeat: Repeat, new: Call) -> bool:
+    """A node records that it has answered just after it does so, and a quick caller can reach another node first."""
+    earlier = repeat.earlier
+    return not repeat.refusal and earlier.node != new.node and bool(earlier.receipt) and not earlier.was_held
+
+
 def in_progress(earlier: Call) -> Refusal:
     message = f"The same call, {earlier.id}, is still running. Nothing was sent. Wait, and then look the record up."
     return Refusal("call_in_progress", message)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from counterfoil.calls import answers, dispatch, repeats, store
-from counterfoil.calls.call import Call, CallRequest
+from counterfoil.calls.call import Call, CallRequest, locks_for
 from counterfoil.calls.copies import find_copy
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import store_sightings
@@ -61,7 +61,8 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
             told = calls.update().where(calls.c.id == earlier.id)
             connection.execute(told.values(delivered=True, replays=calls.c.replays + 1))
 
-    await parts.database.write_insisting(record, 5)  # trouble here must not hide an earlier success
+    # Trouble here must not hide an earlier success.
+    await parts.database.write_insisting(record, 5, locks_for(new, request.run))
     if waiting:
         return answers.answer(earlier, None)
     tool = parts.catalog.get(earlier.tool)

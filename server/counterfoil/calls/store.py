@@ -4,41 +4,68 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from counterfoil.calls import rates
 from counterfoil.calls.call import Call
-from counterfoil.calls.states import OPEN, UNDER_WAY, Status
+from counterfoil.calls.states import OPEN, Event, Status
+from counterfoil.errors import Refusal
 from counterfoil.jsontext import JsonObject
-from counterfoil.ledger.entries import enter
+from counterfoil.ledger.entries import enter, enter_call
 from counterfoil.storage import paging
+from counterfoil.storage.prepared import inserting, prepare
 from counterfoil.storage.tables import bodies, calls, decisions
+
+_THIS = calls.c.id == sa.bindparam("call")
+_IS_WAITING, _IS_UNDER_WAY = sa.text("status = 'awaiting_approval'"), sa.text("status IN ('running', 'awaiting_input')")
+# No others, since naming a column rewrites each index that has it.
+_MOVING = "node policy effect status code message receipt steps ended_at duration_ms confirmed hold delivered".split()
+_INSERT_CALL, _INSERT_BODY = inserting(calls), inserting(bodies)
+_END = prepare(calls.update().where(_THIS, _IS_UNDER_WAY), *_MOVING)
+_REFUSE = prepare(calls.update().where(_THIS, _IS_UNDER_WAY), *_MOVING, "idempotency_key")
+_DECIDE = prepare(calls.update().where(_THIS, _IS_WAITING), *_MOVING, "idempotency_key")
+_STORE_RESULT = prepare(bodies.update().where(bodies.c.call == sa.bindparam("id")), "result")
+_DELIVER = prepare(calls.update().where(_THIS, ~calls.c.delivered).values(delivered=sa.true()))
 
 
 def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None:
-    connection.execute(calls.insert(), vars(call))
-    connection.execute(bodies.insert(), {"call": call.id, "result": None, "preview": None, **body})
-    _enter_if_ended(connection, call)
+    _INSERT_CALL.run(connection, vars(call))
+    _INSERT_BODY.run(connection, row := _body_row(call, body))
+    if call.action and call.status not in OPEN:
+        enter_call(connection, vars(call), row)
 
 
-def move_call(connection: sa.Connection, call: Call, was: Status, result: str | None = None) -> bool:
-    """Stores a call's new state, unless someone else has moved it on from `was`."""
-    alike = UNDER_WAY if was in UNDER_WAY else [was]
-    if not connection.execute(
-        calls.update().where(calls.c.id == call.id, calls.c.status.in_(alike)), vars(call)
-    ).rowcount:
+def move_call(
+    connection: sa.Connection, call: Call, was: Status, result: str | None = None, body: JsonObject | None = None
+) -> bool:
+    """Stores a call's new state, unless someone else has moved it on from `was`. `body` is the stored one, if known."""
+    move = _DECIDE if was is Status.AWAITING_APPROVAL else _REFUSE if call.status is Status.REFUSED else _END
+    if not move.run(connection, vars(call) | {"call": call.id}):
         return False
     if result is not None:
-        connection.execute(bodies.update().where(bodies.c.call == call.id), {"result": result})
-    _enter_if_ended(connection, call)
+        _STORE_RESULT.run(connection, {"id": call.id, "result": result})
+    if call.status not in OPEN and body:
+        enter_call(connection, vars(call), _body_row(call, body) | {"result": result})
+    elif call.status not in OPEN:
+        enter(connection, "call", call.id)
     return True
 
 
+def withdraw(connection: sa.Connection, call: Call, refusal: Refusal) -> bool:
+    """Refuses a call whose intent may have been stored although the commit seemed to fail. It was never sent."""
+    if not (call.status and any(each.steps == call.steps for each in find_calls(connection, calls.c.id == call.id))):
+        return False
+    refused = replace(call)
+    refused.advance(Event.REFUSE, refusal)
+    rates.refund(connection, call)
+    return move_call(connection, refused, call.status)
+
+
 def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> None:
-    connection.execute(calls.update().where(calls.c.id == call_id, calls.c.status.in_(UNDER_WAY)), {"status": status})
+    connection.execute(calls.update().where(calls.c.id == call_id, _IS_UNDER_WAY), {"status": status})
 
 
 def mark_delivered(connection: sa.Connection, call: Call) -> bool:
     """Returns whether this is the first time that its outcome reaches the caller."""
-    untold = calls.update().where(calls.c.id == call.id, ~calls.c.delivered)
-    return bool(connection.execute(untold, {"delivered": True}).rowcount)
+    return bool(_DELIVER.run(connection, {"call": call.id}))
 
 
 def find_calls(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Call]:
@@ -52,6 +79,9 @@ def find_settlement(connection: sa.Connection, call_id: str) -> JsonObject | Non
     )
 
 
-def _enter_if_ended(connection: sa.Connection, call: Call) -> None:
-    if call.action and call.status not in OPEN:
-        enter(connection, "call", call.id)
+def size_of(*texts: str | None) -> int:
+    return sum(len(text) for text in texts if text)
+
+
+def _body_row(call: Call, body: JsonObject) -> JsonObject:
+    return {"call": call.id, "result": None, "preview": None, **body}

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import logging
-from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -48,8 +47,8 @@ _NO_MODEL = (
 
 
 class Chat:
-    def __init__(self, parts: Parts, gateway: Gateway, keeper: RunKeeper, is_alive: Callable[[str], bool]) -> None:
-        self._parts, self._gateway, self._keeper, self._is_alive = parts, gateway, keeper, is_alive
+    def __init__(self, parts: Parts, gateway: Gateway, keeper: RunKeeper) -> None:
+        self._parts, self._gateway, self._keeper = parts, gateway, keeper
         self._backends: list[tuple[ModelConfig, Backend]] = []  # after a reload, a turn may still be using an old one
         self._opening = asyncio.Lock()
 
@@ -117,7 +116,6 @@ class Chat:
             request.key,
             fingerprint,
             history.thread.unanswered_key,
-            self._is_alive,
         )
         continues = bool(history.transcript.latest_calls())
         reported = (

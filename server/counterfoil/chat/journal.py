@@ -30,14 +30,13 @@ class Journal:
         key: str | None,
         fingerprint: str,
         unanswered_key: str,
-        is_alive: Callable[[str], bool],
     ) -> None:
         """`run` is a draft, which gives way to the run of an earlier request if that is resumed."""
         self.run = run
         self.checkpoint = Checkpoint(run=run["id"])
         self.is_stored = False
         self.is_resumed = False
-        self._parts, self._key, self._fingerprint, self._is_alive = parts, key, fingerprint, is_alive
+        self._parts, self._key, self._fingerprint = parts, key, fingerprint
         self._holder = f"{parts.node} {secrets.token_hex(8)}"
         self._unanswered_key = unanswered_key
         self._has_turn = False
@@ -47,12 +46,14 @@ class Journal:
         database = self._parts.database
         if self._key is not None:
             return await database.read(self._with_key)
-        find = partial(store.undelivered_turns, fingerprint=self._fingerprint)
-        if (found := await database.read(find)) and all(map(self._is_held, found)):
+        if (found := await database.read(self._undelivered)) and all(turn["is_held"] for turn in found):
             await asyncio.sleep(0.1)  # a retry can overtake the hang-up before it
             await database.catch_up()
-            found = await database.read(find)
-        return next((turn for turn in found if not self._is_held(turn)), None)
+            found = await database.read(self._undelivered)
+        return next((turn for turn in found if not turn["is_held"]), None)
+
+    def _undelivered(self, connection: sa.Connection) -> list[JsonObject]:
+        return [self._with_holding(connection, turn) for turn in store.undelivered_turns(connection, self._fingerprint)]
 
     def _with_key(self, connection: sa.Connection) -> JsonObject | None:
         assert self._key is not None
@@ -60,7 +61,7 @@ class Journal:
         if turn and turn["fingerprint"] != self._fingerprint:
             message = f"This Idempotency-Key belongs to another request, {turn['run']}. Use a new key for a new one."
             raise Problem("idempotency_conflict", message)
-        return turn
+        return turn and self._with_holding(connection, turn)
 
     async def begin(self, earlier: JsonObject | None, terms: RunTerms, inherited: Sequence[Step]) -> None:
         """Resumes the earlier request, once whoever is working on it has stopped, or else starts afresh."""
@@ -138,7 +139,7 @@ class Journal:
         return True
 
     async def _resume(self, turn: JsonObject) -> bool:
-        if self._is_held(turn):
+        if turn["is_held"]:
             return False
         if turn["checkpoint"] is None:
             raise unusable(turn["run"], "has expired")
@@ -183,5 +184,6 @@ class Journal:
     def _encrypted(self) -> str:
         return self._parts.keys.encrypt(self.checkpoint.model_dump())
 
-    def _is_held(self, turn: JsonObject) -> bool:
-        return bool(turn["holder"]) and self._is_alive(turn["holder"].partition(" ")[0])
+    def _with_holding(self, connection: sa.Connection, turn: JsonObject) -> JsonObject:
+        node = (turn["holder"] or "").partition(" ")[0]
+        return turn | {"is_held": bool(node) and self._parts.is_alive(connection, node)}

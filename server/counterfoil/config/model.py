@@ -119,6 +119,7 @@ class TracesConfig(Input):
 class ServerConfig(Input):
     allowed_hosts: list[str] = Field(default_factory=list)
     allowed_origins: list[str] = Field(default_factory=list)
+    lease_seconds: int = Field(default=10, ge=3, le=3600)
 
 
 class ModelConfig(Input):

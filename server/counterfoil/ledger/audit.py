@@ -12,7 +12,7 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.ledger import entries
 from counterfoil.ledger.sealing import EMPTY_HEAD, read_checkpoint
 from counterfoil.receipts.verify import ReceiptError
-from counterfoil.storage import paging
+from counterfoil.storage import keyring, paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls, changes, checkpoints, decisions, ledger
 
@@ -66,6 +66,7 @@ def _check_one(connection: sa.Connection, kind: str, record: str) -> JsonObject 
 
 def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> Audited:
     """Raises Tampered for the first fault. `earlier` is a checkpoint that was kept outside the database."""
+    keyring.refresh(connection)
     keys = keys_of(connection)
     try:
         kept_size, kept_head = read_checkpoint(keys, earlier) if earlier is not None else (0, EMPTY_HEAD)

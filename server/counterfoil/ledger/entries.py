@@ -10,35 +10,59 @@ from counterfoil.receipts.digest import digest
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
+from counterfoil.storage.prepared import inserting
 from counterfoil.storage.tables import bodies, calls, changes, decisions, ledger
 
 # What a digest covers is part of the stored format: a column may never be added to these, or taken out.
 _COVERED = {
-    "call": "id client subject run tool source action effect policy status code message confirmed idempotency_key "
-    "arguments_sha256 receipt steps started_at ended_at duration_ms node parent fingerprint",
-    "decision": "id call stage kind actor time note outcome receipt",
-    "change": "id time actor operation target before after",
+    kind: tuple(names.split())
+    for kind, names in {
+        "call": "id client subject run tool source action effect policy status code message confirmed idempotency_key "
+        "arguments_sha256 receipt steps started_at ended_at duration_ms node parent fingerprint",
+        "decision": "id call stage kind actor time note outcome receipt",
+        "change": "id time actor operation target before after",
+    }.items()
 }
 _BODY_COLUMNS = ("call", "arguments", "source_arguments", "result", "preview")
 TABLES = {"call": calls, "decision": decisions, "change": changes}
+_BODIES_AT_ONCE = 100
+_INSERT = inserting(ledger, "kind", "record", "digest", "body_digest", "tag")
 
 
 def enter(connection: sa.Connection, kind: str, record: str) -> None:
     """Digests are taken of what was stored, which is what a later check will read."""
-    entry: JsonObject = {"kind": kind, "record": record, "digest": record_digests(connection, kind, [record])[record]}
-    entry["body_digest"] = body_digests(connection, [record]).get(record) if kind == "call" else None
-    connection.execute(ledger.insert(), entry | {"tag": entry_tag(keys_of(connection), entry)})
+    body_digest = body_digests(connection, [record]).get(record) if kind == "call" else None
+    _insert(connection, kind, record, record_digests(connection, kind, [record])[record], body_digest)
+
+
+def enter_call(connection: sa.Connection, call: JsonObject, body: JsonObject) -> None:
+    """The same, for a call whose rows are known, which saves reading them back."""
+    _insert(connection, "call", call["id"], _digest_of(call, _COVERED["call"]), _digest_of(body, _BODY_COLUMNS))
+
+
+def _insert(connection: sa.Connection, kind: str, record: str, record_digest: str, body_digest: str | None) -> None:
+    entry = {"kind": kind, "record": record, "digest": record_digest, "body_digest": body_digest}
+    _INSERT.run(connection, entry | {"tag": entry_tag(keys_of(connection), entry)})
 
 
 def record_digests(connection: sa.Connection, kind: str, records: list[str]) -> dict[str, str]:
     table = TABLES[kind]
-    query = sa.select(*(table.c[name] for name in _COVERED[kind].split())).where(table.c.id.in_(records))
-    return {row["id"]: digest({k: _plain(v) for k, v in row.items()}) for row in paging.rows(connection, query)}
+    query = sa.select(*table.c[_COVERED[kind]]).where(table.c.id.in_(records))
+    return {row["id"]: _digest_of(row, _COVERED[kind]) for row in paging.rows(connection, query)}
 
 
 def body_digests(connection: sa.Connection, records: list[str]) -> dict[str, str]:
-    query = sa.select(*(bodies.c[name] for name in _BODY_COLUMNS)).where(bodies.c.call.in_(records))
-    return {row["call"]: digest(dict(row)) for row in connection.execute(query).mappings()}
+    """A few at a time, since each may be large."""
+    query = sa.select(*bodies.c[_BODY_COLUMNS]).where(bodies.c.call.in_(sa.bindparam("calls", expanding=True)))
+    return {
+        row["call"]: _digest_of(dict(row), _BODY_COLUMNS)
+        for start in range(0, len(records), _BODIES_AT_ONCE)
+        for row in connection.execute(query, {"calls": records[start : start + _BODIES_AT_ONCE]}).mappings()
+    }
+
+
+def _digest_of(row: JsonObject, columns: tuple[str, ...]) -> str:
+    return digest({name: _plain(row[name]) for name in columns})
 
 
 def entry_tag(keys: Keys, entry: JsonObject) -> str:
@@ -59,4 +83,7 @@ def _content(entry: JsonObject) -> list[str | None]:
 
 
 def _plain(value: Any) -> Any:
+    """As either database gives it back."""
+    if isinstance(value, str):
+        return value.replace("\0", "\ufffd")
     return value.astimezone(UTC).isoformat(timespec="microseconds") if isinstance(value, datetime) else value

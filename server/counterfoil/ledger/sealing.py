@@ -8,7 +8,7 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.entries import chained, entry_tag, position_tag
 from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import ReceiptError, verified_claims
-from counterfoil.storage import paging
+from counterfoil.storage import keyring, paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import checkpoints, ledger
 
@@ -17,23 +17,28 @@ EMPTY_HEAD = "0" * 64
 BATCH = 500
 
 
-def waiting_entries(connection: sa.Connection) -> list[JsonObject]:
+def is_due(connection: sa.Connection) -> bool:
+    """Also takes up new keys, since another node may have signed the last checkpoint with one."""
+    keyring.refresh(connection)
+    return bool(_waiting_entries(connection, 1))
+
+
+def _waiting_entries(connection: sa.Connection, most: int) -> list[JsonObject]:
     """A forged entry is never sealed. It stays where it is, for `audit verify` to name."""
-    keys, genuine = keys_of(connection), []
-    query = ledger.select().where(ledger.c.position.is_(None)).order_by(ledger.c.id)
-    with connection.execute(query) as result:
-        for entry in map(dict, result.mappings()):
-            if entry["tag"] == entry_tag(keys, entry):
-                genuine.append(entry)
-            if len(genuine) == BATCH:
-                break
-    return genuine
+    keys, genuine = keys_of(connection), list[JsonObject]()
+    query = ledger.select().where(ledger.c.position.is_(None)).order_by(ledger.c.id).limit(most)
+    page = paging.rows(connection, query)
+    while page:
+        genuine += [entry for entry in page if entry["tag"] == entry_tag(keys, entry)]
+        is_enough = len(page) < most or len(genuine) >= most
+        page = [] if is_enough else paging.rows(connection, query.where(ledger.c.id > page[-1]["id"]))
+    return genuine[:most]
 
 
 def seal(connection: sa.Connection) -> int:
-    """Seals one batch, and returns its size. Of two nodes that race, the checkpoint's key lets one through."""
+    """Seals one batch, and returns its size."""
     keys = keys_of(connection)
-    if not (entries := waiting_entries(connection)):
+    if not (entries := _waiting_entries(connection, BATCH)):
         return 0
     size, head = _head(keys, latest_checkpoint(connection))
     if (connection.scalar(sa.select(sa.func.max(ledger.c.position))) or 0) != size:

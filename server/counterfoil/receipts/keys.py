@@ -1,9 +1,10 @@
-"""The gateway's keys. They live in a file, so that someone who can write to the database cannot sign."""
+"""The gateway's keys. They come from a file or a secret, so that someone who can write to the database cannot sign."""
 
 import base64
 import hashlib
 import hmac
 import json
+import threading
 from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken
@@ -22,21 +23,34 @@ class Keys:
     """One ES256 key that signs, the public halves of those before it, and a key for secrets stored in SQL."""
 
     def __init__(self, home: Home) -> None:
-        self._home = home
-        with home.locked():
-            if not home.keys.exists():
-                self._save({"version": 1, "storage": Fernet.generate_key().decode(), "signing": [_new_key()]})
-        self._load()
+        self._origin = "COUNTERFOIL_KEYS" if home.keys_text else str(home.keys)
+        self._adopting = threading.Lock()
+        if not home.has_keys:
+            write_private(home.keys, new_document())
+        try:
+            document = json.loads(home.keys_text or home.keys.read_bytes())
+            self._fernet = Fernet(document["storage"])
+            self.signing: list[JsonObject] = []
+            """Newest first. Only that one has its private half."""
+            self.adopt(document["signing"])
+            self.describe()
+            self.sign("check", {})
+        except OSError as error:
+            raise Problem("invalid_home", f"{self._origin} cannot be read: {error.strerror}.") from None
+        except (ValueError, LookupError, TypeError, JoseError):
+            message = "is not a file of keys. Restore it from a backup; `counterfoil keys generate` makes a new one."
+            raise Problem("invalid_home", f"{self._origin} {message}") from None
+        self._fingerprint_key = hmac.digest(base64.urlsafe_b64decode(document["storage"]), b"fingerprint", "sha256")
 
     @property
     def jwks(self) -> JsonObject:
-        return {"keys": [_public(entry["jwk"]) for entry in self._document["signing"]]}
+        return {"keys": [_public(entry["jwk"]) for entry in self.signing]}
 
     def describe(self) -> list[JsonObject]:
         """Newest first."""
         return [
             {"kid": entry["jwk"]["kid"], "created_at": entry["created_at"], "retired_at": entry.get("retired_at")}
-            for entry in self._document["signing"]
+            for entry in self.signing
         ]
 
     def sign(self, kind: str, claims: JsonObject) -> str:
@@ -50,41 +64,39 @@ class Keys:
         try:
             return json.loads(self._fernet.decrypt(token))
         except InvalidToken:
-            message = f"The database was written with other keys than {self._home.keys}. Restore that file with it."
+            message = f"The database was written with other keys than {self._origin}. Use those, on every node."
             raise Problem("invalid_home", message) from None
 
     def fingerprint(self, value: Any) -> str:
         """Equal for equal values. It is keyed, so it gives no way to test guesses at a secret inside."""
         return hmac.new(self._fingerprint_key, canonical(value), hashlib.sha256).hexdigest()
 
-    def rotate(self) -> None:
-        with self._home.locked():
-            self._load()
-            current, *older = self._document["signing"]
-            retired = current | {"jwk": _public(current["jwk"]), "retired_at": clock.now().isoformat()}
-            self._save(self._document | {"signing": [_new_key(), retired, *older]})
-            self._load()
+    def joined_with(self, known: list[JsonObject]) -> list[JsonObject]:
+        """The keys that a database knows, led by our signing key if that is new to it."""
+        if any(entry["jwk"]["kid"] == self.signing[0]["jwk"]["kid"] for entry in known):
+            return known
+        return rotated(known, self.signing[0]) if known else self.signing
 
-    def refresh(self) -> None:
-        """Picks up a rotation by another process."""
-        if self._home.keys.stat().st_mtime_ns != self._loaded_at:
-            with self._home.locked():
-                self._load()
+    def adopt(self, signing: list[JsonObject]) -> None:
+        """Never steps back, be it to an older snapshot or to a row that someone has restored."""
+        with self._adopting:
+            if len(signing) > len(self.signing):
+                key = ECKey.import_key(signing[0]["jwk"])
+                self.signing = signing  # published before it signs
+                self._signing_key = key
 
-    def _save(self, document: JsonObject) -> None:
-        write_private(self._home.keys, json.dumps(document, indent=2))
 
-    def _load(self) -> None:
-        try:
-            self._loaded_at = self._home.keys.stat().st_mtime_ns
-            document = json.loads(self._home.keys.read_bytes())
-            key = ECKey.import_key(document["signing"][0]["jwk"])
-            self._fernet = Fernet(document["storage"])
-        except (OSError, ValueError, LookupError, TypeError, JoseError):
-            raise Problem("invalid_home", f"{self._home.keys} cannot be read. Restore it from a backup.") from None
-        self._fingerprint_key = hmac.digest(base64.urlsafe_b64decode(document["storage"]), b"fingerprint", "sha256")
-        self._document: JsonObject = document  # published before it signs
-        self._signing_key = key
+def new_document() -> str:
+    return json.dumps({"version": 1, "storage": Fernet.generate_key().decode(), "signing": [_new_key()]})
+
+
+def rotated(signing: list[JsonObject], new: JsonObject | None = None) -> list[JsonObject]:
+    current, *older = signing
+    return [
+        new or _new_key(),
+        current | {"jwk": _public(current["jwk"]), "retired_at": clock.now().isoformat()},
+        *older,
+    ]
 
 
 def _new_key() -> JsonObject:

@@ -12,8 +12,8 @@ from counterfoil.calls.states import NEVER_SENT, Status
 from counterfoil.errors import Refusal
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs.terms import RunTerms
-from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
+from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import calls, decisions, run_calls, runs
 
 IDLE_LIMIT = timedelta(hours=1)
@@ -21,6 +21,14 @@ IDLE_LIMIT = timedelta(hours=1)
 SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
 STANDING = sa.func.coalesce(SETTLED.scalar_subquery(), calls.c.status)
 """A call's status, or the outcome that an operator has settled it as."""
+
+_IS_OPEN = runs.c.closed_at.is_(None) & (runs.c.active_at > sa.bindparam("since"))
+_OPEN = sa.select(runs.c.id, runs.c.terms).where(runs.c.client == sa.bindparam("client"), _IS_OPEN)
+_THIS, _SUBJECT = runs.c.id == sa.bindparam("run"), sa.bindparam("subject", type_=sa.String())
+_CAPTURING = prepare(_OPEN.where(runs.c.capturing == _SUBJECT))
+_NAMED = prepare(_OPEN.where(_THIS))
+_NAMED_BY_SUBJECT = prepare(_OPEN.where(_THIS, (runs.c.subject == _SUBJECT) | (runs.c.subject == sa.text("''"))))
+_TOUCH = prepare(runs.update().where(_THIS, _IS_OPEN), "active_at")
 
 
 @dataclass(frozen=True)
@@ -38,17 +46,13 @@ def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, loc
 
     `lock` holds the run's row until the transaction ends, so that it cannot be finished or overfilled meanwhile.
     """
-    if named is None:
-        which = runs.c.capturing == call.subject
-    else:
-        which = (runs.c.id == named) & (runs.c.subject.in_(["", call.subject]) if call.subject else sa.true())
-    row = paging.row(
-        connection, sa.select(runs.c.id, runs.c.terms).where(runs.c.client == call.client, which, is_open())
-    )
-    touch = runs.update().where(runs.c.id == (row and row["id"]), is_open())
-    if not row or (lock and not connection.execute(touch, {"active_at": clock.now()}).rowcount):
-        return None
-    return OpenRun(row["id"], read_terms(connection, row["terms"]))
+    now = clock.now()
+    which = _CAPTURING if named is None else _NAMED_BY_SUBJECT if call.subject else _NAMED
+    given = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
+    for run_id, terms in which.texts(connection, given):
+        if not lock or _TOUCH.run(connection, given | {"run": run_id, "active_at": now}):
+            return OpenRun(run_id, read_terms(connection, terms))
+    return None
 
 
 def find_run(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:

@@ -6,4 +6,4 @@ from pathlib import Path
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
 
-Database(Home(Path(sys.argv[1]))).close()
+Database(Home.locate(Path(sys.argv[1]))).close()

@@ -1,104 +1,89 @@
 """The database as the event loop sees it. Nothing here blocks the loop."""
 
 import asyncio
-import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-import sqlalchemy as sa
-
 from counterfoil.errors import Problem, StorageError
 from counterfoil.home import Home
-from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import create_engine, transaction
-from counterfoil.storage.migrate import migrate
-from counterfoil.storage.tables import ledger
-from counterfoil.storage.writer import Job, Writer
+from counterfoil.storage.keyring import open_keys
+from counterfoil.storage.migrate import migrate, stored_revision
+from counterfoil.storage.writer import Job, Locks, Write, Writer
 
 _T = TypeVar("_T")
-_MOST_BEHIND = 10_000
-log = logging.getLogger(__name__)
+_BYTES_PER_RECORD = 10_000  # a larger record counts as several, so that the backlog bounds memory too
 
 
 class Database:
     def __init__(self, home: Home) -> None:
         """Creates and migrates it as needed. This blocks."""
-        self._engine = create_engine(home)
-        home.create()
-        with home.locked():
-            migrate(self._engine)
-        if not home.keys.exists() and self.read_now(lambda c: c.scalar(sa.select(ledger.c.id).limit(1))):
-            raise Problem(
-                "invalid_home", f"{home.keys} is missing, and the database needs it. Restore it from a backup."
-            )
-        self.keys = Keys(home)
-        self._engine.update_execution_options(keys=self.keys)
-        self._writer = Writer(self._engine)
+        self.engine = create_engine(home)
+        try:
+            home.create()
+            with home.locked():
+                migrate(self.engine)
+            self.keys = open_keys(self.engine, home)
+        except BaseException:
+            self.engine.dispose()
+            raise
+        self.engine.update_execution_options(keys=self.keys)
+        self._writer = Writer(self.engine)
         self._readers = ThreadPoolExecutor(4, "counterfoil-reader")
-        self._behind: set[asyncio.Task[None]] = set()
+
+    @classmethod
+    def existing(cls, home: Home) -> "Database":
+        if stored_revision(home) is None:
+            where = "at COUNTERFOIL_DATABASE_URL. Check it" if home.database_url else f"in {home.path}. Give --home"
+            raise Problem("invalid_home", f"There is no database {where}.")
+        return cls(home)
 
     @property
     def backlog(self) -> int:
         """How many records are waiting to be written behind their answers."""
-        return len(self._behind)
+        return self._writer.backlog
 
     def read_now(self, job: Job[_T]) -> _T:
-        with transaction(self._engine, writes=False) as connection:
+        with transaction(self.engine, writes=False) as connection:
             return job(connection)
 
-    def write_now(self, job: Job[_T]) -> _T:
-        return self._writer.submit(job).result()
+    def write_now(self, job: Job[_T], locks: Locks = None) -> _T:
+        waiter: Future[_T] = Future()
+        self._writer.submit(Write(job, locks, waiter))
+        return waiter.result()
 
     async def read(self, job: Job[_T]) -> _T:
         return await asyncio.wrap_future(self._readers.submit(self.read_now, job))
 
-    async def write(self, job: Job[_T]) -> _T:
-        """Returns once the job is durable."""
-        return await asyncio.wrap_future(self._writer.submit(job))
+    async def write(self, job: Job[_T], locks: Locks = None) -> _T:
+        """Returns once the job is durable. Raises StorageError, or its kind CommitInDoubt."""
+        waiter: asyncio.Future[_T] = asyncio.get_running_loop().create_future()
+        self._writer.submit(Write(job, locks, waiter))
+        return await waiter
 
-    def write_behind(self, job: Job[object]) -> None:
+    def write_behind(self, job: Job[object], locks: Locks = None, *, size: int = 0, lingers: bool = False) -> None:
         """Writes without being waited for, and keeps trying while the database is away."""
-        if len(self._behind) < _MOST_BEHIND:
-            self._start(job)
-        else:
-            log.error("A trace was dropped: %d are already waiting for the database.", _MOST_BEHIND)
+        self._writer.submit(Write(job, locks, weight=1 + size // _BYTES_PER_RECORD), lingers=lingers)
 
-    async def write_insisting(self, job: Job[object], seconds: float) -> bool:
+    async def write_insisting(self, job: Job[object], seconds: float, locks: Locks = None, *, size: int = 0) -> bool:
         """Returns whether the job was durable in time. If not, it goes on being tried."""
-        task = self._start(job)
-        await asyncio.wait([task], timeout=seconds)
-        return task.done() and not task.cancelled() and not task.exception()
+        waiter = asyncio.get_running_loop().create_future()
+        try:
+            self._writer.submit(Write(job, locks, waiter, weight=1 + size // _BYTES_PER_RECORD))
+            async with asyncio.timeout(seconds):
+                await waiter
+        except Exception:  # the writer has logged it
+            return False
+        return True
 
     async def catch_up(self, seconds: float = 2) -> None:
         """Waits for what was written behind, so that a reader sees the calls that it has had answers to."""
-        if self._behind:
-            await asyncio.wait(self._behind, timeout=seconds)
+        if self.backlog:
+            with suppress(StorageError, TimeoutError):
+                await asyncio.wait_for(self.write(lambda _: None, ()), seconds)
 
     def close(self) -> None:
         self._writer.close()
         self._readers.shutdown()
-        self._engine.dispose()
-
-    def _start(self, job: Job[object]) -> asyncio.Task[None]:
-        # Queued now, and not when the task first runs, so that it goes before whatever the answer sets off.
-        task = asyncio.create_task(self._insist(job, self._writer.submit(job)))
-        self._behind.add(task)
-        task.add_done_callback(self._written)
-        return task
-
-    async def _insist(self, job: Job[object], attempt: Future[object]) -> None:
-        delay = 0.1
-        while True:
-            with suppress(StorageError):
-                await asyncio.wrap_future(attempt)
-                return
-            await asyncio.sleep(delay)
-            attempt, delay = self._writer.submit(job), min(delay * 2, 2)
-
-    def _written(self, task: asyncio.Task[None]) -> None:
-        self._behind.discard(task)
-        if task.cancelled():
-            log.error("A record was not stored: the database was still unavailable at shutdown.")
-        elif error := task.exception():
-            log.error("A record could not be stored.", exc_info=error)
+        self.engine.dispose()

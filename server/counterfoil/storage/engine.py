@@ -1,44 +1,43 @@
-"""Opens the database."""
+"""Opens the database, SQLite or PostgreSQL, and hides how they differ."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Protocol, cast
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from counterfoil.errors import ConfigError, StorageError
+from counterfoil.errors import StorageError
 from counterfoil.home import Home
 from counterfoil.receipts.keys import Keys
 
-_BUSY_SECONDS = 5
+
+class _Kind(Protocol):
+    def create_engine(self, home: Home) -> sa.Engine: ...
+
+    def begin_reading(self) -> str: ...
+
+    def begin_writing(self, locks: Collection[str] | None, *, patient: bool) -> str: ...
+
+    def is_outage(self, error: BaseException | None) -> bool: ...
+
+
+@cache
+def _kind(dialect: str) -> _Kind:
+    """Imported when it is needed: most gateways have no PostgreSQL driver."""
+    return cast(_Kind, import_module(f"counterfoil.storage.{dialect}"))
 
 
 def create_engine(home: Home) -> sa.Engine:
-    if os.environ.get("COUNTERFOIL_DATABASE_URL"):
-        raise ConfigError("COUNTERFOIL_DATABASE_URL is set, but this version stores in SQLite only. Unset it.")
-    engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(home.database)),
-        connect_args={"timeout": _BUSY_SECONDS},
-        hide_parameters=True,
-        max_overflow=-1,
-    )
+    return _kind("postgresql" if home.database_url else "sqlite").create_engine(home)
 
-    @sa.event.listens_for(engine, "connect")
-    def prepare(connection: Any, _: Any) -> None:
-        connection.isolation_level = None  # we say BEGIN ourselves, so that DDL and savepoints are inside it
-        # FULL: an intent or a receipt must survive a power cut, not only a crash.
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=FAST"):
-            connection.execute(f"PRAGMA {pragma}")
 
-    @sa.event.listens_for(engine, "begin")
-    def begin(connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
-
-    return engine
+def is_outage(engine: sa.Engine, error: Exception) -> bool:
+    """The database is at fault, and not the statement, so it is worth trying again."""
+    is_refusal = not isinstance(error, DBAPIError) or isinstance(error, IntegrityError)
+    return not is_refusal and _kind(engine.name).is_outage(cast(DBAPIError, error).orig)
 
 
 def keys_of(connection: sa.Connection) -> Keys:
@@ -49,7 +48,7 @@ def keys_of(connection: sa.Connection) -> Keys:
 
 def upsert(connection: sa.Connection, table: sa.Table, *replaced: str) -> sa.Executable:
     """An insert that, where the row exists, replaces these columns. SQLite and PostgreSQL spell it alike."""
-    return _upsert(connection.dialect.name, table, replaced)
+    return upsert_for(connection.dialect.name, table, replaced)
 
 
 def adding(connection: sa.Connection, table: sa.Table, column: str) -> sa.Executable:
@@ -61,20 +60,34 @@ def adding(connection: sa.Connection, table: sa.Table, column: str) -> sa.Execut
 
 
 @cache
-def _upsert(dialect: str, table: sa.Table, replaced: tuple[str, ...]) -> sa.Executable:
+def upsert_for(dialect: str, table: sa.Table, replaced: tuple[str, ...]) -> sa.Insert:
     insert = import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
-    statement: sa.Executable = insert.on_conflict_do_update(
+    statement: sa.Insert = insert.on_conflict_do_update(
         index_elements=table.primary_key, set_={name: insert.excluded[name] for name in replaced}
     )
     return statement
 
 
 @contextmanager
-def transaction(engine: sa.Engine, *, writes: bool) -> Iterator[sa.Connection]:
+def transaction(
+    engine: sa.Engine, *, writes: bool, locks: Collection[str] | None = None, patient: bool = False
+) -> Iterator[sa.Connection]:
+    """A read sees one moment. A `patient` write, such as a migration, has no time limit."""
+    kind = _kind(engine.name)
+    begin = kind.begin_writing(locks, patient=patient) if writes else kind.begin_reading()
     try:
-        with engine.connect().execution_options(writes=writes) as connection, connection.begin():
+        with engine.connect() as connection:
+            try:
+                connection.exec_driver_sql(begin)
+            except DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                connection.rollback()  # it was left over from before the database restarted
+                connection.exec_driver_sql(begin)
             yield connection
-    except IntegrityError:
-        raise
+            connection.commit()
     except DBAPIError as error:
-        raise StorageError(f"The database cannot be used: {error.orig}.") from error
+        if is_outage(engine, error):
+            reason = str(error.orig).strip().partition("\n")[0].rstrip(".")
+            raise StorageError(f"The database cannot be used: {reason}.") from error
+        raise

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 
 from counterfoil.errors import StorageError
-from counterfoil.storage.engine import transaction
+from counterfoil.home import Home
+from counterfoil.storage.engine import create_engine, transaction
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -30,6 +31,19 @@ def current_revision(connection: sa.Connection) -> str | None:
     return current
 
 
+def stored_revision(home: Home) -> str | None:
+    """None where there is no database yet. Nothing is created."""
+    home.check_database_is_named()
+    if not home.database_url and not home.database.exists():
+        return None
+    engine = create_engine(home)
+    try:
+        with transaction(engine, writes=False) as connection:
+            return current_revision(connection)
+    finally:
+        engine.dispose()
+
+
 def migrate(engine: sa.Engine) -> None:
     with transaction(engine, writes=False) as connection:
         if current_revision(connection) == known_revisions()[-1]:
@@ -37,7 +51,7 @@ def migrate(engine: sa.Engine) -> None:
 
     from alembic import command  # 12 MB that an up-to-date database never needs
 
-    with transaction(engine, writes=True) as connection:
+    with transaction(engine, writes=True, patient=True) as connection:
         command.upgrade(alembic_config(connection), "head")
 
 

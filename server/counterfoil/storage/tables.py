@@ -35,6 +35,11 @@ def _partial_index(name: str, condition: str, *columns: str) -> sa.Index:
 
 
 UNDECIDED = "action AND status IN ('awaiting_approval', 'unknown')"
+TWINS = (
+    "fingerprint IS NOT NULL AND status <> 'refused' "
+    "AND (NOT delivered OR status NOT IN ('succeeded', 'failed', 'denied'))"
+)
+"""The few actions that can bear on an identical one."""
 
 
 class ToolNameRow(Row, table=True):
@@ -84,7 +89,7 @@ class CallRow(Row, table=True):
         sa.Index(None, "client", "status", "id"),
         sa.Index(None, "client", "tool", "status", "id"),
         sa.Index(None, "run", "id"),
-        sa.Index(None, "fingerprint", "status", "ended_at"),
+        _partial_index("twins", TWINS, "fingerprint"),
         sa.UniqueConstraint("client", "subject", "idempotency_key"),
     )
 
@@ -165,6 +170,19 @@ class SightingRow(Row, table=True):
     __tablename__ = "sightings"
 
     key: str = Field(primary_key=True)
+    expires_at: datetime = Field(index=True)
+
+
+class HitRow(Row, table=True):
+    """A call that counts towards a rate limit."""
+
+    __tablename__ = "hits"
+    __table_args__ = (sa.Index(None, "client", "tool", "time"),)
+
+    call: str = Field(primary_key=True)
+    client: str
+    tool: str
+    time: datetime
     expires_at: datetime = Field(index=True)
 
 
@@ -292,6 +310,26 @@ class CheckpointRow(Row, table=True):
     signed: str
 
 
+class KeyringRow(Row, table=True):
+    """There is only one."""
+
+    __tablename__ = "keyring"
+
+    id: int = Field(sa_column=sa.Column(sa.Integer(), primary_key=True, autoincrement=False))
+    content: str
+    """Encrypted: the signing key, and the public halves of those before it."""
+
+
+class LeaseRow(Row, table=True):
+    """A node that is running. Only PostgreSQL has any: on SQLite, a lock on a file says so."""
+
+    __tablename__ = "leases"
+
+    node: str = Field(primary_key=True)
+    place: str
+    renewals: int = Field(sa_column=sa.Column(sa.BigInteger(), nullable=False))
+
+
 class ChangeRow(Row, table=True):
     __tablename__ = "changes"
     __table_args__ = (sa.Index(None, "target", "id"),)
@@ -417,6 +455,7 @@ bodies = Row.metadata.tables["bodies"]
 copies = Row.metadata.tables["copies"]
 decisions = Row.metadata.tables["decisions"]
 sightings = Row.metadata.tables["sightings"]
+hits = Row.metadata.tables["hits"]
 runs = Row.metadata.tables["runs"]
 run_calls = Row.metadata.tables["run_calls"]
 turns = Row.metadata.tables["turns"]
@@ -426,6 +465,8 @@ tallies = Row.metadata.tables["tallies"]
 tally_marks = Row.metadata.tables["tally_marks"]
 ledger = Row.metadata.tables["ledger"]
 checkpoints = Row.metadata.tables["checkpoints"]
+keyring = Row.metadata.tables["keyring"]
+leases = Row.metadata.tables["leases"]
 changes = Row.metadata.tables["changes"]
 clients = Row.metadata.tables["clients"]
 tokens = Row.metadata.tables["tokens"]

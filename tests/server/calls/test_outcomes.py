@@ -2,9 +2,8 @@
 
 import json
 import signal
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import httpx2
 import pytest
@@ -33,13 +32,6 @@ def claims_of(gateway, receipt):
 
 def latest(gateway):
     return gateway.get("/traces", limit=1)["items"][0]
-
-
-@contextmanager
-def database_locked(gateway):
-    with closing(sqlite3.connect(gateway.home / "counterfoil.db", timeout=30)) as connection:
-        connection.execute("BEGIN IMMEDIATE")
-        yield
 
 
 @pytest.mark.parametrize(
@@ -104,7 +96,7 @@ def test_a_shown_receipt_still_verifies_against_the_result(gateway):
 
 
 def test_without_storage_an_action_is_not_sent_but_a_look_up_is_answered(gateway):
-    with database_locked(gateway):
+    with gateway.database_locked():
         refused, looked = gateway.call("act"), gateway.call("look")
     assert (code_of(refused), code_of(looked)) == ("storage_unavailable", None)
     assert [call["tool"] for call in gateway.received()] == ["look"]
@@ -116,7 +108,7 @@ def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
     with ThreadPoolExecutor() as pool:
         calling = pool.submit(gateway.call, "act", {"wait_for": "locked"})
         eventually(gateway.received)
-        with database_locked(gateway):
+        with gateway.database_locked():
             (gateway.folder / "locked").touch()
             assert code_of(gateway.call("act", {"n": 3})) == "storage_unavailable"
             assert not calling.done()
@@ -126,7 +118,7 @@ def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
 
 def test_a_crash_leaves_unknown_but_a_live_neighbour_is_left_alone(serve):
     gateway = serve(bare())
-    neighbour = Gateway(gateway.folder, None)
+    neighbour = Gateway(gateway.folder, None, database_url=gateway.database_url)
     with ThreadPoolExecutor() as pool, closing(neighbour):
         calling = pool.submit(gateway.call, "act", {"wait_for": "never"})
         eventually(gateway.received)

@@ -38,7 +38,7 @@ def test_a_key_gets_the_same_result_and_receipt_whatever_has_changed_since(tasks
     again = tasks.call("act", {"password": "hunter22"}, meta=within(closed), headers={"Idempotency-Key": "k"})
     assert again == first | {"_meta": first["_meta"] | {"counterfoil/replayed": True}}
     assert (len(tasks.received()), tasks.trace(first)["replays"]) == (1, 1)
-    assert not any(b"hunter22" in path.read_bytes() for path in tasks.home.glob("counterfoil.db*"))
+    assert "hunter22" not in tasks.stored()
 
 
 def test_a_key_belongs_to_one_call_of_one_client_and_subject(tasks):

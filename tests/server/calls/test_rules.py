@@ -1,8 +1,11 @@
+from datetime import timedelta
+
 import pytest
 
-from counterfoil.calls.rates import Rates
+from counterfoil import clock
+from counterfoil.calls import rates
+from counterfoil.calls.call import Call
 from counterfoil.calls.states import OUTCOMES, TRANSITIONS, Event, IllegalTransition, Status, advance
-from counterfoil.errors import Refusal
 
 
 def histories(status=None, past=()):
@@ -24,13 +27,16 @@ def test_an_unknown_call_cannot_be_sent_again():
         advance(Status.UNKNOWN, Event.DISPATCH)
 
 
-def test_the_rate_window_slides_and_refusals_do_not_count():
-    rates = Rates()
-    for now in (0, 30):
-        rates.admit("a", "t", "2/minute", now)
-    with pytest.raises(Refusal, match="in 1 s"):
-        rates.admit("a", "t", "2/minute", 59)
-    rates.admit("b", "t", "2/minute", 59)
-    rates.admit("a", "t", "2/minute", 60)
-    with pytest.raises(Refusal, match="in 29 s"):
-        rates.admit("a", "t", "2/minute", 61)
+def test_the_rate_window_slides_and_refusals_do_not_count(database):
+    start = clock.now()
+
+    def attempt(client, second):
+        now = start + timedelta(seconds=second)
+        call = Call(clock.new_id("call"), "node", client, "", "t", now)
+        refusal = database.read_now(lambda connection: rates.why_too_soon(connection, call, "2/minute", now))
+        if not refusal:
+            database.write_now(lambda connection: rates.count(connection, call, "2/minute", now))
+        return refusal and refusal.message.rpartition(" in ")[2]
+
+    attempts = [("a", 0), ("a", 30), ("a", 59), ("b", 59), ("a", 60), ("a", 61)]
+    assert [attempt(*each) for each in attempts] == [None, None, "1 s.", None, None, "29 s."]

@@ -64,8 +64,7 @@ def test_no_secret_is_stored_logged_or_shown(gateway):
     eventually(lambda: gateway.log.count("called with") == 2)
 
     shown = [gateway.api("GET", path).text for path in ("/traces", "/tools", "/changes", "/sources", "/tokens")]
-    stored = [path.read_bytes().decode("latin-1") for path in gateway.home.glob("counterfoil.db*")]
-    everything = "".join([gateway.log, gateway.rpc("tools/list").text, *shown, *stored])
+    everything = "".join([gateway.log, gateway.rpc("tools/list").text, *shown, gateway.stored()])
     assert [secret for secret in secrets if secret in everything] == []
 
 

@@ -15,6 +15,8 @@ from counterfoil.storage.database import Database
 
 from tests.support.gateway import bare, eventually, id_of, run
 
+pytestmark = pytest.mark.sqlite
+
 COPY = "CREATE TEMP TABLE t AS SELECT * FROM {0} WHERE {1}; UPDATE t SET {2}; INSERT INTO {0} SELECT * FROM t;"
 FORGED_CALL = COPY.format("calls", "id = :call", "id = 'call_forged'")
 POSITION = "(SELECT position FROM ledger WHERE record = :call)"

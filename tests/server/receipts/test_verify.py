@@ -1,5 +1,6 @@
 import base64
 import json
+from contextlib import closing
 
 import jwt
 import pytest
@@ -9,6 +10,8 @@ from counterfoil.home import Home
 from counterfoil.receipts.digest import digest, result_digest
 from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import RECEIPT_TYPE
+from counterfoil.storage import keyring
+from counterfoil.storage.database import Database
 
 RESULT = {"content": [{"type": "text", "text": "gone"}]}
 CLAIMS = {
@@ -32,10 +35,11 @@ def code(*arguments, **expected):
     return caught.value.code
 
 
-def test_a_receipt_outlives_its_key(keys, tmp_path):
-    old = keys.sign(RECEIPT_TYPE, CLAIMS)
-    keys.rotate()
-    reopened = Keys(Home(tmp_path))
+def test_a_receipt_outlives_its_key(database, home):
+    old = database.keys.sign(RECEIPT_TYPE, CLAIMS)
+    database.write_now(keyring.rotate)
+    with closing(Database(home)) as again:
+        reopened = again.keys
     new = reopened.sign(RECEIPT_TYPE, CLAIMS)
     assert jwt.get_unverified_header(old)["kid"] != jwt.get_unverified_header(new)["kid"]
     for receipt in (old, new):

@@ -1,0 +1,71 @@
+"""Which nodes on a PostgreSQL database are still running.
+
+Each renews its row once a second, and deletes a row that it has seen stand still for a whole lease. No clocks are
+compared, and time in which the database was away does not count, so an outage makes nobody look dead.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import sqlalchemy as sa
+
+from counterfoil.presence import Presence
+from counterfoil.storage.engine import adding
+from counterfoil.storage.tables import leases
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1
+_Seen = Mapping[str, tuple[int, int]]
+"""For each node, its count of renewals, and for how many ticks that has been the same."""
+
+
+def watched(before: _Seen, renewals: Mapping[str, int]) -> _Seen:
+    return {
+        node: (count, before[node][1] + 1 if node in before and before[node][0] == count else 0)
+        for node, count in renewals.items()
+    }
+
+
+def has_lease(connection: sa.Connection, node: str) -> bool:
+    return connection.scalar(sa.select(leases.c.node).where(leases.c.node == node)) is not None
+
+
+class Lease:
+    """It has a thread of its own, so that neither a busy event loop nor a long queue of writes lets it lapse."""
+
+    def __init__(self, engine: sa.Engine, presence: Presence, seconds: Callable[[], float]) -> None:
+        self._engine, self._presence, self._seconds = engine, presence, seconds
+        self._seen: _Seen = {}
+        self._ended = threading.Event()
+        self._tick()
+        self._thread = threading.Thread(target=self._keep, name="counterfoil-lease", daemon=True)
+        self._thread.start()
+
+    def end(self) -> None:
+        self._ended.set()
+        self._thread.join(_TICK_SECONDS * 2)
+
+    def _keep(self) -> None:
+        while not self._ended.wait(_TICK_SECONDS):
+            self._tick()
+        with suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
+            connection.execute(leases.delete().where(leases.c.node == self._presence.node))
+
+    def _tick(self) -> None:
+        """Each statement commits by itself, and waits for no other node's locks."""
+        own = {"node": self._presence.node, "place": self._presence.place, "renewals": 1}
+        try:
+            with self._engine.connect() as connection:
+                connection.execute(adding(connection, leases, "renewals"), own)
+                others = connection.execute(leases.select().where(leases.c.node != own["node"])).all()
+                self._seen = watched(self._seen, {other.node: other.renewals for other in others})
+                for node, place, renewals in others:
+                    has_lapsed = self._seen[node][1] * _TICK_SECONDS >= self._seconds()
+                    if has_lapsed or (place == own["place"] and self._presence.saw_die(node)):
+                        connection.execute(leases.delete().where(leases.c.node == node, leases.c.renewals == renewals))
+                        log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
+        except sa.exc.DBAPIError:
+            self._seen = {}

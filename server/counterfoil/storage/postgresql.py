@@ -1,0 +1,105 @@
+"""How PostgreSQL is opened and locked.
+
+Every write sees what SQLite would show it: nothing that it depends on changes before it commits. A write that names
+its locks runs beside those that name others, and one that names none runs alone. All are taken at the start and in
+order, so nodes do not deadlock.
+"""
+
+import hashlib
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+
+from counterfoil import logs
+from counterfoil.errors import ConfigError, StorageError
+from counterfoil.home import Home
+
+try:
+    import psycopg
+    from psycopg.types.string import StrDumperUnknown
+except ImportError:
+    raise ConfigError(
+        'PostgreSQL needs the extra: run pip install ".[postgres]" in Counterfoil\'s folder, or use scripts/serve.'
+    ) from None
+
+# So that a server which has vanished is noticed within seconds. The URL may say otherwise.
+_DEFAULTS = {
+    "application_name": "counterfoil",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "tcp_user_timeout": "15000",
+}
+# A node that freezes inside a transaction is cut off, or its locks would stop the others.
+_TIMEOUTS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '10s';"
+_FAULTS_OF_A_JOB = ("22", "23", "54")  # SQLSTATE classes: bad data, a constraint, something too large
+
+
+class _WithoutNul(StrDumperUnknown):
+    """PostgreSQL takes no NUL. A name that holds one must find nothing, and not be an error."""
+
+    def dump(self, obj: str) -> bytes:
+        return obj.replace("\0", "\ufffd").encode()
+
+
+def create_engine(home: Home) -> sa.Engine:
+    parameters = _DEFAULTS | _parameters(home.database_url or "") | {"client_encoding": "utf8"}
+    if password := parameters.get("password"):
+        logs.hide([password] if len(password) >= 12 else [])  # a short one, like "postgres", is also a word
+
+    def connect() -> psycopg.Connection[Any]:
+        connection = psycopg.connect(psycopg.conninfo.make_conninfo(**parameters), autocommit=True)
+        connection.adapters.register_dumper(str, _WithoutNul)
+        if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+            connection.close()
+            raise StorageError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
+        # An intent or a receipt must survive a crash of the database, whatever its default.
+        connection.execute(
+            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        return connection
+
+    return sa.create_engine(
+        "postgresql+psycopg://",
+        creator=connect,
+        hide_parameters=True,
+        pool_size=6,
+        max_overflow=-1,
+        use_native_hstore=False,
+    )
+
+
+def _parameters(url: str) -> dict[str, str]:
+    """Read by libpq, so that all its options work. Its own errors would quote the password."""
+    scheme, _, rest = url.strip().partition("://")
+    try:
+        if scheme.partition("+")[0] in ("postgresql", "postgres"):
+            given = psycopg.conninfo.conninfo_to_dict(f"postgresql://{rest}")
+            if "@" not in str(given.get("host")) and "@" not in str(given.get("dbname")):
+                return {name: str(value) for name, value in given.items()}
+    except psycopg.Error:
+        pass
+    raise ConfigError(
+        "The database URL is not valid. Write it like postgresql://user:password@host:5432/database, "
+        "with any of @ / % in the password percent-encoded."
+    )
+
+
+def begin_reading() -> str:
+    return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+
+
+def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
+    taken = [f"pg_advisory_xact_lock{'' if locks is None else '_shared'}({_number('')})"]
+    taken += [f"pg_advisory_xact_lock({number})" for number in sorted(map(_number, locks or ()))]
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; {'' if patient else _TIMEOUTS} SELECT {', '.join(taken)}"
+
+
+def is_outage(error: BaseException | None) -> bool:
+    state = getattr(error, "sqlstate", None) or ""
+    return not (state.startswith(_FAULTS_OF_A_JOB) or isinstance(error, psycopg.DataError))
+
+
+def _number(lock: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"counterfoil {lock}".encode(errors="replace")).digest()[:7])

@@ -1,0 +1,42 @@
+"""How SQLite is opened and locked."""
+
+import sqlite3
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+
+from counterfoil.home import Home
+
+_BUSY_SECONDS = 5
+
+
+def create_engine(home: Home) -> sa.Engine:
+    engine = sa.create_engine(
+        sa.URL.create("sqlite", database=str(home.database)),
+        connect_args={"timeout": _BUSY_SECONDS},
+        hide_parameters=True,
+        max_overflow=-1,
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def prepare(connection: Any, _: Any) -> None:
+        connection.isolation_level = None  # we say BEGIN ourselves, so that DDL and savepoints are inside it
+        # FULL: an intent or a receipt must survive a power cut, not only a crash.
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON", "secure_delete=FAST"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    return engine
+
+
+def begin_reading() -> str:
+    return "BEGIN"
+
+
+def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
+    """There is one lock, for the whole file."""
+    return "BEGIN IMMEDIATE"
+
+
+def is_outage(error: BaseException | None) -> bool:
+    return not isinstance(error, sqlite3.DataError | sqlite3.ProgrammingError)

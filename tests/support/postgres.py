@@ -1,0 +1,67 @@
+"""A PostgreSQL server of the tests' own, in a scratch folder and on a free loopback port."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+
+from tests.support.gateway import free_port
+
+PASSWORD = "a-secret-for-tests"
+# SQLite's way to move a time, so that a test's SQL can be written once.
+DATETIME = "CREATE FUNCTION datetime(timestamptz, text) RETURNS timestamptz RETURN $1 + $2::interval"
+
+
+def find_programs():
+    """Debian keeps them off the PATH."""
+    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), reverse=True), shutil.which("pg_ctl")]
+    return found[0] and Path(found[0]).resolve().parent
+
+
+class Postgres:
+    def __init__(self):
+        self.folder, self.port = Path(tempfile.mkdtemp(prefix="counterfoil-postgres-")), free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it will not run as root
+        (self.folder / "password").write_text(PASSWORD)
+        for path in (self.folder, self.folder / "password") if self._user else ():
+            shutil.chown(path, self._user)
+        # Danish sorts "aa" after "z", which would put ids out of order.
+        locale = ["--locale=C", "--encoding=UTF8", "--locale-provider=icu", "--icu-locale=da"]
+        self._run("initdb", "--no-sync", "--username=tester", "--auth=scram-sha-256", "--pwfile=password", *locale)
+        self.start()
+        self.sql("template1", DATETIME)
+
+    def url(self, database):
+        return f"postgresql://tester:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self, like=None):
+        """Its URL. `like` is that of one to copy."""
+        name, template = f"test_{uuid.uuid4().hex[:12]}", like.rpartition("/")[2] if like else "template1"
+        self.sql("postgres", f"CREATE DATABASE {name} TEMPLATE {template}")
+        return self.url(name)
+
+    def sql(self, database, statement):
+        with psycopg.connect(self.url(database), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def start(self):
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories= -c max_connections=200"
+        self._run("pg_ctl", "start", "--wait", "--log=log", "--options", options)
+
+    def stop(self, mode="fast"):
+        """`immediate` is a crash."""
+        self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
+
+    def close(self):
+        if (self.folder / "data/postmaster.pid").exists():
+            self.stop("immediate")
+        shutil.rmtree(self.folder)
+
+    def _run(self, program, *words):
+        command = [find_programs() / program, *words, "--pgdata=data"]
+        done = subprocess.run(command, cwd=self.folder, user=self._user, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
