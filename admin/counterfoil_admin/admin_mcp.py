@@ -1,6 +1,7 @@
 """/admin/mcp: the admin operations as MCP tools, for a token that has their scopes."""
 
 import inspect
+import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from mcp import MCPError, types
 from mcp.server import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import BaseModel, Field, create_model
+from starlette.requests import Request
 from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
@@ -22,8 +24,10 @@ from counterfoil.models import Input
 from counterfoil.node import Node
 from counterfoil_admin.api.endpoint import Endpoint
 from counterfoil_admin.api.endpoints import ENDPOINTS
+from counterfoil_admin.bodies import read_json, replaying
 from counterfoil_admin.operations import tools
 from counterfoil_admin.operations.base import Context, Label
+from counterfoil_admin.problems import refusal_response
 
 ADMIN_SCOPES = ("tools:read", "tools:write", "traces:read", "calls:decide", "access:write")
 _INSTRUCTIONS = (
@@ -117,9 +121,15 @@ class AdminDoor:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        manager = StreamableHTTPSessionManager(self._server, stateless=True, json_response=True)
+        try:  # as the API reads it: the SDK's parser has other limits
+            body = jsontext.dumps(await read_json(Request(scope, receive))).encode()
+        except Problem as problem:
+            return await refusal_response(scope["path"], Problem("invalid_json", problem.message))(scope, receive, send)
+        manager = StreamableHTTPSessionManager(
+            self._server, stateless=True, json_response=True, max_request_body_size=sys.maxsize
+        )
         async with manager.run():  # nothing outlives a request
-            await manager.handle_request(scope, receive, send)
+            return await manager.handle_request(scope, replaying(body, receive), send)
 
     async def _list_tools(self, context: McpContext, _: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[tool.definition for tool in _allowed(context).values()])
@@ -137,5 +147,5 @@ class AdminDoor:
 
 
 def _allowed(context: McpContext) -> dict[str, _Tool]:
-    scopes = requests.principal_of(context).scopes
-    return {name: tool for name, tool in _tools().items() if not scopes.isdisjoint(tool.endpoint.scopes)}
+    principal = requests.principal_of(context)
+    return {name: tool for name, tool in _tools().items() if principal.holds_any(tool.endpoint.scopes)}

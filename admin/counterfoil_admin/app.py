@@ -17,6 +17,7 @@ from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.api.openapi import openapi_document
 from counterfoil_admin.chat import chat_routes
 from counterfoil_admin.console.routes import console_routes
+from counterfoil_admin.limits.requests import RequestLimits
 from counterfoil_admin.monitoring import monitoring_routes
 from counterfoil_admin.oauth.cors import Cors
 from counterfoil_admin.oauth.gate import ADMIN_MCP_PATHS, MCP_PATHS, Gate, ScopedRoute
@@ -50,7 +51,11 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
             Route("/.well-known/receipt-keys.json", receipt_keys),
             Route("/admin/v1/openapi.json", openapi),
         ],
-        middleware=[Middleware(Cors, node, site), Middleware(Gate, node, site, no_auth)],
+        middleware=[
+            Middleware(Cors, node, site),
+            Middleware(Gate, node, site, no_auth),
+            Middleware(RequestLimits, node),
+        ],
         exception_handlers=dict.fromkeys((Problem, HTTPException, Exception), handle_error),
     )
     app.router.redirect_slashes = False

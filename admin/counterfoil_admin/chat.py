@@ -19,7 +19,6 @@ from counterfoil_admin.problems import INTERNAL, json_response, openai_error, op
 
 log = logging.getLogger(__name__)
 
-_LARGEST_BODY = 64 * 1024 * 1024  # images come inline
 _KEEP_ALIVE_SECONDS = 1
 _PATIENCE_SECONDS = 3  # for the provider's first word, while its refusal can still be our status
 _HEADERS = [
@@ -55,7 +54,7 @@ class _Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
         labels = (http.headers.get(name) for name in ("Idempotency-Key", "Counterfoil-Subject"))
-        request = read_request(await read_json(http, _LARGEST_BODY), *labels)
+        request = read_request(await read_json(http), *labels)
         chunks: asyncio.Queue[JsonObject | None] = asyncio.Queue()
         work = asyncio.create_task(self._node.chat.complete(scope["auth"], request, chunks.put_nowait))
         work.add_done_callback(lambda _: chunks.put_nowait(None))

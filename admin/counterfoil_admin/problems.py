@@ -1,15 +1,17 @@
-"""Errors over HTTP: RFC 9457 problems, and OpenAI's shape for chat."""
+"""Errors over HTTP: RFC 9457 problems, and the shapes of OpenAI, JSON-RPC and OAuth."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
+from mcp import types
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil import jsontext, logs
+from counterfoil.auth.scopes import MCP_SCOPES
 from counterfoil.chat.output import ModelError
 from counterfoil.chat.replies import ChatError
 from counterfoil.errors import Problem
@@ -25,6 +27,7 @@ _STATUS = {
     "forbidden": 403,
     "not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "already_exists": 409,
     "conflict": 409,
     "revoked": 409,
@@ -34,7 +37,10 @@ _STATUS = {
     "precondition_failed": 412,
     "too_large": 413,
     "invalid_host": 421,
+    "rate_limited": 429,
+    "headers_too_large": 431,
     "internal_error": 500,
+    "overloaded": 503,
     "invalid_home": 503,
     "identity_unavailable": 503,
     "source_unavailable": 503,
@@ -90,8 +96,28 @@ def openai_error_response(problem: Problem, headers: Mapping[str, str] | None = 
 
 
 def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    is_chat = path.startswith(("/v1/chat/", "/v1/models"))
-    return (openai_error_response if is_chat else problem_response)(problem, headers)
+    return (openai_error_response if is_chat(path) else problem_response)(problem, headers)
+
+
+def refusal_response(path: str, problem: Problem) -> Response:
+    """For a request that its route has not seen, in the shape that the route's clients read."""
+    status = status_of(problem)
+    if path.rstrip("/") in MCP_SCOPES:
+        number = types.PARSE_ERROR if problem.code == "invalid_json" else types.INVALID_REQUEST
+        error = {"code": number, "message": problem.message, "data": {"code": problem.code}}
+        return json_response({"jsonrpc": "2.0", "id": None, "error": error}, status)
+    if path.startswith("/oauth/"):
+        code = "temporarily_unavailable" if status in (429, 503) else "invalid_request"
+        return json_response({"error": code, "error_description": problem.message}, status)
+    return error_response(path, problem)
+
+
+def is_chat(path: str) -> bool:
+    return path.startswith(("/v1/chat/", "/v1/models"))
+
+
+def is_page(path: str) -> bool:
+    return path == "/oauth/authorize" or f"{path}/".startswith("/console/")
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

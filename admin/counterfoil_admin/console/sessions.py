@@ -17,12 +17,10 @@ from counterfoil.errors import Problem
 from counterfoil.ledger.changes import record_change
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import sessions
-from counterfoil_admin.bodies import read_body
 from counterfoil_admin.console import cookies
 
 SESSION_LASTS = timedelta(hours=12)
 _COOKIE = "session"
-_LARGEST_FORM = 256 * 1024
 
 
 def database_of(request: Request) -> Database:
@@ -80,7 +78,7 @@ async def read_form(request: Request) -> ImmutableMultiDict[str, str]:
     for origin in request.headers.getlist("origin"):
         if origin != own:
             raise Problem("invalid_origin", f"This form was not sent from {own}. Open the page there and try again.")
-    body = (await read_body(request, _LARGEST_FORM)).decode(errors="replace")
+    body = (await request.body()).decode(errors="replace")
     form = ImmutableMultiDict[str, str](parse_qsl(body, keep_blank_values=True))
     if not hmac.compare_digest(form.get("csrf", "").encode(), csrf_token(request).encode()):
         raise Problem("invalid_form", "This form is out of date, or cookies are off. Reload the page and try again.")

@@ -25,7 +25,7 @@ class Visit:
         self.context = Context(request.app.state.node, request.auth)
 
     def may(self, operation: Callable[..., Any]) -> bool:
-        return not self.context.principal.scopes.isdisjoint(SCOPES_OF[operation])
+        return self.context.principal.holds_any(SCOPES_OF[operation])
 
     def require(self, operation: Callable[..., Any]) -> None:
         if not self.may(operation):

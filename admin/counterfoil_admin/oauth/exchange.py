@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl
 
 from starlette.requests import Request
 
+from counterfoil.lanes import lane
 from counterfoil.node import Node
 from counterfoil_admin.oauth.models import FormRequest
 from counterfoil_admin.oauth.server import OAuthServer
@@ -40,4 +41,5 @@ class Exchange:
         return await self.node.database.read(lambda c: job(OAuthServer(c, self.issuer, self.config)))
 
     async def write(self, job: Callable[[OAuthServer], _T]) -> _T:
-        return await self.node.database.write(lambda c: job(OAuthServer(c, self.issuer, self.config)))
+        async with lane("oauth", width=8):  # anyone can ask, and must not queue ahead of every action
+            return await self.node.database.write(lambda c: job(OAuthServer(c, self.issuer, self.config)))

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from counterfoil.auth.scopes import MCP_SCOPES, SCOPES
 from counterfoil.errors import Problem
-from counterfoil_admin.bodies import read_body, read_json
+from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.claims import scopes_to_ask
 from counterfoil_admin.oauth.consent import authorize
 from counterfoil_admin.oauth.exchange import Exchange, read_parameters
@@ -22,7 +22,6 @@ RESOURCE_METADATA_PATHS = [
     RESOURCE_METADATA,
     *(f"{RESOURCE_METADATA}{path}{end}" for path in MCP_SCOPES for end in ("", "/")),
 ]
-_LARGEST_BODY = 16 * 1024
 
 
 def oauth_routes() -> list[Route]:
@@ -81,9 +80,9 @@ async def _register(request: Request) -> Response:
     if not exchange.config.registration:
         return _error("access_denied", "Registration is switched off. Ask an admin for a token.", 403)
     try:
-        metadata = await read_json(request, _LARGEST_BODY)
-    except Problem:
-        return _error("invalid_client_metadata", f"Send one JSON object of at most {_LARGEST_BODY} bytes.")
+        metadata = await read_json(request)
+    except Problem as problem:
+        return _error("invalid_client_metadata", problem.message)
     return await exchange.write(
         lambda server: server.create_endpoint_response("client_registration", MetadataRequest(metadata))
     )
@@ -107,7 +106,7 @@ async def _introspect(request: Request) -> Response:
 
 
 async def _answer_form(request: Request, respond: Callable[[OAuthServer, FormRequest], Response]) -> Response:
-    if not (parameters := read_parameters((await read_body(request, _LARGEST_BODY)).decode(errors="replace"))):
+    if not (parameters := read_parameters((await request.body()).decode(errors="replace"))):
         return _error("invalid_request", "Send a form (application/x-www-form-urlencoded) with each parameter once.")
     exchange = Exchange(request)
     return await exchange.write(lambda server: respond(server, exchange.form(parameters)))

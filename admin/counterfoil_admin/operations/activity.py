@@ -100,7 +100,7 @@ async def get_activity(context: Context, query: ActivityQuery) -> ActivityView:
         )
 
     await context.node.database.catch_up()
-    return await context.node.database.read(read)
+    return await context.report(read)
 
 
 @needs("traces:read")

@@ -9,9 +9,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.auth.principal import Principal
 from counterfoil.errors import Problem
+from counterfoil.lanes import lane
 from counterfoil.models import Input, describe_fields
 from counterfoil.node import Node
 from counterfoil.storage import paging
+from counterfoil.storage.writer import Job
 
 _Item = TypeVar("_Item", bound=BaseModel)
 _Thing = TypeVar("_Thing")
@@ -47,6 +49,11 @@ class Context:
     def actor(self) -> str:
         return self.principal.client
 
+    async def report(self, job: Job[_Thing]) -> _Thing:
+        """For a read that may take seconds, and must leave readers free for the calls and their token checks."""
+        async with lane("report", self.actor), lane("report", width=2):
+            return await self.node.database.read(job)
+
 
 class View(BaseModel):
     """What an operation returns. A field that a view does not declare, such as a secret's digest, is left out."""
@@ -76,7 +83,7 @@ async def page_from(
     context: Context, view: type[_Item], select: sa.Select[Any], query: Paging, *, descending: bool = True
 ) -> Page[_Item]:
     """Pages rows by their `id`."""
-    rows, cursor = await context.node.database.read(
+    rows, cursor = await context.report(
         lambda c: paging.page(c, select, select.selected_columns.id, query.limit, query.cursor, descending=descending)
     )
     return Page(items=[view.model_validate(row) for row in rows], next_cursor=cursor)

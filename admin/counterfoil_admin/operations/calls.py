@@ -8,7 +8,7 @@ from counterfoil.calls.states import Status
 from counterfoil.models import Input
 from counterfoil.storage import traces
 from counterfoil_admin.operations.base import Context, Page, View, needs
-from counterfoil_admin.operations.traces import TracePaging, TraceView, get_trace
+from counterfoil_admin.operations.traces import TracePaging, TraceView, get_trace, page_of_traces
 
 
 class UndecidedQuery(TracePaging):
@@ -35,10 +35,7 @@ class Settlement(Input):
 async def list_undecided(context: Context, query: UndecidedQuery) -> Page[TraceView]:
     """List the actions that need a person: waiting for approval, or unknown and not yet settled."""
     await context.node.decisions.expire()
-    rows, cursor = await context.node.database.read(
-        lambda c: traces.page_undecided(c, query.status, query.limit, query.cursor)
-    )
-    return Page(items=[TraceView.model_validate(row) for row in rows], next_cursor=cursor)
+    return await page_of_traces(context, lambda c, *rest: traces.page_undecided(c, query.status, *rest), query)
 
 
 @needs("calls:decide", "traces:read")

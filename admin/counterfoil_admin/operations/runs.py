@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 import sqlalchemy as sa
 from pydantic import Field
-from starlette.concurrency import run_in_threadpool
 
 from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
+from counterfoil.lanes import compute, lane
 from counterfoil.models import Input
 from counterfoil.runs.conversation import Conversation, check_conversation
 from counterfoil.runs.saved import as_conversation
@@ -81,7 +81,7 @@ async def get_own_run(context: Context, run_id: str) -> RunView:
 async def check_messages(context: Context, body: Annotated[JsonObject, Conversation]) -> Verdict:
     """Judge the last turn of a conversation in OpenAI's format. Nothing is stored."""
     config, layer_of = context.node.loaded.config, partial(context.node.catalog.layer_for, context.principal.may_use)
-    return await run_in_threadpool(check_conversation, as_conversation(body), config.guard, layer_of)
+    return await compute(context.actor, lambda: check_conversation(as_conversation(body), config.guard, layer_of))
 
 
 @needs("traces:read")
@@ -110,4 +110,5 @@ async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunVie
         return RunView.model_validate(run | {"calls": traces.traces_of_run(connection, run["id"])})
 
     await context.node.database.catch_up()
-    return await context.node.database.read(read)
+    async with lane("run", context.actor):  # not behind reports: agents wait for this
+        return await context.node.database.read(read)

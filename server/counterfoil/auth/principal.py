@@ -1,5 +1,6 @@
 """Who is asking, and what they hold."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -22,6 +23,9 @@ class Principal:
     creators: tuple[str, ...] = ()
     operator: str | None = None
     """The person who is signed in, or who consented to the token."""
+
+    def holds_any(self, scopes: Iterable[str]) -> bool:
+        return not self.scopes.isdisjoint(scopes)
 
     def may_use(self, tool: str) -> bool:
         return self.tools is None or any(fnmatchcase(tool, pattern) for pattern in self.tools)

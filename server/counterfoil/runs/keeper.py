@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-import anyio
 import sqlalchemy as sa
 
 from counterfoil import clock
@@ -16,6 +15,7 @@ from counterfoil.catalog.policy import is_glob
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Problem, suggest
 from counterfoil.jsontext import JsonObject
+from counterfoil.lanes import compute
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE
 from counterfoil.runs import store
@@ -40,10 +40,10 @@ class RunKeeper:
         tools = self._tools_of(principal)
         check_contract(terms, {name: tool.advertised["inputSchema"] for name, tool in tools.items()})
         terms = terms.model_copy(update={"mode": terms.mode or guard.mode})
-        task = await anyio.to_thread.run_sync(classify, terms.task, guard.vocabulary, _action_names(tools))
+        task = await compute(principal.client, classify, terms.task, guard.vocabulary, _action_names(tools))
         row = self.draft(principal, terms, task)
         try:
-            await parts.database.write(partial(_insert, row=row))
+            await parts.database.write(partial(_insert, row=row, most=parts.loaded.config.limits.open_runs))
         except sa.exc.IntegrityError:
             raise _already_capturing("another") from None
         return str(row["id"])
@@ -82,7 +82,7 @@ class RunKeeper:
             run, facts, standing = await database.read(partial(_read, run_id=run_id, client=principal.client))
             if run["closed_at"]:
                 return Verdict.model_validate(run["verdict"])
-            verdict, stored = await anyio.to_thread.run_sync(weigh, run, facts, standing.acted_elsewhere)
+            verdict, stored = await compute(principal.client, weigh, run, facts, standing.acted_elsewhere)
             ending, waits = {"verdict": verdict.model_dump(), "answer": stored}, verdict.status == "pending"
             if await database.write(partial(close_run, run=run, judged=standing, ending=ending, waits=waits)):
                 return verdict
@@ -138,7 +138,11 @@ def _already_capturing(run_id: str) -> Problem:
     return Problem("conflict", f"This client and subject already have a capturing run: {run_id}. Finish it first.")
 
 
-def _insert(connection: sa.Connection, row: JsonObject) -> None:
+def _insert(connection: sa.Connection, row: JsonObject, most: int) -> None:
+    # As an expression, or SQLite would go by the client's index, through every run that it has ever finished.
+    own = runs.c.client.concat("") == row["client"]
+    if (connection.scalar(sa.select(sa.func.count()).where(own, store.is_open())) or 0) >= most:
+        raise Problem("rate_limited", f"This client has {most} open runs ([limits] open_runs). Finish one first.")
     if row["capturing"] is not None:
         rival = (runs.c.client == row["client"], runs.c.capturing == row["capturing"])
         connection.execute(runs.update().where(*rival, ~store.is_open()), {"capturing": None})

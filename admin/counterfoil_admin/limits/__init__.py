@@ -1,0 +1,1 @@
+"""Keeps what clients send, and how they send and read, within `[limits]`."""
