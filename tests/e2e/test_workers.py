@@ -65,6 +65,12 @@ async def test_an_old_client_may_change_worker_with_each_request(gateway):
         assert len({(await client.call_tool("whoami", {})).structured_content["pid"] for _ in range(8)}) == 2
 
 
+def test_with_spans_off_a_source_gets_the_callers_trace_context(gateway):
+    given = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    gateway.call("look", headers=given)
+    assert gateway.received()[-1]["meta"]["traceparent"] == given["traceparent"]
+
+
 def test_a_reload_reaches_every_worker(gateway):
     gateway.config.write_text(bare() + WHOAMI + bare("second", extra='prefix = "second_"'))
     gateway.ok("POST", "/sources/reload")

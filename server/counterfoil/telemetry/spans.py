@@ -55,7 +55,7 @@ class Spans:
     def __init__(self) -> None:
         if (protocol := _setting("PROTOCOL") or "http/protobuf") != "http/protobuf":
             raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!a}. Spans are sent as http/protobuf only.")
-        values = [unquote(pair.partition("=")[2]).strip() for pair in _setting("HEADERS").split(",")]
+        values = [unquote(pair.split("=", 1)[-1]).strip() for pair in _setting("HEADERS").split(",")]
         logs.hide(secret_texts([[value, value.rpartition(" ")[2]] for value in values]))
         ours = Resource.create({"service.name": "counterfoil", "service.version": version("counterfoil")})
         try:

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import httpx2
 import pytest
 
 from counterfoil.telemetry.metrics import METRICS
@@ -133,6 +134,24 @@ def test_calls_in_flight_unsettled_and_restarts(gateway):
     scrape = Scrape(gateway)
     assert scrape("counterfoil_source_restarts_total", source="bare") == 1
     assert 'counterfoil_source_up{source="gone"} 0.0' in scrape.text
+
+
+def test_a_caller_who_hangs_up_leaves_no_call_in_flight(gateway):
+    with pytest.raises(httpx2.ReadTimeout):
+        gateway.call("look", {"wait_for": "never"}, timeout=0.5)
+    eventually(lambda: Scrape(gateway)(CALLS, tool="look", status="cancelled") == 1)
+    assert Scrape(gateway)("counterfoil_calls_in_flight") == 0
+
+
+def test_a_database_fault_leaves_the_other_metrics(gateway):
+    gateway.sql("ALTER TABLE tallies RENAME TO away")
+    try:
+        scrape = Scrape(gateway)
+    finally:
+        gateway.sql("ALTER TABLE away RENAME TO tallies")
+    assert (scrape("counterfoil_database_up"), scrape("counterfoil_workers")) == (0, 1)
+    assert "\ncounterfoil_calls_unsettled" not in scrape.text
+    assert Scrape(gateway)("counterfoil_database_up") == 1
 
 
 def test_a_decided_call_is_counted_and_stays_in_its_trace(gateway, receiver):
