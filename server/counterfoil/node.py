@@ -21,6 +21,7 @@ from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
+from counterfoil.jsontext import JsonObject
 from counterfoil.leases import Lease, has_lease
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.presence import Presence
@@ -105,6 +106,12 @@ class Node:
         await self.actions.drain(0)
         await self.sources.configure({}, 0)
         await self.actions.drain(2)
+
+    async def jwks(self) -> JsonObject:
+        """With a key that another node has only just begun to sign with, unless the database is away."""
+        with suppress(Problem, TimeoutError):
+            await asyncio.wait_for(self.database.read(keyring.refresh), 1)
+        return self.keys.jwks
 
     async def reload(self) -> None:
         """Reads the config again. If it is faulty, nothing changes."""

@@ -106,6 +106,7 @@ class Gateway:
         self.env = {"COUNTERFOIL_DATABASE_URL": database_url} if database_url else {}
         self.folder, self.options, self.program = folder, options, program
         self.home, self.config = folder / "home", folder / "counterfoil.toml"
+        self.source_folder = folder
         self.port, self.process, self.token = 0, None, None
         self.http = httpx2.Client(timeout=60, trust_env=False, limits=httpx2.Limits(max_connections=None))
         if config is not None:
@@ -237,7 +238,7 @@ class Gateway:
 
     def received(self, source="bare"):
         """The calls that a bare source says it got: the judge of what was really sent."""
-        path = self.folder / f"{source}.log"
+        path = self.source_folder / f"{source}.log"
         return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
     def sent(self, tool):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, store
+from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, settlements, store
 from counterfoil.calls.call import Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.parts import Parts
@@ -81,14 +81,15 @@ class Actions:
 
         body = None if call.was_held else passage.body
 
-        def move(connection: sa.Connection) -> None:
+        def move(connection: sa.Connection) -> bool:
             if not store.move_call(connection, call, Status.RUNNING, stored, body):
-                raise RuntimeError(f"call {call.id} was no longer running")
+                return settlements.keep_late_outcome(connection, parts.issuer, call)
             store_sightings(connection, seen)
             if copy:
                 store_copy(connection, copy)
             if passage.rate and call.status is Status.REFUSED:
                 rates.refund(connection, call)
+            return True
 
         size = store.size_of(stored, copy["content"] if copy else None, *passage.body.values())
-        return await parts.database.write_insisting(move, _STORE_WAIT_SECONDS, passage.locks, size=size)
+        return bool(await parts.database.write_insisting(move, _STORE_WAIT_SECONDS, passage.locks, size=size))

@@ -8,22 +8,20 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.auth.operators import clients_behind, find_operator
 from counterfoil.auth.principal import OWNER, Principal, split_actor
-from counterfoil.calls import answers, dispatch, grounding, store
+from counterfoil.calls import answers, dispatch, grounding, settlements, store
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import APPROVAL_LASTS, why_ungrounded
 from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import drop_copy, find_copy
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.states import Event, Status
 from counterfoil.catalog.tool import Tool
-from counterfoil.errors import Problem, Refusal
+from counterfoil.errors import CommitInDoubt, Problem, Refusal
 from counterfoil.jsontext import JsonObject
-from counterfoil.ledger.entries import enter
 from counterfoil.runs import store as runs
 from counterfoil.storage import paging
-from counterfoil.storage.tables import bodies, calls, clients, decisions
+from counterfoil.storage.tables import bodies, calls, clients
 from counterfoil.telemetry.observer import Observer
 
 _WAITING = calls.c.status == Status.AWAITING_APPROVAL
@@ -52,29 +50,33 @@ class Decisions:
     async def deny(self, call_id: str, decider: Principal, note: str | None) -> None:
         def deny(connection: sa.Connection) -> Call:
             call = _to_decide(connection, call_id, decider, Status.AWAITING_APPROVAL)
-            _decide(connection, call, "deny", decider.client, note, Event.DENY, answers.denied(call, _text(note)))
+            _decide(
+                connection,
+                call,
+                "deny",
+                decider.client,
+                note,
+                Event.DENY,
+                answers.denied(call, note and column_text(note)),
+            )
             return call
 
         self.observer.ended(await self._parts.database.write(deny))
 
     async def settle(self, call_id: str, decider: Principal, outcome: Status, note: str) -> None:
-        """Adds a record of what an operator found. The call's own record stays as it is."""
         parts = self._parts
 
         def settle(connection: sa.Connection) -> None:
             call = _to_decide(connection, call_id, decider, Status.UNKNOWN)
-            if store.find_settlement(connection, call_id):
+            if not settlements.settle(connection, parts.issuer, call, decider.client, outcome, note):
                 raise Problem("already_decided", f"Call {call_id} is already settled.")
-            receipt = sign_receipt(parts.keys, parts.issuer, replace(call, status=outcome), None, decider.client)
-            _record(connection, call, "settlement", "settle", decider.client, note, outcome=outcome, receipt=receipt)
-            connection.execute(calls.update().where(calls.c.id == call_id), {"hold": None})
 
         await parts.database.write(settle)
 
     async def expire(self) -> None:
         def expire(connection: sa.Connection) -> list[Call]:
             for call in (overdue := _overdue(connection)):
-                _decide(connection, call, "expire", "gateway", None, Event.DENY, answers.expired(call))
+                _decide(connection, call, "expire", settlements.GATEWAY, None, Event.DENY, answers.expired(call))
             return overdue
 
         if await self._parts.database.read(_overdue):
@@ -82,7 +84,13 @@ class Decisions:
                 self.observer.ended(call)
 
     async def _dispatch(self, call_id: str, decider: Principal, note: str | None) -> None:
-        claimed = await self._parts.database.write(partial(self._claim, call_id=call_id, decider=decider, note=note))
+        database = self._parts.database
+        try:
+            claimed = await database.write(partial(self._claim, call_id=call_id, decider=decider, note=note))
+        except CommitInDoubt as doubt:
+            if isinstance(doubt.value, Passage):
+                database.write_behind(partial(store.withdraw, call=doubt.value.call, refusal=answers.cannot_record()))
+            raise
         if not isinstance(claimed, Passage):
             call, refusal = claimed
             if call.status is Status.REFUSED:
@@ -184,29 +192,8 @@ def _is_revoked(connection: sa.Connection, actor: str) -> bool:
 def _decide(
     connection: sa.Connection, call: Call, kind: str, actor: str, note: str | None, event: Event, why: Problem | None
 ) -> None:
-    _record(connection, call, "approval", kind, actor, note)
+    store.record_decision(connection, call, "approval", kind, actor, note)
     call.advance(event, why)
     if not store.move_call(connection, call, Status.AWAITING_APPROVAL):
         raise Problem("already_decided", f"Call {call.id} has just been decided by someone else.")
     drop_copy(connection, call.id)
-
-
-def _record(
-    connection: sa.Connection, call: Call, stage: str, kind: str, actor: str, note: str | None, **more: str
-) -> None:
-    time = clock.now()
-    decision = {
-        "call": call.id,
-        "stage": stage,
-        "kind": kind,
-        "actor": actor,
-        "time": time,
-        "note": _text(note),
-        **more,
-    }
-    connection.execute(decisions.insert(), {"id": (decision_id := clock.new_id("decision", time)), **decision})
-    enter(connection, "decision", decision_id)
-
-
-def _text(note: str | None) -> str | None:
-    return note and column_text(note)

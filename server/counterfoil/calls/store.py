@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from counterfoil import clock
 from counterfoil.calls import rates
+from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call
 from counterfoil.calls.states import OPEN, Event, Status
 from counterfoil.errors import Refusal
@@ -71,6 +73,15 @@ def mark_delivered(connection: sa.Connection, call: Call) -> bool:
 def find_calls(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Call]:
     found = paging.rows(connection, calls.select().where(*conditions))
     return sorted((replace(Call(**row), status=Status(row["status"])) for row in found), key=lambda call: call.id)
+
+
+def record_decision(
+    connection: sa.Connection, call: Call, stage: str, kind: str, actor: str, note: str | None, **more: str
+) -> None:
+    decision_id = clock.new_id("decision", time := clock.now())
+    decision = {"id": decision_id, "call": call.id, "stage": stage, "kind": kind, "actor": actor, "time": time}
+    connection.execute(decisions.insert(), decision | {"note": note and column_text(note)} | more)
+    enter(connection, "decision", decision_id)
 
 
 def find_settlement(connection: sa.Connection, call_id: str) -> JsonObject | None:

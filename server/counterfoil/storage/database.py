@@ -66,16 +66,18 @@ class Database:
         """Writes without being waited for, and keeps trying while the database is away."""
         self._writer.submit(Write(job, locks, weight=1 + size // _BYTES_PER_RECORD), lingers=lingers)
 
-    async def write_insisting(self, job: Job[object], seconds: float, locks: Locks = None, *, size: int = 0) -> bool:
-        """Returns whether the job was durable in time. If not, it goes on being tried."""
-        waiter = asyncio.get_running_loop().create_future()
+    async def write_insisting(self, job: Job[_T], seconds: float, locks: Locks = None, *, size: int = 0) -> _T | None:
+        """None unless the job is durable in time. Through an outage it goes on being tried."""
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[_T | None] = loop.create_future()
+        timer = loop.call_later(seconds, lambda: None if waiter.done() else waiter.set_result(None))
         try:
             self._writer.submit(Write(job, locks, waiter, weight=1 + size // _BYTES_PER_RECORD))
-            async with asyncio.timeout(seconds):
-                await waiter
+            return await waiter
         except Exception:  # the writer has logged it
-            return False
-        return True
+            return None
+        finally:
+            timer.cancel()
 
     async def catch_up(self, seconds: float = 2) -> None:
         """Waits for what was written behind, so that a reader sees the calls that it has had answers to."""
