@@ -14,7 +14,9 @@ from typing import Any
 
 JsonObject = dict[str, Any]
 
-_DEEPEST = 100
+DEEPEST = 100
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_CONTAINERS = (dict, list)
 SURROGATE = re.compile("[\ud800-\udfff]")
 _ANY_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(d[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
@@ -23,7 +25,7 @@ _DISGUISED = re.compile(f"{_DISGUISE}([0-9a-fA-F]{{4}})")
 
 
 def dumps(value: Any) -> str:
-    return scrub_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+    return scrub_text(_ENCODER.encode(value))
 
 
 def loads(text: str | bytes) -> Any:
@@ -39,16 +41,22 @@ def loads(text: str | bytes) -> Any:
 
     try:
         value = json.loads(text, parse_constant=refuse, parse_float=number)
-        if _depth(value) <= _DEEPEST:
+        if not is_too_deep(value, text):
             return value
     except RecursionError:
         pass
-    raise ValueError(f"it is nested more than {_DEEPEST} levels deep")
+    raise ValueError(f"it is nested more than {DEEPEST} levels deep")
+
+
+def is_too_deep(value: Any, text: str | bytes) -> bool:
+    """`text` is the value's JSON. With few brackets in it, there is no need to walk the value."""
+    opened = text.count("{") + text.count("[") if isinstance(text, str) else text.count(b"{") + text.count(b"[")
+    return opened > DEEPEST and _depth(value) > DEEPEST
 
 
 def _depth(value: Any) -> int:
     level, depth = [value], 0
-    while level := [item for item in level if isinstance(item, dict | list)]:
+    while level := [item for item in level if isinstance(item, _CONTAINERS)]:
         level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
         depth += 1
     return depth
@@ -110,6 +118,8 @@ def disguise(value: Any) -> Any:
 
 
 def disguise_wire(data: bytes) -> bytes:
+    if b"\\u" not in data:
+        return data
     return _replace_lone_escapes(data.decode("latin-1"), lambda digits: _DISGUISE + digits).encode("latin-1")
 
 

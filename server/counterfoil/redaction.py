@@ -4,8 +4,10 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+
+import pydantic_core
 
 from counterfoil import jsontext
 from counterfoil.paths import EACH, ParameterPath
@@ -14,12 +16,14 @@ MASK = "***"
 _SHORTEST_ECHO = 4  # masking every "1" or "no" would leave nothing to read
 _LONGEST_WORD = 7
 _MOST_ECHOES = 100  # per call; each costs a search of the whole result
-_DEEPEST = 100
 
 _SECRET = re.compile(
     r"pass(?:word|wd|phrase|code)|secret(?!ar)|credential|authorization$|cookies?$"
     r"|(?:api|access|private|signing|encryption)_?keys?$|(?:^|_)(?:pwd|jwt|bearer|otp|cvv)$|token$"
 )
+_CLUES = tuple("pass secret credential authorization cookie key pwd jwt bearer otp cvv token".split())
+"""Every name that `_SECRET` matches holds one of these."""
+_NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:/+=@-]*")
 _CURSOR = re.compile(r"(?:page|next|prev|previous|continuation|pagination|cursor|sync|progress|max|resume)_?token$")
 
 
@@ -55,18 +59,36 @@ class Redaction:
         return path in self.paths or (key is not None and (key.lower() in self.names or is_secret_name(key)))
 
     def mask(self, value: Any, found: set[str], path: ParameterPath = ()) -> Any:
-        """A masked copy. The values that it hides are added to `found`."""
-        if value is not None and (self.hides(path) or len(path) > _DEEPEST):
+        """A masked copy, or the value itself if it hides nothing. The values that it hides are added to `found`."""
+        return value if not path and not self.may_hide(value) else self._mask(value, found, path)
+
+    def may_hide(self, value: Any) -> bool:
+        """False only if no masked name occurs anywhere in the value's JSON. That search is far cheaper than a walk."""
+        try:
+            text = pydantic_core.to_json(value).decode().lower()
+        except ValueError:  # a lone surrogate, or very deep
+            return True
+        return any(map(text.__contains__, self._clues)) or jsontext.is_too_deep(value, text)
+
+    @cached_property
+    def _clues(self) -> tuple[str, ...]:
+        """The empty clue, which every text holds, stands for a name that JSON may spell otherwise."""
+        own = {*self.names, *(next((step for step in path[::-1] if step), "") for path in self.paths)}
+        escape = "\\\\u"  # in JSON inside a string, this could spell any name
+        return (*_CLUES, escape, *(name.lower() if _NEVER_ESCAPED.fullmatch(name) else "" for name in own))
+
+    def _mask(self, value: Any, found: set[str], path: ParameterPath) -> Any:
+        if value is not None and (self.hides(path) or len(path) > jsontext.DEEPEST):
             # Inside a whole object of credentials, `"type": "user"` is no secret.
             texts = [t for t in secret_texts(value) if len(t) > _LONGEST_WORD or not isinstance(value, dict)]
             found.update(texts[: max(0, _MOST_ECHOES - len(found))])
             return MASK
         if isinstance(value, dict):
-            return {name: self.mask(item, found, (*path, name)) for name, item in value.items()}
+            return {name: self._mask(item, found, (*path, name)) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.mask(item, found, (*path, EACH)) for item in value]
+            return [self._mask(item, found, (*path, EACH)) for item in value]
         if isinstance(value, str) and (inner := jsontext.embedded(value)) is not None:
-            masked = self.mask(inner, found, path)
+            masked = self._mask(inner, found, path)
             return value if masked == inner else jsontext.dumps(masked)
         return value
 
@@ -81,13 +103,10 @@ def mask_echoes(value: Any, secrets: Iterable[str], spare: Callable[[str], bool]
 
     `spare` picks fields to leave as they are.
     """
-    spellings = {
-        spelling
-        for secret in secrets
-        for spelling in (secret, json.dumps(secret)[1:-1], jsontext.dumps(secret)[1:-1], repr(secret)[1:-1])
-    }
+    if not (spellings := {spelling for secret in secrets for spelling in _spellings(secret)}):
+        return value
     # One search of the whole is far cheaper than one of every string, and seldom finds anything.
-    whole = json.dumps(value) if spellings else ""
+    whole = json.dumps(value)
     present = sorted((text for text in spellings if json.dumps(text)[1:-1] in whole), key=len, reverse=True)
 
     def mask(item: Any) -> Any:
@@ -103,3 +122,9 @@ def mask_echoes(value: Any, secrets: Iterable[str], spare: Callable[[str], bool]
         return item
 
     return mask(value) if present else value
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    if _NEVER_ESCAPED.fullmatch(secret):
+        return (secret,)
+    return secret, json.dumps(secret)[1:-1], jsontext.dumps(secret)[1:-1], repr(secret)[1:-1]

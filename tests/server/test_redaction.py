@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from counterfoil.auth.tokens import new_token
 from counterfoil.calls.bodies import Masker
@@ -60,3 +62,31 @@ def test_thousands_of_secrets_are_all_masked_but_not_all_searched_for():
 def test_redact_may_use_a_parameters_new_name():
     tool = make_tool(obj(code={}), rename={"code": "pin"}, redact=["pin"])
     assert tool.source_redaction.mask({"code": 123}, set()) == {"code": "***"}
+
+
+NAMES = "password passcode Secret credentials Authorization cookie apiKey pwd JWT bearer otp cvv token api_\u212aey"
+names = st.sampled_from([*NAMES.split(), "ssn", "SSN", "card", 'q"', "É", "title", "id"])
+spelt_out = st.builds(lambda name: f'{{"\\u{ord(name[0]):04x}{json.dumps(name[1:])[1:]}: "hidden"}}', names)
+documents = st.recursive(
+    st.just("value") | spelt_out,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(names, inner, max_size=2) | inner.map(json.dumps),
+    max_leaves=3,
+)
+redactions = st.sampled_from(
+    [
+        Redaction(),
+        *(Redaction(names=frozenset({name})) for name in ("ssn", 'q"', "é")),
+        *(Redaction(paths=frozenset({path})) for path in (("card",), ("SSN", None), (None,), ("title", "id"))),
+    ]
+)
+
+
+@settings(max_examples=500)
+@given(redactions, documents)
+def test_the_quick_search_misses_nothing_that_a_walk_would_mask(redaction, value):
+    assert redaction.mask(value, set()) == redaction._mask(value, set(), ())
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+def test_every_kind_of_secret_name_is_masked_on_its_own(name):
+    assert Redaction().mask({name: "hidden"}, set()) == {name: "***"}

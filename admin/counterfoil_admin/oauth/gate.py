@@ -1,6 +1,7 @@
 """Every route is closed unless it is listed here as public. Pages need a session, and all else a token."""
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -54,6 +55,9 @@ class Gate:
         self._site = site
         self._no_auth = no_auth
         self._provider: Provider | None = None
+        # Parsing a Host costs more than the rest of the gate, and a gateway goes by few.
+        self._base = lru_cache(16)(site.base)
+        self._admits_host = lru_cache(16)(lambda host, *allowed: site.admits_host(host, list(allowed)))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in PUBLIC:
@@ -63,7 +67,7 @@ class Gate:
         if scope["path"].startswith(PUBLIC_PREFIXES):  # discovery tries several paths, and moves on only after a 404
             return await error_response(scope["path"], NO_ROUTE)(scope, receive, send)
         headers, resource = Headers(scope=scope), MCP_RESOURCES.get(scope["path"], "")
-        metadata = f"{self._site.base(headers.get('host', ''))}{RESOURCE_METADATA}{resource}"
+        metadata = f"{self._base(headers.get('host', ''))}{RESOURCE_METADATA}{resource}"
         scope["challenge"] = f'resource_metadata="{metadata}"'
         try:
             if resource:
@@ -105,7 +109,7 @@ class Gate:
     def _check_host(self, headers: Headers) -> None:
         """Against DNS rebinding."""
         hosts = headers.getlist("host")
-        if len(hosts) != 1 or not self._site.admits_host(hosts[0], self._node.loaded.config.server.allowed_hosts):
+        if len(hosts) != 1 or not self._admits_host(hosts[0], *self._node.loaded.config.server.allowed_hosts):
             message = "This Host is not the gateway's. Start it with --public-url, or add to [server] allowed_hosts."
             raise Problem("invalid_host", message)
 

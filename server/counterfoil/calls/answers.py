@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from itertools import accumulate
 
 from counterfoil import jsontext
 from counterfoil.calls.call import Call
@@ -137,8 +136,11 @@ def result_not_kept(call: Call) -> JsonObject:
 
 def is_large(result: JsonObject) -> bool:
     """Enough to be worked on off the event loop."""
-    sizes = (len(leaf) if isinstance(leaf, str) else 16 for leaf in jsontext.leaves(result))
-    return any(total > 32_768 for total in accumulate(sizes))
+    size = 0
+    for leaf in jsontext.leaves(result):
+        if (size := size + (len(leaf) if isinstance(leaf, str) else 16)) > 32_768:
+            return True
+    return False
 
 
 def _without_null_meta(block: JsonObject) -> JsonObject:

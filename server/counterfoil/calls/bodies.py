@@ -44,6 +44,8 @@ class Masker:
     def result(self, result: JsonObject | None) -> str | None:
         if result is None:
             return None
+        if not (self._secrets or self._source.may_hide(result)):
+            return self._capped({"content": result["content"]} | result)
         # Paths count from the top of the data, whether it comes as structured content or as JSON in a text block.
         masked = {key: self._source.mask(value, self._secrets) for key, value in result.items() if key != "content"}
         content = [

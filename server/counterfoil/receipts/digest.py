@@ -5,7 +5,9 @@ written out exactly, and a lone surrogate is escaped as JSON.stringify would.
 """
 
 import hashlib
+import json
 import math
+import re
 from collections.abc import Mapping
 from json.encoder import encode_basestring
 from typing import Any
@@ -14,9 +16,13 @@ import rfc8785
 
 from counterfoil.jsontext import SURROGATE
 
+_SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, allow_nan=False)
+_OTHER_NUMBERS = (re.compile(r"\.0[,\]}]"), re.compile(r"e[+-][0-9]+[,\]}]"))
+_ASTRAL, _AFTER_ASTRAL = re.compile("[\U00010000-\U0010ffff]"), re.compile("[\ud800-\uffff]")
+
 
 def canonical(value: Any) -> bytes:
-    text = _write(value)
+    text = _write_quickly(value) or _write(value)
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -35,6 +41,20 @@ def result_digest(result: Mapping[str, Any]) -> str:
             "isError": bool(result.get("isError")),
         }
     )
+
+
+def _write_quickly(value: Any) -> str | None:
+    """Python's own encoder, or None where it may differ from the RFC.
+
+    That is for a whole float, an exponent, and keys that sort otherwise by code point than in UTF-16.
+    """
+    try:
+        text = _SORTED.encode([value])  # so that a bracket follows even a lone number
+    except ValueError:
+        return None
+    if any(pattern.search(text) for pattern in _OTHER_NUMBERS):
+        return None
+    return None if not text.isascii() and _ASTRAL.search(text) and _AFTER_ASTRAL.search(text) else text[1:-1]
 
 
 def _write(value: Any) -> str:

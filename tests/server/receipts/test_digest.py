@@ -1,6 +1,6 @@
 import pytest
 import rfc8785
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.receipts.digest import canonical
@@ -29,3 +29,19 @@ def test_it_agrees_with_the_reference_implementation(value):
 )
 def test_the_edges(value, expected):
     assert canonical(value) == expected.encode()
+
+
+# Random text seldom hits what the quick encoder must notice, or what only looks like it.
+awkward_text = st.text('\uffff\ue000\U0001f600\x7f\u2028"\\\n.0,]}e+-1a', max_size=4)
+awkward_numbers = st.builds(lambda digits, power: digits * 10.0**power, st.integers(-99, 99), st.integers(-9, 23))
+awkward = st.recursive(
+    awkward_text | awkward_numbers | st.just(-0.0),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(awkward_text, inner, max_size=3),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=500)
+@given(awkward)
+def test_it_agrees_where_pythons_own_encoder_does_not(value):
+    assert canonical(value) == rfc8785.dumps(value)
