@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
 from counterfoil.catalog.tool import Offer
 from counterfoil.jsontext import JsonObject
 from counterfoil.sources.caller import Caller
 
 LARGEST_MESSAGE = 64 * 1024 * 1024
+_PLAIN_FIELDS = {"content", "structuredContent", "isError", "resultType", "_meta"}
 
 OnProgress = Callable[[float, float | None, str | None], None]
 """Takes progress, total and message. It must not block."""
@@ -75,6 +77,40 @@ class Connection(Protocol):
 
 def wire_form(model: BaseModel) -> JsonObject:
     return model.model_dump(by_alias=True, mode="json", exclude_none=True, exclude={"result_type"})
+
+
+def is_plain(result: JsonObject) -> bool:
+    """Whether a tool's result is of the commonest shape, which is valid in either era without asking the SDK.
+
+    That is text blocks, perhaps an object as structured content, and no null in `_meta`.
+    """
+    content, meta = result.get("content"), result.get("_meta", {})
+    return (
+        result.keys() <= _PLAIN_FIELDS
+        and result.get("resultType", "complete") == "complete"
+        and isinstance(result.get("isError", False), bool)
+        and isinstance(result.get("structuredContent", {}), dict)
+        and isinstance(meta, dict)
+        and None not in meta.values()
+        and isinstance(content, list)
+        and all(map(_is_plain_text, content))
+    )
+
+
+def _is_plain_text(block: object) -> bool:
+    return (
+        isinstance(block, dict)
+        and len(block) == 2
+        and block.get("type") == "text"
+        and isinstance(block.get("text"), str)
+    )
+
+
+def plain_wire_form(result: JsonObject) -> JsonObject:
+    """What `wire_form` would make of a plain result's model."""
+    fields = {key: value for key, value in result.items() if key != "resultType"}
+    fields.setdefault("isError", False)
+    return dict(to_jsonable_python(fields, inf_nan_mode="null"))
 
 
 def error_result(text: str) -> JsonObject:

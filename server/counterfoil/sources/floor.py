@@ -10,7 +10,6 @@ import time
 from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 import anyio
 
@@ -23,27 +22,13 @@ _AFTER_END = 2.0  # a tool may leave work running when it returns
 _ASKS_AFTER_CANCEL, _LOGS_AFTER_CANCEL = 5.0, 60.0
 
 
-@dataclass(eq=False)
 class _Request:
-    caller: Caller | None
-    was_asked: bool = False
-
-    @property
-    def identity(self) -> Hashable:
-        return self.caller.identity if self.caller else None
-
-    @property
-    def party(self) -> Hashable:
-        return self.caller.party if self.caller else None
-
-    @property
-    def reader(self) -> Hashable:
+    def __init__(self, caller: Caller | None) -> None:
+        self.caller, self.was_asked = caller, False
+        self.identity, self.party = (caller.identity, caller.party) if caller else (None, None)
+        self.reader = self.identity if caller and caller.is_legacy else self.party
         """Who its log messages are for. The new protocol has no session to join one client's requests."""
-        return self.identity if self.caller and self.caller.is_legacy else self.party
-
-    @property
-    def wants_it_alone(self) -> bool:
-        return bool(self.caller and self.caller.takes_questions)
+        self.wants_it_alone = bool(caller and caller.takes_questions)
 
 
 class _Doubt:
@@ -54,8 +39,10 @@ class _Doubt:
         self._until: dict[Hashable, float] = {}
 
     def note(self, who: Hashable) -> None:
-        others = [each for each in self._until.items() if each[0] != who]
-        self._until = dict([*others[-1:], (who, time.monotonic() + self._seconds)])
+        self._until.pop(who, None)
+        self._until[who] = time.monotonic() + self._seconds
+        if len(self._until) > 2:
+            del self._until[next(iter(self._until))]
 
     def seconds_left(self, to: Hashable) -> float:
         return max([0, *(until - time.monotonic() for who, until in self._until.items() if who != to)])
@@ -72,6 +59,8 @@ class Floor:
         self._has_asked = False
         self._in_flight: list[_Request] = []
         self._waiting: list[_Request] = []
+        self._wanting_it_alone = 0
+        """Of those in flight or waiting."""
         self._ended, self._ended_unasked = _Doubt(_AFTER_END), _Doubt(_AFTER_END)
         self._cancelled_asks, self._cancelled_logs = _Doubt(_ASKS_AFTER_CANCEL), _Doubt(_LOGS_AFTER_CANCEL)
         self._callers: dict[Hashable, Caller | None] = {}
@@ -85,10 +74,12 @@ class Floor:
             self._parties.add(request.party)
         if may_ask and self._may_infer and (self._has_asked or self._trial > 0):
             self._trial -= request.wants_it_alone
-            await self._await_turn(request)
+            if request.wants_it_alone or self._wanting_it_alone:
+                await self._await_turn(request)
         if len(self._callers) < 2:
             self._callers[request.identity] = caller
         self._in_flight.append(request)
+        self._wanting_it_alone += request.wants_it_alone
         token = _sending.set(request)
         try:
             yield
@@ -99,6 +90,7 @@ class Floor:
         finally:
             _sending.reset(token)
             self._in_flight.remove(request)
+            self._wanting_it_alone -= request.wants_it_alone
             self._ended.note(request.party)
             if not request.was_asked:  # or a queue of callers with a question each would crawl
                 self._ended_unasked.note(request.party)
@@ -143,6 +135,7 @@ class Floor:
     async def _await_turn(self, request: _Request) -> None:
         """A request that runs out of patience is still sent, and any question in doubt is refused."""
         self._waiting.append(request)
+        self._wanting_it_alone += request.wants_it_alone
         patience = anyio.current_time() + (_PATIENCE if self._has_asked else _TRIAL_PATIENCE)
         try:
             with anyio.CancelScope() as waiting:
@@ -157,6 +150,7 @@ class Floor:
                         return
         finally:
             self._waiting.remove(request)
+            self._wanting_it_alone -= request.wants_it_alone
             self._wake()
 
     def _is_behind_another(self, request: _Request) -> bool:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -20,6 +20,7 @@ from counterfoil.config.model import SourceConfig
 from counterfoil.jsontext import JsonObject
 from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import (
+    LARGEST_MESSAGE,
     Ask,
     Disconnected,
     Dispatch,
@@ -29,6 +30,8 @@ from counterfoil.sources.connection import (
     SourceFault,
     WrongEra,
     error_result,
+    is_plain,
+    plain_wire_form,
     wire_form,
 )
 from counterfoil.sources.faults import explain, suggests_other_era
@@ -36,6 +39,7 @@ from counterfoil.sources.floor import Floor
 from counterfoil.sources.http import http_transport, never_arrived
 from counterfoil.sources.inbox import Inbox
 from counterfoil.sources.notices import Listener
+from counterfoil.sources.pipe import Pipe
 from counterfoil.sources.stdio import stdio_transport
 
 log = logging.getLogger(__name__)
@@ -47,6 +51,7 @@ _MAY_ASK = ("tools/call", "prompts/get", "resources/read")
 _Request = types.Request[JsonObject, str]
 _RAW: TypeAdapter[Any] = TypeAdapter(JsonObject)
 _IDENTITY = types.Implementation(name="counterfoil", version=version("counterfoil"))
+_CLIENT_INFO = wire_form(_IDENTITY)
 
 
 @asynccontextmanager
@@ -54,7 +59,8 @@ async def connect_remote(
     name: str, config: SourceConfig, on_change: Callable[[], None], on_event: Callable[[ServerEvent], None]
 ) -> AsyncIterator["Remote"]:
     """`on_change` is called whenever the tools, or the connection's health, are worth checking again."""
-    remote = Remote(on_change, Floor(shared=config.kind != "http"), config.questions)
+    pipe = Pipe() if config.command else None
+    remote = Remote(on_change, Floor(shared=config.kind != "http"), config.questions, pipe)
     inbox = Inbox(remote.floor, on_change, on_event)
 
     async def mend(message: Any, call_next: Any) -> Any:
@@ -70,7 +76,7 @@ async def connect_remote(
 
     # No roots: one process serves every client, and some servers take them for what they may touch.
     client = Client(
-        stdio_transport(name, config, remote.end) if config.command else http_transport(config, on_change),
+        stdio_transport(name, config, pipe, remote.end) if pipe else http_transport(config, on_change),
         mode="legacy" if config.kind == "sse" or config.protocol == "legacy" else "auto",
         client_info=_IDENTITY,
         message_handler=inbox.on_message,
@@ -93,13 +99,13 @@ class Remote:
     client: Client
     listener: Listener
 
-    def __init__(self, on_change: Callable[[], None], floor: Floor, passes_questions: bool) -> None:
-        self.floor = floor
+    def __init__(self, on_change: Callable[[], None], floor: Floor, passes_questions: bool, pipe: Pipe | None) -> None:
+        self.floor, self._pipe = floor, pipe
         self.ended: str | None = None
         self._on_change, self._passes_questions = on_change, passes_questions
         self._logs_everything = False
 
-    @property
+    @cached_property
     def is_legacy(self) -> bool:
         return self.client.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
@@ -130,11 +136,13 @@ class Remote:
         raise PartialListing("its list of tools never ends", [Offer(wire_form(tool)) for tool in tools])
 
     async def call(self, dispatch: Dispatch) -> JsonObject:
-        params = {"name": dispatch.name, "arguments": jsontext.disguise(dispatch.arguments), "_meta": dispatch.meta}
+        params = {"name": dispatch.name, "arguments": dispatch.arguments, "_meta": dispatch.meta}
         try:
             result = await self.request(
                 Ask("tools/call", params | dispatch.round, dispatch.caller, dispatch.on_progress)
             )
+            if is_plain(result):
+                return plain_wire_form(result)
             is_whole = result.get("resultType") != "input_required"
             return wire_form(types.CallToolResult.model_validate(result)) if is_whole else result
         except MCPError as error:
@@ -151,18 +159,15 @@ class Remote:
         """The result in its wire form. Raises the source's own MCPError, NotSent or NoAnswer."""
         if self.ended:
             raise NotSent(self.ended)
-
-        async def relay(progress: float, total: float | None, message: str | None) -> None:
-            assert ask.on_progress
-            ask.on_progress(progress, total, message)
-
+        if self._pipe and self._pipe.is_full:
+            raise NotSent(f"it is not reading its input, of which {LARGEST_MESSAGE // 1024**2} MiB are waiting")
         params = {key: value for key, value in ask.params.items() if key != "_meta"}
         if meta := (ask.params.get("_meta") or {}) | await self._on_behalf_of(ask.caller):
             params["_meta"] = meta
         try:
-            result: JsonObject = await self.client.session.send_request(
-                _Request(method=ask.method, params=params), _RAW, progress_callback=relay if ask.on_progress else None
-            )
+            if self._pipe and ask.method == "tools/call" and not ask.on_progress:
+                return await self._call_directly(self._pipe, params)
+            return await self._request_through_sdk(ask, params)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self._on_change()
             if isinstance(error, SessionNotFoundError):
@@ -175,6 +180,31 @@ class Remote:
             raise
         except ValidationError as error:
             raise NoAnswer(explain(error)) from error
+
+    async def _request_through_sdk(self, ask: Ask, params: JsonObject) -> JsonObject:
+        async def relay(progress: float, total: float | None, message: str | None) -> None:
+            assert ask.on_progress
+            ask.on_progress(progress, total, message)
+
+        if ask.method == "tools/call":
+            params = params | {"arguments": jsontext.disguise(params["arguments"])}
+        result: JsonObject = await self.client.session.send_request(
+            _Request(method=ask.method, params=params), _RAW, progress_callback=relay if ask.on_progress else None
+        )
+        return result
+
+    async def _call_directly(self, pipe: Pipe, params: JsonObject) -> JsonObject:
+        """Sends what the SDK would, and accepts what it would."""
+        protocol = self.client.protocol_version
+        if not self.is_legacy:
+            meta = params["_meta"] = dict(params.get("_meta", {}))
+            meta[types.CLIENT_CAPABILITIES_META_KEY] = meta.pop(_CAPABILITIES, {})
+            meta[types.PROTOCOL_VERSION_META_KEY], meta[types.CLIENT_INFO_META_KEY] = protocol, _CLIENT_INFO
+        result = await pipe.request("tools/call", params)
+        if self.is_legacy:
+            result.pop("resultType", None)
+        if not (is_plain(result) and (self.is_legacy or "resultType" in result)):
+            methods.validate_server_result("tools/call", protocol, result)
         return result
 
     async def _on_behalf_of(self, caller: Caller | None) -> JsonObject:

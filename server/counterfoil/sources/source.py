@@ -93,9 +93,10 @@ class Source:
 
     async def wait_until_up(self, seconds: float) -> None:
         """Rides out a start or a quick restart. Raises NotSent if it stays away."""
-        with anyio.move_on_after(seconds):
-            while self.state == "starting":
-                await self._state_changed.wait()
+        if self.state == "starting":
+            with anyio.move_on_after(seconds):
+                while self.state == "starting":
+                    await self._state_changed.wait()
         if not self._connection:
             raise NotSent(self.last_error or "it is still starting")
 
@@ -112,7 +113,9 @@ class Source:
         learns = self._may_have_twin and self.config.kind == "http"
         try:
             result = await source._send(
-                dispatch.caller, timeout_seconds, lambda to, caller: to.call(replace(dispatch, caller=caller))
+                dispatch.caller,
+                timeout_seconds,
+                lambda to, caller: to.call(dispatch if caller is dispatch.caller else replace(dispatch, caller=caller)),
             )
         except WrongEra as fault:
             if learns:
@@ -170,7 +173,9 @@ class Source:
         waiting, connection = anyio.CancelScope(), self._connection
         if not connection:
             raise NotSent(self.last_error or "it is not running")
-        timed = caller and replace(caller, ask=partial(_untimed, caller, waiting, timeout_seconds))
+        timed = caller
+        if caller and caller.capabilities:  # or it is never asked
+            timed = replace(caller, ask=partial(_untimed, caller, waiting, timeout_seconds))
         turn: AbstractAsyncContextManager[object] = nullcontext()
         if isinstance(connection, Remote) and takes_turn:
             turn = connection.floor.held(timed, may_ask=connection.is_legacy and self.config.questions)

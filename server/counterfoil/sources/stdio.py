@@ -4,11 +4,11 @@ The SDK's own loses a result that holds a lone surrogate, buffers a line without
 behind, and does not say when or why the program ended.
 """
 
+import asyncio
 import logging
-import math
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 import anyio
 from anyio.abc import Process
@@ -21,38 +21,49 @@ from counterfoil.config.model import SourceConfig
 from counterfoil.sources.child import exited, run_child
 from counterfoil.sources.connection import LARGEST_MESSAGE
 from counterfoil.sources.lines import lines
+from counterfoil.sources.pipe import Pipe
 
 log = logging.getLogger(__name__)
 
 _VERSION = rb'"jsonrpc"\s*:\s*"2.0"'
 _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,(?!\s*"method")' % _VERSION)
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*([0-9]{1,18})\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
+_TURNS_TO_HANDLE = 3
 _CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 
 Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
 
 
 @asynccontextmanager
-async def stdio_transport(name: str, config: SourceConfig, on_end: Callable[[str], None]) -> AsyncIterator[Streams]:
+async def stdio_transport(
+    name: str, config: SourceConfig, pipe: Pipe, on_end: Callable[[str], None]
+) -> AsyncIterator[Streams]:
     to_session, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
-    outgoing, from_session = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    outgoing, from_session = anyio.create_memory_object_stream[SessionMessage](0)
     last_words = ""
 
     async def read(process: Process, done: anyio.Event) -> None:
         assert process.stdout
         with suppress(*_CLOSED):
             async for line, whole in lines(process.stdout, LARGEST_MESSAGE):
-                if message := _parse(name, line, whole):
+                if (message := _parse(name, line, whole)) and not pipe.takes(message):
                     await to_session.send(SessionMessage(message))
+                    # The SDK handles a notice in a task of its own, which a call's result must not overtake.
+                    for _ in range(_TURNS_TO_HANDLE):
+                        await asyncio.sleep(0)
         done.set()
 
     async def write(process: Process, done: anyio.Event) -> None:
         assert process.stdin
         with suppress(*_CLOSED):
-            async for item in from_session:
-                line = item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()
-                await process.stdin.send(jsontext.reveal_wire(line) + b"\n")
+            while True:
+                await process.stdin.send(await pipe.outgoing())
         done.set()
+
+    async def queue() -> None:
+        with suppress(*_CLOSED):
+            async for item in from_session:
+                pipe.put(jsontext.reveal_wire(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()))
 
     async def drain_errors(process: Process) -> None:
         nonlocal last_words
@@ -82,12 +93,15 @@ async def stdio_transport(name: str, config: SourceConfig, on_end: Callable[[str
                     ending = "closed its pipes" if code is None else f"exited with status {code}"
                     on_end(f"the program {ending}" + (f" after printing: {last_words[:300]}" if last_words else ""))
                     to_session.close()
+                    pipe.close()
 
                 for task in (read, write, watch_exit):
                     group.start_soon(task, process, done)
                 group.start_soon(drain_errors, process)
+                group.start_soon(queue)
                 group.start_soon(report_end)
-                yield incoming, outgoing
+                with closing(pipe):
+                    yield incoming, outgoing
         group.cancel_scope.cancel()
 
 
