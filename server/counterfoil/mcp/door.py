@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,11 +12,14 @@ from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.models import InitializationOptions
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import RequestBodyLimitMiddleware
+from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from counterfoil.calls.gateway import UnknownTool
 from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
+from counterfoil.mcp.direct import DirectLane
 from counterfoil.mcp.exchanges import Exchanges
 from counterfoil.mcp.line import Context, Line
 from counterfoil.mcp.reading import Reading
@@ -49,18 +51,35 @@ class McpDoor:
             get_tool_input_schema=self._input_schema,
         )
         server.add_notification_handler("notifications/initialized", types.NotificationParams, sessions.hold)
+        server.add_notification_handler("notifications/cancelled", types.CancelledNotificationParams, sessions.cancel)
         server.add_request_handler("resources/subscribe", types.SubscribeRequestParams, sessions.subscribe)
         server.add_request_handler("resources/unsubscribe", types.UnsubscribeRequestParams, sessions.unsubscribe)
         server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
+        server.middleware.clear()  # the SDK's own spans; a call's are made on the call path
         Reading(node.library, self._exchanges).serve_on(server)
         self._manager = StreamableHTTPSessionManager(
             server, stateless=stateless, max_request_body_size=2 * requests.LARGEST_BODY
         )
+        self._direct = DirectLane(self._answer, node.catalog, None if stateless else sessions, server.server_info_stamp)
+        self._limited = RequestBodyLimitMiddleware(self._serve, requests.LARGEST_BODY)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._limited(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        first = await receive()  # the limit middleware has gathered the body into one message
+        if first.get("body") and not first["more_body"]:
+            first["body"] = requests.disguised(scope, first["body"])
+            try:
+                message = requests.parse(first["body"])
+            except requests.TooDeep as refusal:
+                return await JSONResponse(refusal.reply, 400)(scope, receive, send)
+            if self._direct.takes(scope, message):
+                return await self._direct.serve(message, scope, requests.replaying(None, scope, receive), send)
         # With this, the SDK lets only the client that opened a session use it.
         scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
-        await requests.with_disguised_body(self._manager.handle_request, scope, receive, send)
+        await self._manager.handle_request(scope, requests.replaying(first, scope, receive), send)
+        return None
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -88,21 +107,25 @@ class McpDoor:
         definitions = [tool.advertised if modern else _for_old_clients(tool.advertised) for tool in usable]
         return types.ListToolsResult.model_validate({"tools": definitions})
 
-    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Any:
-        request, tool = requests.call_request(context, params), self._node.catalog.get(params.name)
+    async def _call_tool(self, context: Context, _: types.CallToolRequestParams) -> Any:
+        result = await self._answer(context)
+        return result if "requestState" in result else types.CallToolResult.model_validate(result)
+
+    async def _answer(self, context: Context) -> JsonObject:
+        request = requests.call_request(context)
+        tool, key = self._node.catalog.get(request.keywords["tool"]), request.keywords["key"]
 
         async def call(caller: Caller, line: Line) -> JsonObject:
             on_progress = requests.on_progress(context, line.progress)
             try:
                 return await self._node.gateway.call(
-                    replace(request, caller=caller, on_progress=on_progress, has_gone=line.has_gone)
+                    request(caller=caller, on_progress=on_progress, has_gone=line.has_gone)
                 )
             except UnknownTool as refusal:
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None
 
-        guarded = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or request.key))
-        result = await self._exchanges.run(context, call, one_at_a_time=guarded)
-        return result if "requestState" in result else types.CallToolResult.model_validate(result)
+        guarded = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or key))
+        return await self._exchanges.run(context, call, one_at_a_time=guarded)
 
 
 def _for_old_clients(definition: JsonObject) -> JsonObject:

@@ -76,7 +76,7 @@ class Exchanges:
         )
         caller = Caller(
             identity=requests.session_of(context) or exchange,
-            party=_party(context),
+            party=requests.party_of(context),
             is_legacy=requests.is_legacy(context),
             capabilities=capabilities,
             log_level=self._sessions.chosen_level(context),
@@ -164,12 +164,6 @@ class Exchanges:
                 await asyncio.wait([exchange.task], timeout=5)
                 break
         return None
-
-
-def _party(context: Context) -> tuple[str, str]:
-    assert context.request
-    subject = requests.meta_of(context).get("counterfoil/subject", context.request.headers.get("Counterfoil-Subject"))
-    return requests.principal_of(context).client, str(subject or "")
 
 
 def _capabilities(context: Context) -> JsonObject:

@@ -1,13 +1,14 @@
 """Reads a call out of an MCP request."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import pydantic_core
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
-from mcp.server.transport_security import RequestBodyLimitMiddleware
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope
 
 from counterfoil import jsontext
 from counterfoil.auth.principal import Principal
@@ -20,31 +21,71 @@ from counterfoil.sources.connection import OnProgress
 LARGEST_BODY = 16 * 1024 * 1024
 _LONGEST_LABEL = 255
 _LABELS = {
-    "counterfoil/subject": "Counterfoil-Subject",
-    "counterfoil/idempotency-key": "Idempotency-Key",
-    "counterfoil/run": "Counterfoil-Run",
+    "counterfoil/subject": "counterfoil-subject",
+    "counterfoil/idempotency-key": "idempotency-key",
+    "counterfoil/run": "counterfoil-run",
 }
 _TRACE_CONTEXT = ("traceparent", "tracestate")
 _DISGUISED = "counterfoil.disguised"
+_HEADERS = "counterfoil.headers"
 _GONE = "counterfoil.gone"
 
 
-async def with_disguised_body(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Gets lone surrogates past the SDK's parser, and notes if the caller hangs up."""
+class TooDeep(Exception):
+    def __init__(self, request_id: object) -> None:
+        message = f"The request is nested more than {jsontext.DEEPEST} levels deep. Nothing was sent."
+        self.reply = {
+            "jsonrpc": "2.0",
+            "id": request_id if type(request_id) in (int, str) else None,
+            "error": {"code": types.INVALID_REQUEST, "message": message},
+        }
 
-    async def disguise(scope: Scope, receive: Receive, send: Send) -> None:
-        async def receive_disguised() -> Message:
-            message = await receive()  # the limit middleware has gathered the body into one message
-            if message["type"] == "http.disconnect":
-                scope[_GONE] = True  # on the old protocol, this does not cancel the call
-            if body := message.get("body"):
-                message["body"] = jsontext.disguise_wire(body)
-                scope[_DISGUISED] = message["body"] != body
-            return message
 
-        await app(scope, receive_disguised, send)
+def disguised(scope: Scope, body: bytes) -> bytes:
+    """Gets lone surrogates past the SDK's parser."""
+    changed = jsontext.disguise_wire(body)
+    scope[_DISGUISED] = changed != body
+    return changed
 
-    await RequestBodyLimitMiddleware(disguise, LARGEST_BODY)(scope, receive, send)
+
+def replaying(first: Message | None, scope: Scope, receive: Receive) -> Receive:
+    """Gives a message that has been read once more, and notes if the caller hangs up."""
+
+    async def receive_noting() -> Message:
+        nonlocal first
+        message, first = first or await receive(), None
+        if message["type"] == "http.disconnect":
+            scope[_GONE] = True  # on the old protocol, this does not cancel the call
+        return message
+
+    return receive_noting
+
+
+def parse(body: bytes) -> Any:
+    """None if it is not JSON, which is the SDK's to say. Raises TooDeep."""
+    try:
+        message = pydantic_core.from_json(body)
+    except ValueError as error:
+        if "recursion limit" not in str(error):
+            return None
+        raise TooDeep(_leading_id(body)) from None
+    if jsontext.is_too_deep(message, body):
+        raise TooDeep(message.get("id") if isinstance(message, dict) else None)
+    return message
+
+
+def _leading_id(body: bytes) -> object:
+    """The id of a message that cannot be read whole, if it comes early."""
+    start = pydantic_core.from_json(body[:200], allow_partial=True) if body[:1] == b"{" else {}
+    return start.get("id") if "params" in start else None
+
+
+def headers_of(scope: Scope) -> dict[str, str]:
+    """The first value of each, by its name in lower case. Starlette's own searches them all at each look-up."""
+    if (headers := scope.get(_HEADERS)) is None:
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
+        scope[_HEADERS] = headers
+    return headers
 
 
 def principal_of(context: ServerRequestContext[Any, Any]) -> Principal:
@@ -59,8 +100,7 @@ def is_legacy(context: ServerRequestContext[Any, Any]) -> bool:
 
 def session_of(context: ServerRequestContext[Any, Any]) -> str | None:
     assert context.request
-    session: str | None = context.request.headers.get("mcp-session-id") if is_legacy(context) else None
-    return session
+    return headers_of(context.request.scope).get("mcp-session-id") if is_legacy(context) else None
 
 
 def has_hung_up(context: ServerRequestContext[Any, Any]) -> bool:
@@ -73,36 +113,52 @@ def meta_of(context: ServerRequestContext[Any, Any]) -> JsonObject:
 
 
 def passed_meta(meta: JsonObject) -> JsonObject:
-    return dict(jsontext.scrub({key: value for key, value in foreign_meta(meta).items() if key != "progressToken"}))
+    passed = foreign_meta(meta)
+    passed.pop("progressToken", None)
+    return passed and dict(jsontext.scrub(passed))
 
 
 def on_progress(context: ServerRequestContext[Any, Any], report: OnProgress) -> OnProgress | None:
-    return None if (context.meta or {}).get("progress_token") is None else report
+    return None if meta_of(context).get("progressToken") is None else report
 
 
 def identity_of(context: ServerRequestContext[Any, Any]) -> tuple[object, ...]:
     """What stays the same over the rounds of one request."""
     assert context.request
-    params, meta, headers = context.params or {}, meta_of(context), context.request.headers
-    labels = (meta.get(key, headers.get(header)) for key, header in _LABELS.items())
+    params, scope = context.params or {}, context.request.scope
+    labels = (_label(scope, meta_of(context), key) for key in _LABELS)
     target = digest([params.get("name"), params.get("uri"), params.get("arguments") or {}])
     return principal_of(context).client, context.method, target, *labels
 
 
-def _trace_context(headers: Headers, meta: JsonObject) -> JsonObject:
+def _trace_context(headers: Mapping[str, str], meta: JsonObject) -> JsonObject:
     """W3C trace context may come in `_meta` or, failing that, in headers."""
     return {} if "traceparent" in meta else {name: headers[name] for name in _TRACE_CONTEXT if name in headers}
 
 
-def call_request(context: ServerRequestContext[Any, Any], params: types.CallToolRequestParams) -> CallRequest:
+def party_of(context: ServerRequestContext[Any, Any]) -> tuple[str, str]:
+    """The client and its subject."""
     assert context.request
-    headers, scope = context.request.headers, context.request.scope
-    name, arguments, meta = params.name, params.arguments or {}, meta_of(context)
+    return principal_of(context).client, str(
+        _label(context.request.scope, meta_of(context), "counterfoil/subject") or ""
+    )
+
+
+def _label(scope: Scope, meta: JsonObject, key: str) -> object:
+    return meta.get(key, headers_of(scope).get(_LABELS[key]))
+
+
+def call_request(context: ServerRequestContext[Any, Any]) -> partial[CallRequest]:
+    """For a `tools/call` whose params are valid. What it returns takes the fields that lead back to the caller."""
+    assert context.request
+    assert context.params
+    scope = context.request.scope
+    name, arguments, meta = context.params["name"], context.params.get("arguments") or {}, meta_of(context)
     if scope.get(_DISGUISED):
         name, arguments, meta = jsontext.reveal([name, arguments, meta])
 
     def label(key: str) -> str | None:
-        value = meta.get(key, headers.get(_LABELS[key]))
+        value = _label(scope, meta, key)
         if value is not None and not (isinstance(value, str) and value.isprintable() and len(value) <= _LONGEST_LABEL):
             raise MCPError(
                 types.INVALID_PARAMS, f"{key} must be a string of up to {_LONGEST_LABEL} printable characters."
@@ -111,14 +167,15 @@ def call_request(context: ServerRequestContext[Any, Any], params: types.CallTool
             raise MCPError(types.INVALID_PARAMS, f"{key} is empty. Give the run's id, or leave it out.")
         return value or None
 
-    return CallRequest(
+    return partial(
+        CallRequest,
         principal=principal_of(context),
         tool=name,
         arguments=arguments,
         subject=label("counterfoil/subject") or "",
         key=label("counterfoil/idempotency-key"),
         run=label("counterfoil/run"),
-        meta=_trace_context(headers, meta) | passed_meta(meta),
+        meta=_trace_context(headers_of(scope), meta) | passed_meta(meta),
         objects_only=is_legacy(context),
         responses=(context.params or {}).get("inputResponses"),
     )

@@ -1,6 +1,7 @@
 """Who wants to hear what: an old client's session, or a new one's `subscriptions/listen` stream."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import anyio
 from mcp import MCPError, types
 from mcp.server.subscriptions import ListenHandler, ResourceUpdated, ServerEvent, ToolsListChanged
+from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.subscriptions import event_to_notification
 
 from counterfoil.auth.principal import Principal
@@ -38,12 +40,24 @@ class _Audience:
         return lambda: None
 
 
+@dataclass(eq=False)
+class Session:
+    """An old client's session, as far as the direct lane must know it."""
+
+    context: Context
+    """Of its `initialized`."""
+    calls: dict[anyio.CancelScope, types.RequestId] = field(default_factory=dict)
+    """Those in flight that the SDK does not know of."""
+    seen_by_sdk_at: float = field(default_factory=time.monotonic)
+
+
 class Sessions:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._audiences: set[_Audience] = set()
         self._sessions: dict[str | None, _Audience] = {}
         self._streams: set[ListenHandler] = set()
+        self.open: dict[str | None, Session] = {}
         node.sources.on_event = self._pass_on
 
     async def follow_catalog(self) -> None:
@@ -83,6 +97,7 @@ class Sessions:
 
         with self._audience(context) as audience:
             audience.deliver, self._sessions[key] = deliver, audience
+            self.open[key] = Session(context)
             try:
                 while await arrived.wait():
                     arrived.clear()
@@ -91,6 +106,14 @@ class Sessions:
                         await context.session.send_notification(event_to_notification(event, {}))
             finally:
                 del self._sessions[key]
+                for call in self.open.pop(key).calls:
+                    call.cancel()
+
+    async def cancel(self, context: Context, params: types.CancelledNotificationParams) -> None:
+        if (session := self.open.get(requests.session_of(context))) and params.request_id is not None:
+            for call, request_id in session.calls.items():
+                if coerce_request_id(request_id) == coerce_request_id(params.request_id):
+                    call.cancel()
 
     async def subscribe(self, context: Context, params: types.SubscribeRequestParams) -> types.EmptyResult:
         if not await self._watch(await self._session(context), str(params.uri), is_legacy=True):

@@ -1,0 +1,198 @@
+"""A short way through the door for a well-formed `tools/call`.
+
+The SDK's way starts two task groups and passes a result through four models, which costs more than the call path does.
+This lane refuses nothing: whatever it does not take goes to the SDK, which then also words the refusal.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from functools import lru_cache
+from typing import Any, cast
+
+import anyio
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
+from mcp.server.session import ServerSession
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from mcp.shared import inbound
+from mcp.types import methods
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from counterfoil.auth.principal import Principal
+from counterfoil.catalog.catalog import Catalog
+from counterfoil.catalog.tool import Tool
+from counterfoil.jsontext import JsonObject
+from counterfoil.mcp import requests
+from counterfoil.mcp.line import Context
+from counterfoil.mcp.reply import Reply
+from counterfoil.mcp.sessions import Session, Sessions
+from counterfoil.sources.caller import QUESTIONS
+from counterfoil.sources.connection import is_plain
+
+log = logging.getLogger(__name__)
+
+_METHOD = "tools/call"
+_FIELDS = {"jsonrpc", "id", "method", "params"}
+_PARAMS = {"name", "arguments", "_meta"}
+_SESSION_ID = "mcp-session-id"
+_CANCELLED: JsonObject = {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
+_UNSEEN_SECONDS = 600  # the SDK ends a session that it has not heard from for 30 minutes
+
+
+class DirectLane:
+    def __init__(
+        self,
+        answer: Callable[[Context], Awaitable[JsonObject]],
+        catalog: Catalog,
+        sessions: Sessions | None,
+        server_info: JsonObject,
+    ) -> None:
+        """With no `sessions`, old clients are served statelessly."""
+        self._answer, self._catalog, self._sessions, self._server_info = answer, catalog, sessions, server_info
+        self._names_headers: dict[str, tuple[JsonObject, bool]] = {}
+
+    def takes(self, scope: Scope, message: Any) -> bool:
+        headers = requests.headers_of(scope)
+        if not (_is_plain_post(scope, headers) and _is_plain_call(message)):
+            return False
+        params, version = message["params"], headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
+        try:
+            methods.validate_client_request(_METHOD, version, params)
+        except ValueError:  # an unknown version too
+            return False
+        if not (tool := self._catalog.get(params["name"])):
+            return False
+        if version not in MODERN_PROTOCOL_VERSIONS:
+            return not self._sessions or _may_bypass(self._session(scope), scope["auth"], version, tool)
+        route = inbound.classify_inbound_request(message, headers=headers)
+        return isinstance(route, inbound.InboundModernRoute) and self._headers_match(tool, params, headers)
+
+    async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a message that it has just taken."""
+        headers, reply, serving = requests.headers_of(scope), Reply(message, send), anyio.CancelScope()
+        context: Context = ServerRequestContext(
+            session=cast(ServerSession, reply),
+            lifespan_context=None,
+            protocol_version=headers[inbound.MCP_PROTOCOL_VERSION_HEADER],
+            method=_METHOD,
+            params=message["params"],
+            request_id=message["id"],
+            request=Request(scope),
+        )
+        session = None
+        if not requests.is_legacy(context):
+            reply.client_capabilities = _capabilities(message["params"]["_meta"])
+        elif session := self._session(scope):
+            reply.join(headers[_SESSION_ID], session.context.session)
+            session.calls[serving] = message["id"]
+        # In a session, a call ends by `notifications/cancelled` and not by a hang-up, which `receive` only notes.
+        watching = asyncio.create_task(_on_hang_up(receive, None if session else serving))
+        try:
+            outcome = 200, _CANCELLED
+            with serving:
+                outcome = await self._outcome(context)
+            await reply.finish(*outcome)
+        finally:
+            watching.cancel()
+            reply.close()
+            if session:
+                del session.calls[serving]
+
+    def _session(self, scope: Scope) -> Session | None:
+        return self._sessions.open.get(requests.headers_of(scope).get(_SESSION_ID)) if self._sessions else None
+
+    async def _outcome(self, context: Context) -> tuple[int, JsonObject]:
+        """The HTTP status, and the `result` or `error` of the reply."""
+        is_legacy = requests.is_legacy(context)
+        try:
+            result = await self._answer(context)
+            if not is_plain(result):
+                result = _checked(result, context.protocol_version)
+        except MCPError as refusal:
+            # The request is well formed, so JSON-RPC's general codes are the handler's own and no fault of HTTP's.
+            is_general = refusal.code in (types.PARSE_ERROR, types.INVALID_REQUEST, types.INVALID_PARAMS)
+            status = 200 if is_legacy or is_general else inbound.ERROR_CODE_HTTP_STATUS.get(refusal.code, 200)
+            return status, {"error": refusal.error.model_dump(mode="json", exclude_none=True)}
+        except Exception:
+            log.exception("A call failed unexpectedly.")
+            return 200, {"error": {"code": types.INTERNAL_ERROR, "message": "Internal server error"}}
+        if is_legacy:
+            return 200, {"result": result}
+        meta = result.get("_meta", {}) | {types.SERVER_INFO_META_KEY: self._server_info}
+        return 200, {"result": {"resultType": "complete", **result, "_meta": meta}}
+
+    def _headers_match(self, tool: Tool, params: JsonObject, headers: dict[str, str]) -> bool:
+        """The `Mcp-Param-*` check. Few schemas name such a header, and finding that out takes a walk of the schema."""
+        name, schema = tool.name, tool.advertised["inputSchema"]
+        if (known := self._names_headers.get(name)) is None or known[0] is not schema:
+            known = self._names_headers[name] = schema, bool(inbound.x_mcp_header_map(schema))
+        return not known[1] or not inbound.validate_mcp_param_headers(schema, params.get("arguments") or {}, headers)
+
+
+def _may_bypass(session: Session | None, principal: Principal, version: str, tool: Tool) -> bool:
+    """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
+    if not session or requests.principal_of(session.context).client != principal.client:
+        return False
+    if time.monotonic() - session.seen_by_sdk_at > _UNSEEN_SECONDS:
+        session.seen_by_sdk_at = time.monotonic()
+        return False
+    declared = session.context.session.client_capabilities
+    return (
+        version == session.context.protocol_version
+        and tool.policy.timeout_seconds <= _UNSEEN_SECONDS
+        and all(getattr(declared, capability, None) is None for capability in QUESTIONS.values())
+    )
+
+
+def _is_plain_post(scope: Scope, headers: dict[str, str]) -> bool:
+    return (
+        scope["method"] == "POST"
+        and len(headers) == len(scope["headers"])  # none is given twice
+        and headers.get("content-type", "").partition(";")[0] == "application/json"
+        and _accepts_both(headers.get("accept", "")[:200])
+    )
+
+
+@lru_cache(16)
+def _accepts_both(accept: str) -> bool:
+    return {"application/json", "text/event-stream"} <= {kind.strip() for kind in accept.split(",")}
+
+
+def _is_plain_call(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and message.keys() == _FIELDS
+        and (message["jsonrpc"], message["method"]) == ("2.0", _METHOD)
+        and type(message["id"]) in (int, str)
+        and isinstance(params := message["params"], dict)
+        and params.keys() <= _PARAMS
+        and isinstance(meta := params.get("_meta", {}), dict)
+        and type(meta.get("progressToken", 0)) in (int, str)
+    )
+
+
+def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
+    try:
+        declared = meta[types.CLIENT_CAPABILITIES_META_KEY]
+        return types.ClientCapabilities.model_validate(declared, by_name=False) if declared else None
+    except ValidationError:
+        return None
+
+
+def _checked(result: JsonObject, version: str) -> JsonObject:
+    """As the SDK's models would leave it."""
+    if "requestState" not in result:
+        result = types.CallToolResult.model_validate(result).model_dump(by_alias=True, mode="json", exclude_none=True)
+    return methods.serialize_server_result(_METHOD, version, result)
+
+
+async def _on_hang_up(receive: Receive, cancelled: anyio.CancelScope | None) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if cancelled:
+        cancelled.cancel()
