@@ -17,7 +17,6 @@ from counterfoil.config.loading import LoadedConfig
 from counterfoil.home import Home
 from counterfoil.mcp.door import McpDoor
 from counterfoil.node import DRAIN_SECONDS, Node
-from counterfoil.telemetry.observer import Observer
 from counterfoil_admin.app import create_app
 from counterfoil_admin.monitoring import watch_chat
 from counterfoil_admin.oauth.streams import carries_notices
@@ -80,9 +79,7 @@ def serve(
 
 
 def open_node(home: Home, loaded: LoadedConfig, site: Site, owner_secret: str | None = None) -> Node:
-    observer = Observer(loaded.config.telemetry)
-    node = Node(home, loaded, site.issuer, observer)
-    observer.catalog, node.decisions.observer = node.catalog, observer
+    node = Node(home, loaded, site.issuer)
     if owner_secret:
         node.tokens.share_owner_token(owner_secret)
     node.presence.advertise(site.local_url, node.tokens.owner_token, loaded.path, site.public_url)
@@ -109,20 +106,17 @@ async def run(
     )
     config.load()
     server = Server(config)
-    try:
-        async with node.running(), door.running():
-            serving = asyncio.create_task(server.serve([listener] if listener else []))
-            started(server)
-            await _first(asyncio.shield(serving), stop.soon.wait())
-            door.stop_asking()
-            await _first(_drain(node, server), stop.now.wait(), seconds=DRAIN_SECONDS)
-            await node.stop_sources()  # so that whatever is still running is answered, as unknown
-            await asyncio.sleep(0.1)  # for those answers to be written
-            door.close_streams()
-            server.should_exit = AppStatus.should_exit = True
-            await serving
-    finally:
-        node.observer.close()
+    async with node.running(), door.running():
+        serving = asyncio.create_task(server.serve([listener] if listener else []))
+        started(server)
+        await _first(asyncio.shield(serving), stop.soon.wait())
+        door.stop_asking()
+        await _first(_drain(node, server), stop.now.wait(), seconds=DRAIN_SECONDS)
+        await node.stop_sources()  # so that whatever is still running is answered, as unknown
+        await asyncio.sleep(0.1)  # for those answers to be written
+        door.close_streams()
+        server.should_exit = AppStatus.should_exit = True
+        await serving
 
 
 async def _drain(node: Node, server: Server) -> None:

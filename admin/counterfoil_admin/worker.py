@@ -59,6 +59,7 @@ async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
     gc.freeze()
     gc.enable()
     node = serving.open_node(orders.home, orders.loaded, orders.site, orders.owner_secret)
+    node.on_reload = lambda loaded: parent.tell("reloaded", loaded)
     stop, tasks = serving.Stop(), set[asyncio.Task[object]]()
     for number in (signal.SIGINT, signal.SIGTERM):
         # However many come: one Ctrl-C reaches us from the terminal, and again from the parent.

@@ -136,7 +136,8 @@ class Parent:
             "failed": fail,
             "last_samples": keep_samples,
             "sample": self._sample,
-            "reloaded": lambda loaded: self._reload_others(worker, loaded),
+            "reloaded": self._keep_config,
+            "reload_others": lambda: self._reload_others(worker),
         }
         await worker.link.listen(handlers)
         status = await worker.process.wait()
@@ -197,7 +198,11 @@ class Parent:
         await asyncio.gather(*(refresh(worker) for worker in self._workers if worker.admitted.is_set()))
         return combined([self._past, process_samples(), *(worker.samples for worker in self._workers)])
 
-    async def _reload_others(self, first: _Worker, loaded: LoadedConfig) -> None:
+    async def _keep_config(self, loaded: LoadedConfig) -> None:
+        self._orders = replace(self._orders, loaded=loaded)
+        logs.hide(loaded.secrets)
+
+    async def _reload_others(self, first: _Worker) -> None:
         async def reload(worker: _Worker) -> str | None:
             try:
                 await asyncio.wait_for(worker.link.ask("reload"), _RELOAD_SECONDS)
@@ -209,8 +214,6 @@ class Parent:
                 pass  # its replacement starts with the new config
             return None
 
-        self._orders = replace(self._orders, loaded=loaded)
-        logs.hide(loaded.secrets)
         others = [worker for worker in self._workers if worker is not first and worker.stage != "stopping"]
         if fault := next(filter(None, await asyncio.gather(*map(reload, others))), None):
             raise Problem("conflict", f"Worker {first.number} has the new config, but {fault} Reload again.")

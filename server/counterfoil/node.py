@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
+import sqlalchemy as sa
 
 from counterfoil import logs
 from counterfoil.auth.tokens import Tokens
@@ -23,6 +24,7 @@ from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
 from counterfoil.jsontext import JsonObject
 from counterfoil.leases import Lease, has_lease
+from counterfoil.ledger.changes import record_change
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.presence import Presence
 from counterfoil.retention import drop_bodies, drop_expired
@@ -32,6 +34,7 @@ from counterfoil.sources.library import Library
 from counterfoil.sources.sources import Sources
 from counterfoil.storage import keyring, tallies
 from counterfoil.storage.database import Database
+from counterfoil.storage.tables import changes
 from counterfoil.storage.writer import Job
 from counterfoil.telemetry.observer import Observer
 
@@ -41,7 +44,7 @@ DRAIN_SECONDS = 20
 
 
 class Node:
-    def __init__(self, home: Home, loaded: LoadedConfig, issuer: str, observer: Observer | None = None) -> None:
+    def __init__(self, home: Home, loaded: LoadedConfig, issuer: str) -> None:
         """Opens the home, migrating it if need be. This blocks, and starts no source."""
         self.home = home
         self.issuer = issuer
@@ -55,11 +58,13 @@ class Node:
         is_alive = has_lease if home.database_url else lambda _, node: self.presence.is_alive(node)
         self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node, is_alive)
         self.actions = Actions(self._parts)
-        self.observer = observer or Observer()
+        self.observer = Observer(loaded.config.telemetry, self.catalog)
         self.gateway = Gateway(self._parts, self.actions, self.observer)
-        self.decisions = Decisions(self._parts, self.actions)
+        self.decisions = Decisions(self._parts, self.actions, self.observer)
         self.runs = RunKeeper(self._parts)
         self.chat = Chat(self._parts, self.gateway, self.runs)
+        self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
+        self._reloads = self.database.read_now(_count_reloads)
         self._reloading = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -80,6 +85,7 @@ class Node:
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             await self._apply(self.loaded)
             self._start(_every(1, self._follow_others))
+            self._start(_every(1, self._follow_reloads))
             self._start(_every(1, self.decisions.expire))
             self._start(_every(1, self._seal))
             self._start(_every(2, self._tally))
@@ -100,6 +106,7 @@ class Node:
                 await anyio.to_thread.run_sync(lease.end)
             await anyio.to_thread.run_sync(self.database.close)
             self.presence.close()
+            self.observer.close()
 
     async def stop_sources(self) -> None:
         """Calls still in flight end as unknown."""
@@ -113,10 +120,16 @@ class Node:
             await asyncio.wait_for(self.database.read(keyring.refresh), 1)
         return self.keys.jwks
 
-    async def reload(self) -> None:
-        """Reads the config again. If it is faulty, nothing changes."""
+    async def reload(self, actor: str | None = None) -> None:
+        """Reads the config again. If it is faulty, nothing changes. With an `actor`, the other nodes then do so too."""
         async with self._reloading:
+            self._reloads, before = await self.database.read(_count_reloads), self.loaded.config.sources
             await self._apply(await anyio.to_thread.run_sync(self._read_config))
+            self.on_reload(self.loaded)
+            if actor:
+                names = [{"sources": list(sources)} for sources in (before, self.loaded.config.sources)]
+                await self.database.write(lambda c: record_change(c, actor, "config.reload", "config", *names))
+                self._reloads += 1
 
     def _read_config(self) -> LoadedConfig:
         loaded = load_config(self.loaded.path)
@@ -150,6 +163,11 @@ class Node:
         await self.database.read(keyring.refresh)
         await recover_calls(self._parts)
 
+    async def _follow_reloads(self) -> None:
+        if not self._reloading.locked() and await self.database.read(_count_reloads) > self._reloads:
+            log.info("Reading the config again, as another node has.")
+            await self.reload()
+
     async def _seal(self) -> None:
         while await self.database.read(is_due) and await self.database.write(seal, ["ledger"]) == BATCH:
             pass
@@ -165,6 +183,11 @@ class Node:
     async def _repeat(self, job: Job[bool]) -> None:
         while await self.database.write(job):
             pass
+
+
+def _count_reloads(connection: sa.Connection) -> int:
+    logged = (changes.c.target == "config", changes.c.operation == "config.reload")
+    return connection.scalar(sa.select(sa.func.count()).where(*logged)) or 0
 
 
 async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:

@@ -3,7 +3,6 @@
 from datetime import datetime
 
 from counterfoil.errors import Problem
-from counterfoil.ledger.changes import record_change
 from counterfoil.sources.source import Source, State
 from counterfoil_admin import crew
 from counterfoil_admin.operations.base import Context, Page, Paging, View, needs, page_of
@@ -47,12 +46,9 @@ async def list_sources(context: Context, query: Paging) -> Page[SourceView]:
 async def reload_sources(context: Context) -> Page[SourceView]:
     """Read the config again. Sources whose entries changed are restarted; a faulty config changes nothing."""
     node = context.node
-    before = {"sources": list(node.loaded.config.sources)}
-    await node.reload()
-    after = {"sources": list(node.loaded.config.sources)}
-    await node.database.write(lambda c: record_change(c, context.actor, "config.reload", "config", before, after))
+    await node.reload(context.actor)
     if crew.parent:
-        await crew.parent.ask("reloaded", node.loaded)
+        await crew.parent.ask("reload_others")
     await node.sources.settle_briefly()
     return await list_sources(context, Paging(limit=1000))
 

@@ -28,10 +28,10 @@ _WAITING = calls.c.status == Status.AWAITING_APPROVAL
 
 
 class Decisions:
-    def __init__(self, parts: Parts, actions: Actions) -> None:
+    def __init__(self, parts: Parts, actions: Actions, observer: Observer) -> None:
         self._parts = parts
         self._actions = actions
-        self.observer = Observer()
+        self._observer = observer
 
     async def approve(self, call_id: str, decider: Principal, note: str | None) -> None:
         """Returns once the call has ended."""
@@ -61,7 +61,7 @@ class Decisions:
             )
             return call
 
-        self.observer.ended(await self._parts.database.write(deny))
+        self._observer.ended(await self._parts.database.write(deny))
 
     async def settle(self, call_id: str, decider: Principal, outcome: Status, note: str) -> None:
         parts = self._parts
@@ -81,7 +81,7 @@ class Decisions:
 
         if await self._parts.database.read(_overdue):
             for call in await self._parts.database.write(expire):
-                self.observer.ended(call)
+                self._observer.ended(call)
 
     async def _dispatch(self, call_id: str, decider: Principal, note: str | None) -> None:
         database = self._parts.database
@@ -94,10 +94,10 @@ class Decisions:
         if not isinstance(claimed, Passage):
             call, refusal = claimed
             if call.status is Status.REFUSED:
-                self.observer.ended(call)
+                self._observer.ended(call)
             raise refusal
         # It grounds nothing: the result reaches the client only if it asks again.
-        await self.observer.watch(
+        await self._observer.watch(
             claimed.request, lambda request: self._actions.carry_out(replace(claimed, request=request), grounds=False)
         )
 

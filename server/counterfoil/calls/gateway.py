@@ -116,7 +116,7 @@ class Gateway:
         if not parts.catalog.get(request.tool):
             await parts.sources.settle_briefly()
         await dispatch.await_source(parts, call, self._callable(call, request))
-        if self._actions.draining:
+        if self._actions.draining and (call.action or not request.own_key):  # a chat turn may finish its look-ups
             raise answers.unavailable(call, "the gateway is shutting down")
         tool = self._callable(call, request)  # a source that has just come up may have changed it
         arguments, masker = tool.to_source(request.arguments), parts.masker(tool)

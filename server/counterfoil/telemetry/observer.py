@@ -24,10 +24,10 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}"
 
 
 class Observer:
-    def __init__(self, config: TelemetryConfig | None = None) -> None:
+    def __init__(self, config: TelemetryConfig, catalog: Catalog) -> None:
         self.meter = Meter()
-        self.spans = _open_spans() if config and config.spans else None
-        self.catalog: Catalog | None = None
+        self.spans = _open_spans() if config.spans else None
+        self._catalog = catalog
         self._logs_calls = logs.current_format() == "json"
 
     async def watch(self, request: CallRequest, answer: Callable[[CallRequest], Awaitable[JsonObject]]) -> JsonObject:
@@ -51,7 +51,7 @@ class Observer:
             self.meter.in_flight -= 1
             seconds = time.perf_counter() - began
             # Only a name from the catalog, or any caller could make up labels without end.
-            known = self.catalog.get(request.tool) if self.catalog else None
+            known = self._catalog.get(request.tool)
             tool, source = (known.name, known.source) if known else ("", "")
             self.meter.count(tool, source, str(status), code)
             if status in OUTCOMES:
@@ -79,7 +79,7 @@ def _open_spans() -> "Spans":
     try:
         from counterfoil.telemetry.spans import Spans
     except ImportError:
-        raise ConfigError("[telemetry] spans needs OpenTelemetry. Run: pip install 'counterfoil[otel]'") from None
+        raise ConfigError('[telemetry] spans needs the extra: pip install ".[otel]".') from None
     return Spans()
 
 

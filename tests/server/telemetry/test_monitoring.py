@@ -281,7 +281,7 @@ def test_spans_without_the_extra_say_what_to_install(tmp_path):
         program=sys.executable,
     )
     assert done.returncode == 2
-    assert "pip install 'counterfoil[otel]'" in json.loads(done.stderr)["message"]
+    assert 'pip install ".[otel]"' in json.loads(done.stderr)["message"]
 
 
 def test_serving_imports_neither_library_until_it_is_needed():
