@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import sqlite3
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +16,7 @@ from counterfoil.errors import Problem
 from counterfoil_admin.limits.room import Room
 from counterfoil_admin.limits.sessions import Sessions
 
-from tests.support.gateway import ALL_SCOPES, NEW, ROOT, bare, eventually, receipt_of
+from tests.support.gateway import ALL_SCOPES, NEW, ROOT, bare, code_of, eventually, receipt_of, text_of
 from tests.support.oauth import settings
 from tests.support.wire import MCP, Wire, answer_on, call_of
 
@@ -259,6 +261,38 @@ def test_open_runs_are_limited_for_each_client(gateway):
         assert gateway.open_run(gateway.new_token("mcp"))
         gateway.finish(first)
         assert gateway.open_run()
+
+
+def test_calls_are_limited_for_each_source_and_in_all(gateway, wire):
+    def refusal(tool):
+        result = gateway.call(tool)
+        assert code_of(result) == "rate_limited"
+        return text_of(result)
+
+    with limits(gateway, calls=3, calls_per_source=2):
+        slow = [wire.send("/mcp", *call_of(tool, {"wait_for": "go"})) for tool in ("act", "look")]
+        eventually(lambda: len(gateway.received()) == 2)
+        assert "[limits] calls_per_source" in refusal("act")
+        assert receipt_of(gateway.call("other_act"))
+        before = len(gateway.received("other"))
+        slow.append(wire.send("/mcp", *call_of("other_look", {"wait_for": "go"})))
+        eventually(lambda: len(gateway.received("other")) > before)
+        assert "[limits] calls)" in refusal("other_act")
+        (gateway.folder / "go").touch()
+        assert all("counterfoil/error" not in answer_on(connection).text for connection in slow)
+        assert receipt_of(gateway.call("act"))
+    assert gateway.sent("act") == [{"wait_for": "go"}, {}]
+
+
+@pytest.mark.sqlite
+def test_calls_are_refused_while_too_many_records_wait_for_the_database(gateway):
+    with limits(gateway, write_queue=5), closing(sqlite3.connect(gateway.home / "counterfoil.db")) as rival:
+        rival.execute("BEGIN IMMEDIATE")
+        eventually(lambda: code_of(gateway.call("look")) == "storage_unavailable", 4)
+        assert "[limits] write_queue" in text_of(gateway.call("act"))
+        rival.rollback()
+        eventually(lambda: receipt_of(gateway.call("act", {"n": 1})))
+    assert gateway.sent("act") == [{"n": 1}]
 
 
 def test_a_page_of_large_traces_ends_early_and_none_is_lost(gateway):
