@@ -33,16 +33,24 @@ class Caller(asyncio.Protocol):
             f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nContent-Type: application/json\r\n"
             f"Accept: application/json, text/event-stream\r\nMCP-Protocol-Version: {version}\r\n"
         ) + (f"Authorization: Bearer {token}\r\n" if token else "")
-        self._session = ""
+        self._port, self._session, self._transport, self._reply = port, "", None, None
 
     @classmethod
     async def connect(cls, port: int, token: str | None, version: str) -> "Caller":
-        loop = asyncio.get_running_loop()
-        _, caller = await loop.create_connection(lambda: cls(port, token, version), "127.0.0.1", port)
+        caller = cls(port, token, version)
+        await caller.reconnect()
         if version != NEW:
             await caller.request("initialize", {"protocolVersion": version, "capabilities": {}, "clientInfo": CLIENT})
             await caller._post({"jsonrpc": "2.0", "method": "notifications/initialized"}, "")
         return caller
+
+    async def reconnect(self) -> None:
+        """A server may have closed a connection that was idle while others were visited."""
+        if self._transport:
+            self.close()
+            await self._lost
+        self._lost = (loop := asyncio.get_running_loop()).create_future()
+        self._transport, _ = await loop.create_connection(lambda: self, "127.0.0.1", self._port)
 
     async def call(self, tool: str, arguments: dict) -> dict:
         return await self.request("tools/call", {"name": tool, "arguments": arguments})
@@ -69,10 +77,8 @@ class Caller(asyncio.Protocol):
         )
         return self._reply
 
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        self._transport, self._reply = transport, None
-
     def connection_lost(self, _: Exception | None) -> None:
+        self._lost.set_result(None)
         if self._reply and not self._reply.done():
             self._reply.set_exception(ConnectionError("the server hung up"))
 
@@ -95,6 +101,7 @@ async def visit(callers: list[Caller], count: int, call: Callable[[Caller], Awai
     tickets, waits = iter(range(count)), []
 
     async def work(caller: Caller) -> None:
+        await caller.reconnect()
         for _ in tickets:
             began = time.perf_counter()
             await call(caller)
