@@ -124,7 +124,9 @@ class AdminDoor:
         try:  # as the API reads it: the SDK's parser has other limits
             body = jsontext.dumps(await read_json(Request(scope, receive))).encode()
         except Problem as problem:
-            return await refusal_response(scope["path"], Problem("invalid_json", problem.message))(scope, receive, send)
+            refusal = refusal_response(scope["path"], problem)
+            refusal.status_code = 400
+            return await refusal(scope, receive, send)
         manager = StreamableHTTPSessionManager(
             self._server, stateless=True, json_response=True, max_request_body_size=sys.maxsize
         )

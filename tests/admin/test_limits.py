@@ -125,7 +125,7 @@ async def test_the_sdks_client_is_told_why_and_can_go_on(gateway, mode):
     assert gateway.sent("act") == [{"n": 1}]
 
 
-@pytest.mark.parametrize("path", ["/admin/mcp", "/v1/chat/completions", "/v1/runs", "/v1/check", "/oauth/register"])
+@pytest.mark.parametrize("path", ["/mcp", "/admin/mcp", "/v1/chat/completions", "/v1/runs", "/oauth/register"])
 @pytest.mark.parametrize("depth", [101, 5000])
 def test_deep_json_is_refused(gateway, path, depth):
     response = gateway.request("POST", path, b'{"known":%s%s}' % (b"[" * depth, b"]" * depth), gateway.token, MCP)
