@@ -23,7 +23,7 @@ TASK = {
     "required": ["task_id"],
     "additionalProperties": False,
 }
-ROWS = {"type": "object", "properties": {"rows": {"type": "integer"}}, "required": ["rows"]}
+ROWS = {"type": "object", "properties": {"rows": {"type": "integer"}, "paged": {"type": "boolean"}}}
 READS = {"annotations": {"readOnlyHint": True}}
 TOOLS = [
     {"name": "get_task", "description": "Look a task up.", "inputSchema": TASK, **READS},
@@ -45,15 +45,16 @@ def task(number: int) -> dict:
     }
 
 
-def listing(rows: int) -> dict:
-    return {"tasks": [task(number) for number in range(rows)]}
+def listing(rows: int, paged: bool = False) -> dict:
+    """A cursor's name is close enough to a secret's that masking must look at every field."""
+    return {"tasks": [task(number) for number in range(rows)]} | ({"next_page_token": "2"} if paged else {})
 
 
 def result_of(method: str, params: dict, era: str, tools: list[dict], counts: Counter) -> dict | None:
     if method == "tools/call":
         counts[params["name"]] += 1
         data = counts if params["name"] == "count_calls" else params.get("arguments", {})
-        data = listing(data["rows"]) if "rows" in data else data
+        data = listing(**data) if "rows" in data else data
         return {"content": [{"type": "text", "text": json.dumps(data)}], "structuredContent": data}
     cache = {"ttlMs": 0, "cacheScope": "private"} if era == "new" else {}
     if method == "tools/list":

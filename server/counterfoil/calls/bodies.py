@@ -33,7 +33,9 @@ class Masker:
         masked = self._caller.mask(sent, self._secrets)
         logs.hide_for_now(self._secrets)
         body = {"arguments": self._stored(masked, capped), "source_arguments": None}
-        if dispatched is not None:
+        if dispatched is masked and self._source == self._caller:  # nothing was renamed, added or masked
+            body["source_arguments"] = body["arguments"]
+        elif dispatched is not None:
             body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets), capped)
             logs.hide_for_now(secret for secret in self._secrets if len(secret) >= 8)
         return body
