@@ -102,12 +102,12 @@ async def results(stack: ExitStack, sizes: list[int]) -> None:
     gateway = stack.enter_context(gateways.counterfoil(gateways.source_command("old"), gateways.chosen_database()))
     jwks, callers, row = gateway.jwks, await Target.of(gateway).connect(1), json.dumps(source.task(1000))
     row_bytes = len(row) + len(json.dumps(row))  # as structured content, and again as text
-    for name, tool, paged in (
+    for name, tool, guarded in (
         ("a look-up", "list_tasks", False),
-        ("a look-up, where masking must walk the result", "list_tasks", True),
+        ("a look-up with a secret to mask", "list_tasks", True),
         ("an action", "export_tasks", False),
     ):
-        asked = [{"rows": size // row_bytes, "paged": paged} for size in sizes]
+        asked = [{"rows": size // row_bytes, "guarded": guarded} for size in sizes]
         works = [partial(visit, callers, 5, partial(fetch, tool, each, source.listing(**each))) for each in asked]
         report(name, "CPU ms", await cpu_ms([(gateway.process.pid, work) for work in works], 5))
 

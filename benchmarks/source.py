@@ -23,7 +23,7 @@ TASK = {
     "required": ["task_id"],
     "additionalProperties": False,
 }
-ROWS = {"type": "object", "properties": {"rows": {"type": "integer"}, "paged": {"type": "boolean"}}}
+ROWS = {"type": "object", "properties": {"rows": {"type": "integer"}, "guarded": {"type": "boolean"}}}
 READS = {"annotations": {"readOnlyHint": True}}
 TOOLS = [
     {"name": "get_task", "description": "Look a task up.", "inputSchema": TASK, **READS},
@@ -45,9 +45,8 @@ def task(number: int) -> dict:
     }
 
 
-def listing(rows: int, paged: bool = False) -> dict:
-    """A cursor's name is close enough to a secret's that masking must look at every field."""
-    return {"tasks": [task(number) for number in range(rows)]} | ({"next_page_token": "2"} if paged else {})
+def listing(rows: int, guarded: bool = False) -> dict:
+    return {"tasks": [task(number) for number in range(rows)]} | ({"api_key": "made-up-key"} if guarded else {})
 
 
 def result_of(method: str, params: dict, era: str, tools: list[dict], counts: Counter) -> dict | None:

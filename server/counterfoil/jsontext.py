@@ -28,19 +28,25 @@ def dumps(value: Any) -> str:
     return scrub_text(_ENCODER.encode(value))
 
 
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a JSON value")
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(value := float(digits)):
+        raise ValueError("a number is too large")
+    return value
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite)
+
+
 def loads(text: str | bytes) -> Any:
     """Raises ValueError for anything but standard JSON that recursive code can walk."""
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not a JSON value")
-
-    def number(digits: str) -> float:
-        if math.isinf(value := float(digits)):
-            raise ValueError("a number is too large")
-        return value
-
+    if isinstance(text, bytes):
+        text = text.decode(json.detect_encoding(text), "surrogatepass")
     try:
-        value = json.loads(text, parse_constant=refuse, parse_float=number)
+        value = _DECODER.decode(text)
         if not is_too_deep(value, text):
             return value
     except RecursionError:

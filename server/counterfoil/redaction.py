@@ -4,10 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
-
-import pydantic_core
 
 from counterfoil import jsontext
 from counterfoil.paths import EACH, ParameterPath
@@ -21,8 +19,6 @@ _SECRET = re.compile(
     r"pass(?:word|wd|phrase|code)|secret(?!ar)|credential|authorization$|cookies?$"
     r"|(?:api|access|private|signing|encryption)_?keys?$|(?:^|_)(?:pwd|jwt|bearer|otp|cvv)$|token$"
 )
-_CLUES = tuple("pass secret credential authorization cookie key pwd jwt bearer otp cvv token".split())
-"""Every name that `_SECRET` matches holds one of these."""
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:/+=@-]*")
 _CURSOR = re.compile(r"(?:page|next|prev|previous|continuation|pagination|cursor|sync|progress|max|resume)_?token$")
 
@@ -63,19 +59,11 @@ class Redaction:
         return value if not path and not self.may_hide(value) else self._mask(value, found, path)
 
     def may_hide(self, value: Any) -> bool:
-        """False only if no masked name occurs anywhere in the value's JSON. That search is far cheaper than a walk."""
-        try:
-            text = pydantic_core.to_json(value).decode().lower()
-        except ValueError:  # a lone surrogate, or very deep
+        """False if no masked name occurs anywhere in the value, which is far cheaper to tell than what to mask."""
+        if (names := _names_in(value)) is None or any(map(is_secret_name, names)):
             return True
-        return any(map(text.__contains__, self._clues)) or jsontext.is_too_deep(value, text)
-
-    @cached_property
-    def _clues(self) -> tuple[str, ...]:
-        """The empty clue, which every text holds, stands for a name that JSON may spell otherwise."""
-        own = {*self.names, *(next((step for step in path[::-1] if step), "") for path in self.paths)}
-        escape = "\\\\u"  # in JSON inside a string, this could spell any name
-        return (*_CLUES, escape, *(name.lower() if _NEVER_ESCAPED.fullmatch(name) else "" for name in own))
+        named_paths = (all(step is EACH or step in names for step in path) for path in self.paths)
+        return any(named_paths) or bool(self.names and not self.names.isdisjoint(map(str.lower, names)))
 
     def _mask(self, value: Any, found: set[str], path: ParameterPath) -> Any:
         if value is not None and (self.hides(path) or len(path) > jsontext.DEEPEST):
@@ -91,6 +79,26 @@ class Redaction:
             masked = self._mask(inner, found, path)
             return value if masked == inner else jsontext.dumps(masked)
         return value
+
+
+def _names_in(value: Any) -> set[str] | None:
+    """Of all its fields, those of JSON inside a string too. None if it is too deep."""
+    names: set[str] = set()
+    level = [value]
+    for _ in range(jsontext.DEEPEST + 1):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, str):
+                if ("{" in item or "[" in item) and (inner := jsontext.embedded(item)):
+                    level.append(inner)
+            elif isinstance(item, dict):
+                names.update(item)
+                below += item.values()
+            elif isinstance(item, list):
+                below += item
+        if not (level := below):
+            return names
+    return None
 
 
 def secret_texts(value: Any) -> set[str]:

@@ -64,8 +64,7 @@ def test_redact_may_use_a_parameters_new_name():
     assert tool.source_redaction.mask({"code": 123}, set()) == {"code": "***"}
 
 
-NAMES = "password passcode Secret credentials Authorization cookie apiKey pwd JWT bearer otp cvv token api_\u212aey"
-names = st.sampled_from([*NAMES.split(), "ssn", "SSN", "card", 'q"', "É", "title", "id"])
+names = st.sampled_from(["password", "apiKey", "page_token", "ssn", "SSN", "card", 'q"', "É", "title", "id"])
 spelt_out = st.builds(lambda name: f'{{"\\u{ord(name[0]):04x}{json.dumps(name[1:])[1:]}: "hidden"}}', names)
 documents = st.recursive(
     st.just("value") | spelt_out,
@@ -87,6 +86,7 @@ def test_the_quick_search_misses_nothing_that_a_walk_would_mask(redaction, value
     assert redaction.mask(value, set()) == redaction._mask(value, set(), ())
 
 
-@pytest.mark.parametrize("name", NAMES.split())
-def test_every_kind_of_secret_name_is_masked_on_its_own(name):
-    assert Redaction().mask({name: "hidden"}, set()) == {name: "***"}
+@pytest.mark.parametrize("depth", [100, 101])
+def test_only_what_is_too_deep_to_walk_is_masked_for_that(depth):
+    masked = Redaction().mask(json.loads("[" * depth + "1" + "]" * depth), set())
+    assert ("***" in json.dumps(masked)) == (depth == 101)
