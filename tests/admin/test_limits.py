@@ -17,7 +17,7 @@ from counterfoil_admin.limits.room import Room
 from counterfoil_admin.limits.sessions import Sessions
 
 from tests.support.gateway import ALL_SCOPES, NEW, ROOT, bare, code_of, eventually, receipt_of, text_of
-from tests.support.oauth import settings
+from tests.support.oauth import Visitor, settings
 from tests.support.wire import MCP, Wire, answer_on, call_of
 
 MIB = 1024**2
@@ -305,6 +305,11 @@ def test_a_page_of_large_traces_ends_early_and_none_is_lost(gateway):
     assert [trace["arguments"]["n"] for trace in first["items"] + rest["items"]] == list(reversed(range(22)))
     exported = gateway.api("GET", "/traces/export", run=run).text.splitlines()
     assert [json.loads(line)["arguments"]["n"] for line in exported] == list(reversed(range(22)))
+
+    calls = gateway.request("GET", f"/v1/runs/{run}", token=gateway.token).json()["calls"]
+    assert [call["id"] for call in reversed(calls)] == [json.loads(line)["id"] for line in exported]
+    assert all(call["result"] == {"truncated": True} for call in calls)
+    assert Visitor.operator(gateway).get(f"/console/runs/{run}").status_code == 200
 
 
 def test_every_key_is_documented():

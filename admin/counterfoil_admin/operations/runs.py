@@ -18,11 +18,13 @@ from counterfoil.runs.tasks import TaskClass
 from counterfoil.runs.terms import RunTerms
 from counterfoil.runs.verdict import Verdict
 from counterfoil.storage import paging, traces
-from counterfoil.storage.tables import runs
+from counterfoil.storage.tables import bodies, run_calls, runs
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from
 from counterfoil_admin.operations.traces import TraceView
 
 _NOT_FOR_CALLERS = {"source_arguments": None, "preview": None}
+_BODIES = ("arguments", "source_arguments", "result", "preview")
+_LARGEST_BODIES = 8 * 1024 * 1024
 
 
 class Answer(Input):
@@ -53,6 +55,7 @@ class RunView(RunSummary):
     withheld: list[str] | None
     """What the model said in a chat that was kept from the client."""
     calls: list[TraceView]
+    """Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."""
 
 
 @needs("mcp")
@@ -103,11 +106,21 @@ def _select() -> sa.Select[Any]:
     return sa.select(runs, state.label("state"))
 
 
+def _calls_of(connection: sa.Connection, run_id: str) -> list[JsonObject]:
+    lengths = [sa.func.sum(sa.func.length(bodies.c[name])) for name in _BODIES]
+    joined = sa.select(run_calls.c.call).where(run_calls.c.run == run_id)
+    sizes = connection.execute(sa.select(*lengths).where(bodies.c.call.in_(joined))).one()
+    if sum(size or 0 for size in sizes) <= _LARGEST_BODIES:
+        return traces.traces_of_run(connection, run_id)
+    found = (traces.find_trace(connection, call) or {} for call in sorted(connection.scalars(joined)))
+    return [trace | {name: {"truncated": True} for name in _BODIES if trace[name] is not None} for trace in found]
+
+
 async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunView:
     def read(connection: sa.Connection) -> RunView:
         if not (run := paging.row(connection, _select().where(*conditions))):
             raise Problem("not_found", "There is no run with that id.")
-        return RunView.model_validate(run | {"calls": traces.traces_of_run(connection, run["id"])})
+        return RunView.model_validate(run | {"calls": _calls_of(connection, run["id"])})
 
     await context.node.database.catch_up()
     async with lane("run", context.actor):  # not behind reports: agents wait for this
