@@ -10,6 +10,7 @@ from counterfoil.errors import Problem
 from counterfoil_admin.cli import (
     access,
     audit,
+    backup,
     calls,
     check,
     config,
@@ -37,6 +38,8 @@ app.command()(connect.connect)
 app.command()(stdio.stdio)
 app.command()(doctor.doctor)
 app.command()(check.check)
+app.command()(backup.backup)
+app.command()(backup.move)
 app.command()(traces.changes)
 app.command()(traces.stats)
 app.add_typer(tools.tools, name="tools")
