@@ -61,6 +61,7 @@ def call(request_id, params):
         Path(f"{arguments['task_id']}.deleted").touch()
     if params["name"] == "get_task":
         arguments = arguments | find_task(arguments["task_id"])
+    time.sleep(arguments.get("linger", 0))  # between its effect and its answer
     if "die" in arguments:
         os._exit(3)
     if "print" in arguments:
