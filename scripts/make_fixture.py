@@ -1,0 +1,175 @@
+"""Drives a real gateway through every table and state, and keeps its home for later releases to open.
+
+Usage: .venv/bin/python -m scripts.make_fixture [--replace]
+"""
+
+import json
+import shutil
+import socket
+import sqlite3
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import openai
+
+from counterfoil import clock
+from counterfoil.calls.states import Status
+from counterfoil.storage.backup import LASTING_TABLES
+from counterfoil_admin.console.signin import SIGN_IN
+
+from tests.support.chat import Chat
+from tests.support.fixtures import FIXTURES, surroundings
+from tests.support.gateway import ALL_SCOPES, ROOT, Gateway, eventually, id_of, key, program_source, within
+from tests.support.model import ScriptedModel, call, calls
+from tests.support.oauth import App, Visitor
+
+CONFIG = """\
+[tools.act]
+timeout_seconds = 600
+
+[tools.delete_task]
+grounded = ["task_id"]
+confirm = { that = "check.state == 'deleted'", tool = "get_task", arguments = { task_id = "arguments.task_id" } }
+preview = { tool = "get_task", arguments = { task_id = "arguments.task_id" } }
+"""
+REFUND = {"type": "object", "properties": {name: {"type": "string"} for name in ("order", "account")}}
+TOOLS = [{"name": name, "inputSchema": REFUND} for name in ("refund_order", "send_invoice")]
+PASSWORD = "for tests only, never in use"
+ODD = {
+    "text": "NUL \0, é, 😀, \\ \t\r\n \\N \\.",
+    "half": "\ud83d",
+    "large": 2**70,
+    "small": 1e-7,
+    "password": "hunter2",
+}
+
+
+def give_access(gateway: Gateway) -> dict:
+    gateway.cli("operator", "create", "auditor", "--password-stdin", stdin=PASSWORD)
+    visitor = Visitor.operator(gateway)
+    stranger = Visitor(gateway)
+    stranger.submit(stranger.get(SIGN_IN), name="nobody", password="wrong")
+    app = App(gateway, client_name="An app", grant_types=["authorization_code", "refresh_token"])
+    tokens = app.refresh(app.connect(visitor)).raise_for_status().json()
+    revoked = gateway.ok("POST", "/tokens", {"scope": "mcp", "client": "retired"})
+    gateway.ok("DELETE", f"/tokens/{revoked['id']}")
+    gateway.ok("DELETE", "/clients/retired")
+    gateway.ok("POST", "/operators", {"name": "former"})
+    gateway.ok("DELETE", "/operators/former")
+    return {
+        "token": gateway.token,
+        "revoked_token": revoked["token"],
+        "client": gateway.new_client("nightly", "mcp", ["*_task"]),
+        "app": {"client_id": app.id, "refresh_token": tokens["refresh_token"]},
+        "cookies": visitor.cookies,
+        "password": {"name": "auditor", "password": PASSWORD},
+        "link": gateway.ok("POST", "/operators/auditor/link")["link"].removeprefix(gateway.url),
+    }
+
+
+def make_calls(gateway: Gateway) -> dict:
+    keyed = {"tool": "act", "arguments": ODD, "meta": key("first")}
+    result = gateway.call(**keyed)
+    gateway.call(**keyed)
+    gateway.call("act", {"reply": {"content": [{"type": "text", "text": "No."}], "isError": True}})
+    gateway.call("act", unknown := {"rpc_error": -32603})
+    settled = id_of(gateway.call("act", unknown | {"again": True}))
+    gateway.ok("POST", f"/calls/{settled}/settle", {"outcome": "failed", "note": "A note with a NUL: \0."})
+    gateway.call("delete_task", {"task_id": "T-404"})
+    checkpoint = gateway.cli("audit", "checkpoint").stdout.strip()
+    gateway.ok("POST", "/keys/rotate")
+
+    gateway.patch("refund_order", fixed={"account": "eu-1"}, rename={"order": "number"}, rate_limit="2/day")
+    gateway.call("refund_order", {"number": "A-1"})
+    gateway.patch("send_invoice", enabled=False, description="NUL \0 and é")
+
+    closed = gateway.open_run(task="Delete T-1.", expect=[{"tool": "delete_task"}])
+    gateway.call("delete_task", {"task_id": "T-1"}, meta=within(closed))
+    gateway.finish(closed, "I deleted T-1.")
+    gateway.finish(gateway.open_run(task="Delete T-2."), "I deleted T-2. \0")
+    opened = gateway.open_run(expect=[{"tool": "act", "arguments": {"step": step}} for step in (1, 2)])
+    gateway.call("act", {"step": 1}, meta=within(opened))
+    return {"keyed": keyed, "result": result, "unknown": unknown, "checkpoint": checkpoint, "open_run": opened}
+
+
+def chat(gateway: Gateway, model: ScriptedModel) -> dict:
+    gateway.client_id = "agent"
+    asker = Chat(gateway, model)
+    model.will("I deleted T-5.", calls(call("delete_task", task_id="T-5")), "I deleted T-5.")
+    asker.ask("Delete T-5.", key="finished")
+    model.will(calls(call("delete_task", task_id="T-6")), 500)
+    with suppress(openai.APIError):
+        asker.ask("Delete T-6.", key="cut short")
+    return {"chat": {"messages": "Delete T-6.", "key": "cut short"}}
+
+
+def hold_for_approval(gateway: Gateway) -> dict:
+    gateway.patch("delete_task", require_approval=True)
+    for task in ("T-7", "T-8", "T-9", "T-10"):
+        gateway.call("get_task", {"task_id": task})
+    approved, denied, waiting = (id_of(gateway.call("delete_task", {"task_id": f"T-{n}"})) for n in (7, 8, 9))
+    gateway.ok("POST", f"/calls/{approved}/approve", {"note": "It is a duplicate."})
+    gateway.ok("POST", f"/calls/{denied}/deny")
+    return {"waiting": waiting}
+
+
+def record(gateway: Gateway) -> dict:
+    lists = ("traces", "runs", "changes", "clients", "tokens", "operators", "keys", "tools")
+    found = {name: gateway.get(f"/{name}", limit=1000)["items"] for name in lists}
+    found["tools"] = [tool for tool in found["tools"] if tool["overridden"]]
+    return found
+
+
+def check(home: Path, recorded: str) -> None:
+    with closing(sqlite3.connect(f"file:{home}/counterfoil.db?immutable=1", uri=True)) as database:
+        unused = [t.name for t in LASTING_TABLES if not database.execute(f"SELECT 1 FROM {t.name}").fetchone()]
+        unused += set(Status) - {status for (status,) in database.execute("SELECT status FROM calls")}
+    if unused:
+        sys.exit(f"The fixture has no {', '.join(unused)}. Add to this script.")
+    text = (home / "counterfoil.db").read_bytes().decode("latin-1") + recorded
+    for own in (str(ROOT), sys.prefix, tempfile.gettempdir() + "/", socket.gethostname()):
+        if len(own) > 4 and own in text:
+            sys.exit(f"The fixture would hold {own}.")
+
+
+def make(gateway: Gateway, model: ScriptedModel, folder: Path) -> None:
+    gateway.token = gateway.new_token(ALL_SCOPES, "agent")
+    held = give_access(gateway) | make_calls(gateway) | chat(gateway, model) | hold_for_approval(gateway)
+    asks = {"io.modelcontextprotocol/clientCapabilities": {"elicitation": {}}}
+    gateway.call("ask_new", {"question": "Which?"}, meta=asks)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(gateway.call, "act", {"wait_for": "go"})
+        try:
+            eventually(lambda: {"wait_for": "go"} in gateway.sent("act"))
+            eventually(lambda: gateway.sql("SELECT 1 FROM tallies"), 120)
+            recorded = {"note": "These secrets are for tests only.", "tools": TOOLS, "held": held}
+            recorded |= {"lists": record(gateway), "made_at": clock.now().isoformat()}
+            assert gateway.cli("backup", folder / "home").returncode == 0
+        finally:
+            (gateway.folder / "go").touch()
+    check(folder / "home", text := json.dumps(recorded, indent=1))
+    keys = folder / "home/keys.json"
+    keys.write_text(json.dumps({"note": "For tests only: these keys are public."} | json.loads(keys.read_text())))
+    (folder / "recorded.json").write_text(text + "\n")
+    (folder / "config.toml").write_text(CONFIG)
+
+
+def main() -> None:
+    kept = FIXTURES / version("counterfoil")
+    if kept.exists() and sys.argv[1:] != ["--replace"]:
+        sys.exit(f"{kept} exists. Give --replace only if that version has not been released.")
+    with tempfile.TemporaryDirectory() as scratch, closing(ScriptedModel()) as model:
+        config = CONFIG + surroundings(model) + program_source("asking", "asking_source.py", "asking")
+        with closing(Gateway(Path(scratch), config, files={"bare.tools.json": json.dumps(TOOLS)})) as gateway:
+            make(gateway.start(), model, made := Path(scratch, "fixture"))
+        shutil.rmtree(kept, ignore_errors=True)
+        shutil.copytree(made, kept)
+    print(f"Made {kept}.")
+
+
+if __name__ == "__main__":
+    main()

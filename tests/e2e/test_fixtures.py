@@ -1,0 +1,130 @@
+"""What each release left behind opens whole: as it is, after a move to PostgreSQL, and once it has all expired."""
+
+from contextlib import closing
+from datetime import timedelta
+
+import pytest
+
+from counterfoil import verify_receipt
+from counterfoil_admin.console.signin import SIGN_IN
+
+from tests.support.chat import Chat
+from tests.support.fixtures import RELEASES, unpack
+from tests.support.gateway import code_of, eventually, is_replay, receipt_of, within
+from tests.support.model import ScriptedModel
+from tests.support.oauth import App, Visitor
+
+pytestmark = pytest.mark.slow
+UNDER_WAY = ("running", "awaiting_input")
+
+
+@pytest.fixture
+def model():
+    with closing(ScriptedModel()) as model:
+        yield model
+
+
+def as_recorded(found, recorded):
+    """Without the fields that later releases have added."""
+    if isinstance(found, dict) and isinstance(recorded, dict):
+        return {name: as_recorded(found[name], recorded[name]) for name in recorded if name in found}
+    if isinstance(found, list) and isinstance(recorded, list) and len(found) == len(recorded):
+        return [as_recorded(*pair) for pair in zip(found, recorded, strict=True)]
+    return found
+
+
+def without_nul(value):
+    if isinstance(value, dict):
+        return {name: without_nul(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [without_nul(each) for each in value]
+    return value.replace("\0", "\ufffd") if isinstance(value, str) else value
+
+
+def check_lists(gateway, lists):
+    plain = without_nul if gateway.database_url else lambda value: value
+    for name, items in lists.items():
+        field = next(field for field in ("id", "client_id", "kid", "name") if field in items[0])
+        found = {item[field]: item for item in gateway.get(f"/{name}", limit=1000)["items"]}
+        for item in items:
+            if item.get("status") in UNDER_WAY:
+                item = {"id": item["id"], "arguments": item["arguments"], "status": "unknown"}
+            assert plain(as_recorded(found[item[field]], item)) == plain(item)
+
+
+def check_receipts(gateway, traces):
+    jwks = gateway.jwks
+    for trace in (trace for trace in traces if trace["receipt"]):
+        assert gateway.get(f"/traces/{trace['id']}")["receipt"] == trace["receipt"]
+        assert verify_receipt(trace["receipt"], jwks, any_outcome=True)["jti"] == trace["id"]
+    audit = gateway.cli("audit", "verify", "--checkpoint", "checkpoint")
+    assert audit.returncode == 0, audit.stdout
+
+
+def check_access(gateway, held):
+    assert gateway.rpc("tools/list", token=held["revoked_token"]).status_code == 401
+    limited = gateway.grant(tuple(held["client"])).json()["access_token"]
+    assert sorted(gateway.tool_names(limited)) == ["delete_task", "get_task"]
+    assert gateway.tool_names(App(gateway, held["app"]["client_id"]).refresh(held["app"]).json()["access_token"])
+    by_cookie, by_link, by_password = visitors = [Visitor(gateway) for _ in range(3)]
+    by_cookie.cookies = held["cookies"]
+    by_link.get(held["link"])
+    by_password.submit(by_password.get(SIGN_IN), **held["password"])
+    assert [visitor.is_signed_in for visitor in visitors] == [True] * 3
+
+
+def check_work_goes_on(gateway, model, held):
+    replayed = gateway.call(**held["keyed"])
+    assert is_replay(replayed)
+    assert (receipt_of(replayed), replayed["content"]) == (receipt_of(held["result"]), held["result"]["content"])
+    assert code_of(gateway.call("act", held["unknown"])) == "outcome_unknown"
+    assert code_of(gateway.call("send_invoice")) == "tool_disabled"
+    assert [code_of(gateway.call("refund_order", {"number": n})) for n in ("A-2", "A-3")] == [None, "rate_limited"]
+    assert code_of(gateway.call("delete_task", {"task_id": "T-10"})) == "approval_pending"  # so it is still grounded
+    assert gateway.ok("POST", f"/calls/{held['waiting']}/approve")["status"] == "succeeded"
+
+    run = held["open_run"]
+    assert [code_of(gateway.call("act", {"step": n}, meta=within(run))) for n in (1, 2)] == ["unexpected_call", None]
+    assert len(gateway.finish(run)["receipts"]) == 2
+    gateway.client_id = "agent"
+    model.will("I deleted T-6.")
+    assert Chat(gateway, model).ask(**held["chat"]).verdict == ("verified", None)
+    assert [(call["tool"], call["arguments"]) for call in gateway.received() if call["tool"] != "get_task"] == [
+        ("refund_order", {"order": "A-2", "account": "eu-1"}),
+        ("delete_task", {"task_id": "T-9"}),
+        ("act", {"step": 2}),
+    ]
+
+
+def test_there_is_a_fixture():
+    assert "0.1.0" in RELEASES
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["sqlite", "moved"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_it_opens_whole_and_work_goes_on(request, tmp_path, model, release, moved):
+    gateway, recorded = unpack(release, tmp_path, model)
+    if moved:
+        gateway.database_url = request.getfixturevalue("postgres").new_database()
+        gateway.env = {"COUNTERFOIL_DATABASE_URL": gateway.database_url}
+        done = gateway.cli("move")
+        assert "The ledger there is intact" in done.stdout, done.stderr
+    gateway.token = recorded["held"]["token"]
+    with closing(gateway):
+        check_lists(gateway.start(), recorded["lists"])
+        check_access(gateway, recorded["held"])
+        check_work_goes_on(gateway, model, recorded["held"])
+        check_receipts(gateway, recorded["lists"]["traces"])
+        assert "Traceback" not in gateway.log
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_ten_years_on_its_bodies_have_gone_and_its_receipts_hold(tmp_path, model, release):
+    gateway, recorded = unpack(release, tmp_path, model, later=timedelta(days=3650))
+    held = recorded["held"]
+    with closing(gateway):
+        assert gateway.start().rpc("tools/list", token=held["token"]).status_code == 401
+        eventually(lambda: gateway.get(f"/traces/{held['waiting']}")["code"] == "approval_expired")
+        eventually(lambda: gateway.trace(held["result"])["arguments"] is None)
+        check_receipts(gateway, recorded["lists"]["traces"])
+        assert not gateway.received()
