@@ -12,7 +12,6 @@ from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.models import InitializationOptions
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp.server.transport_security import RequestBodyLimitMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
@@ -27,6 +26,8 @@ from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
 from counterfoil.sources.caller import Caller
 
+_LARGEST_BODY = 32 * 1024 * 1024  # twice the most that [limits] allows, since a disguise makes a body longer
+
 
 class _Server(Server[Any]):
     def create_initialization_options(self, *_: Any, **__: Any) -> InitializationOptions:
@@ -36,7 +37,11 @@ class _Server(Server[Any]):
 
 
 class McpDoor:
-    """An ASGI app. Whatever stands in front has checked Host, Origin and the token, and set `scope["auth"]`."""
+    """An ASGI app.
+
+    Whatever stands in front has checked Host, Origin and the token, set `scope["auth"]`, and gathered a bounded body
+    into one message.
+    """
 
     def __init__(self, node: Node, *, stateless: bool = False) -> None:
         self._node = node
@@ -57,18 +62,13 @@ class McpDoor:
         server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
         server.middleware.clear()  # the SDK's own spans; a call's are made on the call path
         Reading(node.library, self._exchanges).serve_on(server)
-        self._manager = StreamableHTTPSessionManager(
-            server, stateless=stateless, max_request_body_size=2 * requests.LARGEST_BODY
-        )
+        self._manager = StreamableHTTPSessionManager(server, stateless=stateless, max_request_body_size=_LARGEST_BODY)
         self._direct = DirectLane(self._answer, node.catalog, None if stateless else sessions, server.server_info_stamp)
-        self._limited = RequestBodyLimitMiddleware(self._serve, requests.LARGEST_BODY)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._limited(scope, receive, send)
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first = await receive()  # the limit middleware has gathered the body into one message
-        if first.get("body") and not first["more_body"]:
+        first = await receive()
+        assert not first.get("more_body"), "the body must come whole"
+        if first.get("body"):
             first["body"] = requests.disguised(scope, first["body"])
             try:
                 message = requests.parse(first["body"])
@@ -76,10 +76,10 @@ class McpDoor:
                 return await JSONResponse(refusal.reply, 400)(scope, receive, send)
             if self._direct.takes(scope, message):
                 return await self._direct.serve(message, scope, requests.replaying(None, scope, receive), send)
+            del message  # the SDK parses a copy of its own
         # With this, the SDK lets only the client that opened a session use it.
         scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
-        await self._manager.handle_request(scope, requests.replaying(first, scope, receive), send)
-        return None
+        return await self._manager.handle_request(scope, requests.replaying(first, scope, receive), send)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -18,7 +18,6 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.connection import OnProgress
 
-LARGEST_BODY = 16 * 1024 * 1024
 _LONGEST_LABEL = 255
 _LABELS = {
     "counterfoil/subject": "counterfoil-subject",

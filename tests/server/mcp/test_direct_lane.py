@@ -140,6 +140,14 @@ def test_both_lanes_answer_an_old_client_alike(gateway, session):
         assert observed(gateway, body, headers, session) == observed(gateway, body, headers, session + TWICE), case
 
 
+def test_both_lanes_answer_alike_where_old_clients_have_no_session(serve):
+    gateway = serve(bare(), "--workers", "2", files={"bare.tools.json": json.dumps([REGIONAL])})
+    assert post(gateway, *request(version=OLD)).headers["content-type"] == "application/json"
+    for case in WELL_FORMED.keys() - {"log messages", "a question"}:
+        body, headers = request(**WELL_FORMED[case], version=OLD)
+        assert observed(gateway, body, headers) == observed(gateway, body, headers, TWICE), case
+
+
 @pytest.mark.parametrize("case", MALFORMED)
 def test_what_is_malformed_is_left_to_the_sdk_and_reaches_no_source(gateway, case):
     body, headers = request(**MALFORMED[case])
