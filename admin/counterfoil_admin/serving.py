@@ -18,6 +18,7 @@ from counterfoil.home import Home
 from counterfoil.mcp.door import McpDoor
 from counterfoil.node import DRAIN_SECONDS, Node
 from counterfoil_admin.app import create_app
+from counterfoil_admin.limits.connections import limited_protocol
 from counterfoil_admin.monitoring import watch_chat
 from counterfoil_admin.oauth.streams import carries_notices
 from counterfoil_admin.site import Site
@@ -95,6 +96,7 @@ async def run(
     watch_chat(app, node)
     config = uvicorn.Config(
         app,
+        http=limited_protocol(lambda: node.loaded.config.limits),
         lifespan="off",
         log_config=None,
         access_log=False,

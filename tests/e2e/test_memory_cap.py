@@ -66,6 +66,12 @@ def test_each_limit_holds_under_a_cap(serve):
         assert answer_on(wire.send("/v1/runs")).status == 429
         others_are_served()
 
+    with Wire(gateway) as wire:  # more in results than the cap allows, and nobody reads them
+        for _ in range(24):
+            assert wire.send("/mcp", *call_of("look", {"size": 20 * MIB})).recv(12) == b"HTTP/1.1 200"
+        others_are_served()
+        assert answer_on(wire.connect(b"GET /healthz HTTP/1.1\r\nA: " + b"x" * 50 * MIB)).status == 431
+
     with Wire(gateway) as wire:  # a source that does not answer
         token, before = gateway.new_token("mcp"), len(gateway.received())
         slow = [wire.send("/mcp", *call_of("act", {"n": n, "wait_for": "go"}), token) for n in range(50)]
