@@ -33,7 +33,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
         return json_response({"status": "ok"})
 
     async def receipt_keys(_: Request) -> Response:
-        return json_response(node.keys.jwks)
+        return json_response(await node.jwks())
 
     async def openapi(_: Request) -> Response:
         return json_response(document())

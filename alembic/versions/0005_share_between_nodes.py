@@ -1,4 +1,4 @@
-"""Share keys, leases and rate limits between nodes"""
+"""Share keys, leases, rate limits and rounds between nodes"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -27,6 +27,18 @@ def upgrade() -> None:
         batch_op.create_index(batch_op.f("ix_hits_expires_at"), ["expires_at"], unique=False)
 
     op.create_table(
+        "rounds",
+        sa.Column("id", sa.String(), nullable=False),
+        sa.Column("node", sa.String(), nullable=False),
+        sa.Column("request", sa.String(), nullable=True),
+        sa.Column("reply", sa.String(), nullable=True),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_rounds")),
+    )
+    op.create_index(op.f("ix_rounds_node"), "rounds", ["node"], unique=False)
+    op.create_index(op.f("ix_rounds_expires_at"), "rounds", ["expires_at"], unique=False)
+
+    op.create_table(
         "keyring",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("content", sa.String(), nullable=False),
@@ -42,6 +54,8 @@ def upgrade() -> None:
     with op.batch_alter_table("calls", schema=None) as batch_op:
         batch_op.drop_index(batch_op.f("ix_calls_fingerprint_status_ended_at"))
         batch_op.create_index("ix_twins", ["fingerprint"], unique=False, sqlite_where=TWINS, postgresql_where=TWINS)
+    unclosed = sa.text("closed_at IS NULL")
+    op.create_index("ix_unclosed", "runs", ["client", "active_at"], sqlite_where=unclosed, postgresql_where=unclosed)
 
     if op.get_bind().dialect.name == "postgresql":
         _sort_by_bytes()
@@ -53,7 +67,7 @@ def _sort_by_bytes() -> None:
     tables = (
         "tool_names tools calls bodies copies decisions sightings hits runs run_calls turns steps memories tallies "
         "tally_marks ledger checkpoints leases changes clients tokens operators links sessions grants refresh_tokens "
-        "throttles"
+        "throttles rounds"
     )
     for table in tables.split():
         names = [column["name"] for column in inspector.get_columns(table) if isinstance(column["type"], sa.String)]

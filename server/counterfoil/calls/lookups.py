@@ -14,6 +14,7 @@ from counterfoil.calls.states import Event, Status
 from counterfoil.errors import Refusal
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
+from counterfoil.runs.captures import Captures
 from counterfoil.storage.writer import Job
 
 _RECORD_WAIT_SECONDS = 5
@@ -22,10 +23,13 @@ _RECORD_WAIT_SECONDS = 5
 class LookUps:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
+        self._captures = Captures(parts.database)
 
     async def answer(self, passage: Passage) -> JsonObject:
         parts, call, request = self._parts, passage.call, passage.request
-        run = await parts.database.read(lambda connection: runs.find_run(connection, call, request.run))
+        run = None
+        if request.run or await self._captures.has_any(call.client):
+            run = await parts.database.read(lambda connection: runs.find_run(connection, call, request.run))
         if passage.rate and (refusal := await parts.database.write(partial(_count, passage=passage), passage.locks)):
             raise refusal
         call.run = run.id if run else None

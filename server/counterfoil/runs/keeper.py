@@ -19,6 +19,7 @@ from counterfoil.lanes import compute, lane
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE
 from counterfoil.runs import store
+from counterfoil.runs.captures import until_all_nodes_know
 from counterfoil.runs.facts import Fact
 from counterfoil.runs.standing import Standing, close_run, facts_of, standing_of
 from counterfoil.runs.tasks import Task, classify
@@ -33,7 +34,6 @@ _TRIES = 20
 class RunKeeper:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._uncounted: dict[tuple[str, int], int] = {}
 
     async def open(self, principal: Principal, terms: RunTerms) -> str:
         parts, guard = self._parts, self._parts.loaded.config.guard
@@ -45,20 +45,12 @@ class RunKeeper:
         row = self.draft(principal, terms, task)
         try:
             async with lane("open", principal.client):
-                await self._take_room(principal.client)
-                await parts.database.write(partial(_insert, row=row))
+                await parts.database.write(partial(_insert, row=row, most=parts.loaded.config.limits.open_runs))
         except sa.exc.IntegrityError:
             raise _already_capturing("another") from None
+        if terms.capture:
+            await until_all_nodes_know()
         return str(row["id"])
-
-    async def _take_room(self, client: str) -> None:
-        """A count passes over every run that was never finished, so far from the limit it is not made each time."""
-        most = self._parts.loaded.config.limits.open_runs
-        if not (left := self._uncounted.pop((client, most), 0)):
-            if (count := await self._parts.database.read(partial(_count_open, client=client))) >= most:
-                raise Problem("rate_limited", f"This client has {most} open runs ([limits] open_runs). Finish one.")
-            left = 1 + (most - count) // 100
-        self._uncounted[client, most] = left - 1
 
     def draft(self, principal: Principal, terms: RunTerms, task: Task) -> JsonObject:
         """A new run's row."""
@@ -150,13 +142,10 @@ def _already_capturing(run_id: str) -> Problem:
     return Problem("conflict", f"This client and subject already have a capturing run: {run_id}. Finish it first.")
 
 
-def _count_open(connection: sa.Connection, client: str) -> int:
-    # As an expression, or SQLite would go by the client's index, through every run that it has ever finished.
-    own = runs.c.client.concat("") == client
-    return connection.scalar(sa.select(sa.func.count()).where(own, store.is_open())) or 0
-
-
-def _insert(connection: sa.Connection, row: JsonObject) -> None:
+def _insert(connection: sa.Connection, row: JsonObject, most: int) -> None:
+    open_runs = sa.select(sa.func.count()).where(runs.c.client == row["client"], store.is_open())
+    if (connection.scalar(open_runs) or 0) >= most:
+        raise Problem("rate_limited", f"This client has {most} open runs ([limits] open_runs). Finish one.")
     if row["capturing"] is not None:
         rival = (runs.c.client == row["client"], runs.c.capturing == row["capturing"])
         connection.execute(runs.update().where(*rival, ~store.is_open()), {"capturing": None})

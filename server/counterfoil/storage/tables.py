@@ -173,6 +173,19 @@ class SightingRow(Row, table=True):
     expires_at: datetime = Field(index=True)
 
 
+class RoundRow(Row, table=True):
+    """A caller's answer to a source's question, on its way to the node where the call waits, and the reply."""
+
+    __tablename__ = "rounds"
+
+    id: str = Field(primary_key=True)
+    node: str = Field(index=True)
+    request: str | None
+    """Encrypted, as the reply is. None once that node has taken it."""
+    reply: str | None
+    expires_at: datetime = Field(index=True)
+
+
 class HitRow(Row, table=True):
     """A call that counts towards a rate limit."""
 
@@ -188,7 +201,11 @@ class HitRow(Row, table=True):
 
 class RunRow(Row, table=True):
     __tablename__ = "runs"
-    __table_args__ = (sa.Index(None, "client", "id"), sa.UniqueConstraint("client", "capturing"))
+    __table_args__ = (
+        sa.Index(None, "client", "id"),
+        _partial_index("unclosed", "closed_at IS NULL", "client", "active_at"),
+        sa.UniqueConstraint("client", "capturing"),
+    )
 
     id: str = Field(primary_key=True)
     client: str
@@ -455,6 +472,7 @@ bodies = Row.metadata.tables["bodies"]
 copies = Row.metadata.tables["copies"]
 decisions = Row.metadata.tables["decisions"]
 sightings = Row.metadata.tables["sightings"]
+rounds = Row.metadata.tables["rounds"]
 hits = Row.metadata.tables["hits"]
 runs = Row.metadata.tables["runs"]
 run_calls = Row.metadata.tables["run_calls"]
