@@ -4,15 +4,33 @@ import json
 import os
 import resource
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
 from tests.support.gateway import bare, code_of, eventually, id_of, is_replay, key, receipt_of
 from tests.support.load import Load, kill_under_load
 
 pytestmark = pytest.mark.slow
+
+# The real command, which stalls and is killed just before it writes one answer. Left to chance, one kill in 100 does.
+DIES_ANSWERING = f"""#!{sys.executable}
+import os, time
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle as Cycle
+from counterfoil_admin.cli.main import main
+
+async def send(self, message, send=Cycle.send):
+    if b"last words" in message.get("body", b""):
+        time.sleep(0.5)
+        os.kill(os.getpid(), 9)
+    await send(self, message)
+
+Cycle.send = send
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +50,18 @@ def revive_source(gateway):
 def test_sigkill_under_load(gateway):
     """`python -m scripts.crash` does this a hundred times."""
     assert kill_under_load(gateway, kills=2)["broken"] >= 2
+
+
+def test_an_answer_that_dies_with_the_gateway_is_replayed_to_a_caller_with_no_key(gateway, tmp_path, monkeypatch):
+    (program := tmp_path / "counterfoil").write_text(DIES_ANSWERING)
+    program.chmod(0o700)
+    with monkeypatch.context() as patch:
+        patch.setattr(gateway, "program", program)
+        gateway.restart(signal.SIGKILL)
+    with pytest.raises(httpx2.TransportError):
+        gateway.call("act", arguments := {"text": "last words"})
+    retried = gateway.restart(signal.SIGKILL).call("act", arguments)
+    assert (gateway.sent("act").count(arguments), is_replay(retried)) == (1, True)
 
 
 @pytest.mark.parametrize("moment", ["before", "during", "after"])
