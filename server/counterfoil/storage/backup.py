@@ -15,10 +15,10 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import missing_keys
 from counterfoil.storage.migrate import alembic_config, current_revision, known_revisions, stored_revision
-from counterfoil.storage.tables import Row, keyring, leases
+from counterfoil.storage.tables import Row, keyring, leases, rounds
 
-LASTING_TABLES = [table for table in Row.metadata.sorted_tables if table is not leases]
-"""Parents first. A lease would make the calls that were running look alive in the copy."""
+LASTING_TABLES = [table for table in Row.metadata.sorted_tables if table not in (leases, rounds)]
+"""Parents first. The others belong to running nodes: a lease would make their calls look alive in the copy."""
 
 _ROWS_AT_ONCE = 50  # few, since each may be large
 
