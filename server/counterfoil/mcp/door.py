@@ -26,6 +26,7 @@ from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
 from counterfoil.sources.caller import Caller
 
+_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _LARGEST_BODY = 32 * 1024 * 1024  # twice the most that [limits] allows, since a disguise makes a body longer
 
 
@@ -99,13 +100,14 @@ class McpDoor:
         tool = self._node.catalog.get(name)
         return tool.advertised["inputSchema"] if tool else None
 
-    async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+    async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> Any:
         await self._node.sources.settle_briefly()
         principal = requests.principal_of(context)
         modern = not requests.is_legacy(context)
         usable = [tool for tool in self._node.catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
         definitions = [tool.advertised if modern else _for_old_clients(tool.advertised) for tool in usable]
-        return types.ListToolsResult.model_validate({"tools": definitions})
+        # Not as a model: the SDK validates it anyway, and each copy of a long list is dear.
+        return {"tools": definitions} | (_UNCACHED if modern else {})
 
     async def _call_tool(self, context: Context, _: types.CallToolRequestParams) -> Any:
         result = await self._answer(context)
