@@ -56,13 +56,13 @@ class Node:
         self.library = Library(self.sources, self.catalog)
         self.presence = Presence(home)
         is_alive = has_lease if home.database_url else lambda _, node: self.presence.is_alive(node)
-        self._parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node, is_alive)
-        self.actions = Actions(self._parts)
+        self.parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node, is_alive)
+        self.actions = Actions(self.parts)
         self.observer = Observer(loaded.config.telemetry, self.catalog)
-        self.gateway = Gateway(self._parts, self.actions, self.observer)
-        self.decisions = Decisions(self._parts, self.actions, self.observer)
-        self.runs = RunKeeper(self._parts)
-        self.chat = Chat(self._parts, self.gateway, self.runs)
+        self.gateway = Gateway(self.parts, self.actions, self.observer)
+        self.decisions = Decisions(self.parts, self.actions, self.observer)
+        self.runs = RunKeeper(self.parts)
+        self.chat = Chat(self.parts, self.gateway, self.runs)
         self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
         self._reloads = self.database.read_now(_count_reloads)
         self._reloading = asyncio.Lock()
@@ -70,7 +70,7 @@ class Node:
 
     @property
     def loaded(self) -> LoadedConfig:
-        return self._parts.loaded
+        return self.parts.loaded
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -80,7 +80,7 @@ class Node:
                 lease = await anyio.to_thread.run_sync(
                     Lease, self.database.engine, self.presence, lambda: self.loaded.config.server.lease_seconds
                 )
-            await recover_calls(self._parts)
+            await recover_calls(self.parts)
             if self.loaded.path != EXAMPLE:  # trying the example must not cost a user's own tools their names
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             await self._apply(self.loaded)
@@ -144,7 +144,7 @@ class Node:
     async def _apply(self, loaded: LoadedConfig) -> None:
         logs.hide(loaded.secrets)
         await self.catalog.configure(list(loaded.config.sources), loaded.config.policies)
-        self._parts.loaded = loaded
+        self.parts.loaded = loaded
         await self.sources.configure(loaded.config.sources, DRAIN_SECONDS)
         self._start(self._review_policies())
 
@@ -161,7 +161,7 @@ class Node:
     async def _follow_others(self) -> None:
         await self.catalog.refresh()
         await self.database.read(keyring.refresh)
-        await recover_calls(self._parts)
+        await recover_calls(self.parts)
 
     async def _follow_reloads(self) -> None:
         if not self._reloading.locked() and await self.database.read(_count_reloads) > self._reloads:

@@ -2,10 +2,14 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, asynccontextmanager, closing
+from itertools import cycle
 
 import anyio
+import httpx2
 import pytest
+from mcp import Client, types
+from mcp.client.streamable_http import streamable_http_client
 
 from counterfoil import verify_receipt
 from counterfoil.receipts.keys import new_document
@@ -18,6 +22,7 @@ from tests.support.gateway import (
     id_of,
     is_replay,
     key,
+    program_source,
     receipt_of,
     run,
     within,
@@ -29,7 +34,10 @@ def nodes(postgres, tmp_path_factory):
     """They start together on an empty database, so their migrations race. Their sources share one log."""
     url, folder, keys = postgres.new_database(), tmp_path_factory.mktemp("source"), run("keys", "generate").stdout
     (folder / "keys").write_text(keys)
-    config = bare("bare", "--tasks", extra=f"cwd = '{folder}'") + "[server]\nlease_seconds = 3\n"
+    config = bare("bare", "--tasks", extra=f"cwd = '{folder}'")
+    config += (
+        program_source("asks", "asking_source.py", "asks", extra=f"cwd = '{folder}'") + "[server]\nlease_seconds = 3\n"
+    )
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         pair = [Gateway(tmp_path_factory.mktemp("node"), config, database_url=url) for _ in range(2)]
         pair[0].env["COUNTERFOIL_KEYS"], pair[1].env["COUNTERFOIL_KEYS_FILE"] = keys, str(folder / "keys")
@@ -60,6 +68,81 @@ def at_once(pair, count, work):
         return list(pool.map(lambda number: work(pair[number % 2], number), range(count)))
 
 
+@asynccontextmanager
+async def balanced(order, **options):
+    """The SDK's client, behind a balancer that sends each request to the next of these nodes."""
+    ports = cycle(node.port for node in order)
+
+    async def route(request):
+        request.url = request.url.copy_with(port=next(ports))
+
+    headers = {"Authorization": f"Bearer {order[0].token}"}
+    async with (
+        httpx2.AsyncClient(headers=headers, event_hooks={"request": [route]}, trust_env=False) as http,
+        Client(streamable_http_client(f"{order[0].url}/mcp", http_client=http), cache=None, **options) as client,
+    ):
+        yield client
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("order", ["ab", "aab", "abb", "abaa"])
+async def test_an_old_client_needs_no_sticky_routing_for_calls_and_notices(pair, order):
+    async def hear(message):
+        if isinstance(message, types.ToolListChangedNotification):
+            heard.set()
+
+    heard = anyio.Event()
+    async with balanced([pair["ab".index(each)] for each in order], mode="legacy", message_handler=hear) as client:
+        for number in range(4):
+            assert "act" in [tool.name for tool in (await client.list_tools()).tools]
+            assert (await client.call_tool("act", {"n": number})).meta["counterfoil/receipt"]
+        for number in range(30):  # its stream may not be open yet
+            pair[1].patch("act", description=f"Change {number}.")
+            with anyio.move_on_after(1):
+                await heard.wait()
+                break
+    assert heard.is_set()
+    assert len(pair[0].received()) == 4
+
+
+def test_a_session_that_has_ended_is_not_found_on_its_own_node(pair):
+    def send(method, body=None):
+        return pair[0].request(method, "/mcp", body, pair[0].token, headers)
+
+    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "old", "version": "1"}}
+    opened = send("POST", {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": hello})
+    headers["Mcp-Session-Id"] = opened.headers["Mcp-Session-Id"]
+    answers = [send("DELETE"), send("GET"), send("POST", {"jsonrpc": "2.0", "id": 2, "method": "ping"})]
+    assert [answer.status_code for answer in answers] == [200, 404, 404]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("order", ["ab", "abb"])
+async def test_a_question_is_answered_on_any_node(pair, order):
+    async def answer(_, params):
+        return types.ElicitResult(action="accept", content={"word": params.message})
+
+    async with balanced([pair["ab".index(each)] for each in order], elicitation_callback=answer) as client:
+        results = [await client.call_tool("ask_new", {"question": order}) for _ in range(3)]
+    assert [result.content[0].text for result in results] == [order] * 3
+    assert [call["arguments"]["word"] for call in pair[0].received("asks")].count(order) == 3
+    assert len({verify_receipt(result.meta["counterfoil/receipt"], pair[1].jwks)["jti"] for result in results}) == 3
+    eventually(lambda: pair[0].sql("SELECT count(*) FROM rounds") == [(0,)])
+
+
+def test_a_round_works_once_and_only_for_its_own_client_on_another_node(pair):
+    def ask(node, token=None, **more):
+        params = {"name": "ask_new", "arguments": {"question": "Once?"}, **more}
+        return node.rpc("tools/call", params, token, {types.CLIENT_CAPABILITIES_META_KEY: {"elicitation": {}}}).json()
+
+    a, b = pair
+    given = {"requestState": ask(a)["result"]["requestState"], "inputResponses": {"word": {"action": "decline"}}}
+    assert "not valid" in ask(b, a.new_token("mcp"), **given)["error"]["message"]
+    assert ask(b, **given)["result"]["requestState"] != given["requestState"]
+    assert "not valid" in ask(b, **given)["error"]["message"]
+
+
 def test_a_policy_and_a_revocation_reach_the_other_node(pair):
     a, b = pair
     assert not b.call("act")["isError"]
@@ -77,7 +160,7 @@ async def test_a_change_to_the_list_is_announced_on_the_other_node(pair):
         a.patch("act", description="Changed elsewhere.")
         with anyio.fail_after(30):
             await anext(aiter(events))
-        assert (await client.list_tools()).tools[0].description == "Changed elsewhere."
+        assert "Changed elsewhere." in [tool.description for tool in (await client.list_tools()).tools]
 
 
 def test_a_reload_has_every_node_read_its_own_file(pair):

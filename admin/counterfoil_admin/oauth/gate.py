@@ -153,7 +153,7 @@ class ScopedRoute(Route):
         self.scopes = scopes
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] in (self.methods or ()) and scope["auth"].scopes.isdisjoint(self.scopes):
+        if scope["method"] in (self.methods or ()) and not scope["auth"].holds_any(self.scopes):
             problem = Problem("insufficient_scope", f"This needs a token with the scope {' or '.join(self.scopes)}.")
             wanted = scopes_to_ask(scope["identity"], self.scopes)[0]  # as the token's own issuer calls it
             challenge = f'Bearer error="insufficient_scope", scope="{wanted}", {scope["challenge"]}'

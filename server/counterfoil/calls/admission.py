@@ -14,7 +14,7 @@ from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.repeats import Repeat, Twin
 from counterfoil.calls.sightings import was_shown
-from counterfoil.calls.states import OPEN, OUTCOMES, Event, Status
+from counterfoil.calls.states import OUTCOMES, Event, Status
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal
 from counterfoil.runs import store as runs
@@ -111,8 +111,6 @@ def _repeated(connection: sa.Connection, repeat: Repeat, run: OpenRun | None, pa
     sent, contract = passage.request.arguments, run.terms.contract if run else None
     if not contract or contract.allows(earlier.tool) or contract.fits(earlier.tool, sent):
         runs.join(connection, run, earlier, sent)  # the run's verdict now rests on that call
-    if not repeat.refusal and earlier.status not in OPEN and not store.mark_delivered(connection, earlier):
-        return Repeat(earlier, repeats.in_progress(earlier))  # another node has just given it
     if not repeat.refusal:
         _bind_key(connection, passage.request, earlier)
     return repeat

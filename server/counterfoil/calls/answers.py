@@ -119,11 +119,11 @@ def expired(call: Call) -> Refusal:
 
 
 def settled(call: Call, settlement: JsonObject) -> tuple[Call, JsonObject]:
-    """An unknown call and its result, as an operator has settled them."""
+    """An unknown call and its result, as they have been settled."""
     succeeded = settlement["outcome"] == Status.SUCCEEDED
-    text = f"An operator checked call {call.id} to {call.tool}, and found that it took effect."
+    text = f"Call {call.id} to {call.tool} has since been checked, and it took effect."
     if not succeeded:
-        text = f"Failed: an operator found that call {call.id} did not take effect. To try again, use a new key."
+        text = f"Failed: call {call.id} has since been checked, and did not take effect. To try again, use a new key."
     return replace(call, code=None, receipt=settlement["receipt"]), error_result(text) | {"isError": not succeeded}
 
 

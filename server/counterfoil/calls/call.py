@@ -33,6 +33,8 @@ class CallRequest:
     """The caller's protocol allows only an object as structured content."""
     has_gone: Callable[[], bool] = lambda: False
     """Whether the caller has hung up, where that does not cancel the call."""
+    once_answered: Callable[[Callable[[], None]], None] = lambda then: then()
+    """Runs something once the answer has been written to the caller's connection."""
     caller: Caller | None = None
     """Who can answer the source's questions."""
     responses: JsonObject | None = None

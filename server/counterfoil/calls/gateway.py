@@ -105,8 +105,8 @@ class Gateway:
                 answer = await self._actions.detached(self._act(passage))
             except sa.exc.IntegrityError:
                 continue  # another call took the key first; the next round finds it
-            if passage.call.receipt and not request.has_gone():
-                self._parts.database.write_behind(partial(store.mark_delivered, call=passage.call), locks_for(call))
+            if passage.call.receipt:
+                replays.note_delivery(self._parts, passage.call, request)
             return answer
         raise answers.cannot_record()
 

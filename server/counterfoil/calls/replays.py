@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import replace
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -43,6 +44,13 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
     return None
 
 
+def note_delivery(parts: Parts, call: Call, request: CallRequest) -> None:
+    """Only once the answer has left. Any sooner, and after a crash a retry with no key would pass for a new call."""
+    if not call.delivered and not request.has_gone():
+        mark = partial(store.mark_delivered, call_id=call.id)
+        request.once_answered(partial(parts.database.write_behind, mark, locks_for(call)))
+
+
 async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -> JsonObject:
     def read(connection: sa.Connection) -> tuple[JsonObject | None, JsonObject | None, str | None]:
         run = runs.run_if_open(connection, new, request.run)
@@ -59,12 +67,13 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
         store_sightings(connection, seen)
         if not waiting:
             told = calls.update().where(calls.c.id == earlier.id)
-            connection.execute(told.values(delivered=True, replays=calls.c.replays + 1))
+            connection.execute(told.values(replays=calls.c.replays + 1))
 
     # Trouble here must not hide an earlier success.
     await parts.database.write_insisting(record, 5, locks_for(new, request.run))
     if waiting:
         return answers.answer(earlier, None)
+    note_delivery(parts, earlier, request)
     tool = parts.catalog.get(earlier.tool)
     if settlement:
         earlier, result = answers.settled(earlier, settlement)

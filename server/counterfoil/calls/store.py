@@ -65,9 +65,8 @@ def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> Non
     connection.execute(calls.update().where(calls.c.id == call_id, _IS_UNDER_WAY), {"status": status})
 
 
-def mark_delivered(connection: sa.Connection, call: Call) -> bool:
-    """Returns whether this is the first time that its outcome reaches the caller."""
-    return bool(_DELIVER.run(connection, {"call": call.id}))
+def mark_delivered(connection: sa.Connection, call_id: str) -> None:
+    _DELIVER.run(connection, {"call": call_id})
 
 
 def find_calls(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Call]:

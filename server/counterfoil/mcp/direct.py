@@ -136,7 +136,7 @@ class DirectLane:
 
 def _may_bypass(session: Session | None, principal: Principal, version: str, tool: Tool) -> bool:
     """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
-    if not session or requests.principal_of(session.context).client != principal.client:
+    if not session or session.may_have_ended or requests.principal_of(session.context).client != principal.client:
         return False
     if time.monotonic() - session.seen_by_sdk_at > _UNSEEN_SECONDS:
         session.seen_by_sdk_at = time.monotonic()

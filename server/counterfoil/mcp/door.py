@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from mcp import MCPError, types
@@ -12,6 +12,7 @@ from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
 from mcp.server.models import InitializationOptions
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
@@ -20,6 +21,7 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
 from counterfoil.mcp.direct import DirectLane
 from counterfoil.mcp.exchanges import Exchanges
+from counterfoil.mcp.guests import Guests
 from counterfoil.mcp.line import Context, Line
 from counterfoil.mcp.reading import Reading
 from counterfoil.mcp.sessions import Sessions
@@ -37,6 +39,11 @@ class _Server(Server[Any]):
         )
 
 
+class _Way(NamedTuple):
+    direct: DirectLane
+    sdk: StreamableHTTPSessionManager
+
+
 class McpDoor:
     """An ASGI app.
 
@@ -47,7 +54,7 @@ class McpDoor:
     def __init__(self, node: Node, *, stateless: bool = False) -> None:
         self._node = node
         self._sessions = sessions = Sessions(node)
-        self._exchanges = Exchanges(sessions)
+        self._exchanges = Exchanges(sessions, node.parts)
         server = _Server(
             "counterfoil",
             version=version("counterfoil"),
@@ -63,11 +70,30 @@ class McpDoor:
         server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
         server.middleware.clear()  # the SDK's own spans; a call's are made on the call path
         Reading(node.library, self._exchanges).serve_on(server)
-        self._manager = StreamableHTTPSessionManager(server, stateless=stateless, max_request_body_size=_LARGEST_BODY)
-        self._direct = DirectLane(self._answer, node.catalog, None if stateless else sessions, server.server_info_stamp)
+
+        def way(*, stateless: bool) -> _Way:
+            return _Way(
+                DirectLane(self._answer, node.catalog, None if stateless else sessions, server.server_info_stamp),
+                StreamableHTTPSessionManager(server, stateless=stateless, max_request_body_size=_LARGEST_BODY),
+            )
+
+        self._usual_way, self._guests_way = way(stateless=stateless), way(stateless=True)
+        self._guests = Guests(sessions) if node.home.database_url and not stateless else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        first = await receive()
+        way = self._usual_way
+        if self._guests and requests.headers_of(scope).get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS:
+            if not await self._guests.admit(scope):
+                send = self._guests.noting_session(send)
+            elif scope["method"] == "GET":
+                return await self._guests.send_notices(scope, receive, send)
+            else:
+                way = self._guests_way
+        if scope["method"] == "DELETE" and (
+            session := self._sessions.open.get(requests.headers_of(scope).get("mcp-session-id"))
+        ):
+            session.may_have_ended = True
+        first, send = await receive(), requests.following_up(scope, send)
         assert not first.get("more_body"), "the body must come whole"
         if first.get("body"):
             first["body"] = requests.disguised(scope, first["body"])
@@ -75,16 +101,16 @@ class McpDoor:
                 message = requests.parse(first["body"])
             except requests.TooDeep as refusal:
                 return await JSONResponse(refusal.reply, 400)(scope, receive, send)
-            if self._direct.takes(scope, message):
-                return await self._direct.serve(message, scope, requests.replaying(None, scope, receive), send)
+            if way.direct.takes(scope, message):
+                return await way.direct.serve(message, scope, requests.replaying(None, scope, receive), send)
             del message  # the SDK parses a copy of its own
         # With this, the SDK lets only the client that opened a session use it.
         scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
-        return await self._manager.handle_request(scope, requests.replaying(first, scope, receive), send)
+        return await way.sdk.handle_request(scope, requests.replaying(first, scope, receive), send)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with self._manager.run(), anyio.create_task_group() as group:
+        async with self._usual_way.sdk.run(), self._guests_way.sdk.run(), anyio.create_task_group() as group:
             group.start_soon(self._sessions.follow_catalog)
             yield
             group.cancel_scope.cancel()
@@ -121,7 +147,9 @@ class McpDoor:
             on_progress = requests.on_progress(context, line.progress)
             try:
                 return await self._node.gateway.call(
-                    request(caller=caller, on_progress=on_progress, has_gone=line.has_gone)
+                    request(
+                        caller=caller, on_progress=on_progress, has_gone=line.has_gone, once_answered=line.once_answered
+                    )
                 )
             except UnknownTool as refusal:
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None

@@ -1,28 +1,38 @@
 """Lets a source ask its caller questions, whichever protocol each speaks.
 
 An old client is asked on the call's own stream. A new one is answered `input_required` while the call waits here, and
-comes back with state that works once. Either way, the call path sees one call.
+comes back with state that works once. That may be to any node. Either way, the call path sees one call.
 """
 
 import asyncio
+import logging
+import re
 import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 
 from mcp import MCPError, types
 
+from counterfoil.calls.parts import Parts
+from counterfoil.errors import StorageError
 from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
 from counterfoil.mcp.line import Context, Line
+from counterfoil.mcp.relay import Relay
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.sources.caller import QUESTIONS, Caller, Unanswered
+
+log = logging.getLogger(__name__)
 
 Work = Callable[[Caller, Line], Coroutine[None, None, JsonObject]]
 
 ANSWER_SECONDS = 600
 _MOST_WAITING = 1000
+_STATE = re.compile(r"(node_[0-9a-f]{28})\.[\w-]{43}", re.ASCII)
+_LOST = "The gateway lost touch with this call, which may or may not take effect. Look the record up."
 _SPENT = (
-    "This requestState is not valid: it has been used, has expired, or belongs to another request or server. "
+    "This requestState is not valid: it has been used, has expired, or belongs to another request. "
     "Nothing was sent. Make the call again without it."
 )
 
@@ -57,15 +67,16 @@ class _Exchange:
 
 
 class Exchanges:
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
+    def __init__(self, sessions: Sessions, parts: Parts) -> None:
+        self._sessions, self._node = sessions, parts.node
+        self._relay = Relay(parts, self._attend_relayed, lambda: bool(self._waiting))
         self._waiting: dict[str, _Exchange] = {}
 
     async def run(self, context: Context, work: Work, *, one_at_a_time: bool = False) -> JsonObject:
         """`one_at_a_time` is for an action that an identical one would be refused beside."""
         capabilities, state = _capabilities(context), (context.params or {}).get("requestState")
         if state is not None and not requests.is_legacy(context):
-            return await self._attend(self._answered(context, state), context)
+            return await self._continue(context, state)
         can_wait = bool(capabilities) and not requests.is_legacy(context)
         identity = requests.identity_of(context) if can_wait else ()
         if can_wait and one_at_a_time and (earlier := await self._repeated(identity, capabilities)):
@@ -97,6 +108,32 @@ class Exchanges:
         for exchange in self._waiting.values():
             exchange.give_up("the gateway is shutting down")
 
+    async def _continue(self, context: Context, state: str) -> JsonObject:
+        identity, given = requests.identity_of(context), (context.params or {}).get("inputResponses") or {}
+        if not (match := _STATE.fullmatch(state)) or match[1] == self._node:
+            return await self._attend(self._answered(identity, state, given), context)
+        try:
+            reply = await self._relay.send(match[1], {"identity": identity, "state": state, "given": given})
+        except StorageError:
+            raise MCPError(types.INTERNAL_ERROR, _LOST) from None
+        if reply is None:
+            raise MCPError(types.INVALID_PARAMS, _SPENT)
+        if "error" in reply:
+            raise MCPError(**reply["error"])
+        if "counterfoil/receipt" in (meta := reply["result"].get("_meta", {})):
+            requests.once_answered(context, partial(self._relay.confirm, meta["counterfoil/call"]))
+        return dict(reply["result"])
+
+    async def _attend_relayed(self, request: JsonObject) -> JsonObject:
+        try:
+            exchange = self._answered(tuple(request["identity"]), request["state"], request["given"])
+            return {"result": await self._attend(exchange, None)}
+        except MCPError as refusal:
+            return {"error": refusal.error.model_dump()}
+        except Exception:
+            log.exception("A round from another node failed unexpectedly.")
+            return {"error": {"code": types.INTERNAL_ERROR, "message": _LOST}}
+
     async def _ask(self, exchange: _Exchange, questions: JsonObject) -> JsonObject:
         try:
             async with asyncio.timeout(ANSWER_SECONDS), exchange.asking:
@@ -113,10 +150,11 @@ class Exchanges:
         except TimeoutError:
             raise Unanswered(f"no answer came within {ANSWER_SECONDS // 60} minutes") from None
 
-    async def _attend(self, exchange: _Exchange, context: Context) -> JsonObject:
-        """Serves one request of an exchange, up to its next question or its result."""
+    async def _attend(self, exchange: _Exchange, context: Context | None) -> JsonObject:
+        """Serves one request, which with no `context` is another node's, up to the next question or the result."""
         assert exchange.task
-        exchange.line.context, exchange.line.is_open = context, True
+        line = exchange.line
+        line.context, line.is_open, line.is_relayed = context or line.context, True, context is None
         try:
             while not (exchange.task.done() or exchange.is_asking):
                 exchange.stirred.clear()
@@ -130,7 +168,8 @@ class Exchanges:
             raise
         finally:
             exchange.line.is_open = False
-        self._waiting[state := secrets.token_urlsafe(32)] = exchange
+        self._waiting[state := f"{self._node}.{secrets.token_urlsafe(32)}"] = exchange
+        self._relay.listen()
         asyncio.get_running_loop().call_later(ANSWER_SECONDS, self._waiting.pop, state, None)
         return {"resultType": "input_required", "inputRequests": exchange.questions, "requestState": state}
 
@@ -143,11 +182,10 @@ class Exchanges:
             )
         return result
 
-    def _answered(self, context: Context, state: str) -> _Exchange:
-        if not (exchange := self._waiting.get(state)) or exchange.identity != requests.identity_of(context):
+    def _answered(self, identity: tuple[object, ...], state: str, given: JsonObject) -> _Exchange:
+        if not (exchange := self._waiting.get(state)) or exchange.identity != identity:
             raise MCPError(types.INVALID_PARAMS, _SPENT)
         del self._waiting[state]
-        given = (context.params or {}).get("inputResponses") or {}
         # With none of its answers, the question stands and is put again.
         if exchange.answer and exchange.is_asking and given.keys() & exchange.questions.keys():
             exchange.answer.set_result({key: given[key] for key in exchange.questions if key in given})

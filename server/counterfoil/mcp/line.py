@@ -29,12 +29,18 @@ class Line:
         self.context = context
         """The request that is open now. Each round of an exchange brings another."""
         self.is_open = True
+        self.is_relayed = False
+        """The open request is on another node, which gets its reply and nothing else."""
         self._log_level = log_level
         self._backlog: deque[Callable[[], Awaitable[None]]] = deque(maxlen=_BACKLOG)
         self._sending: asyncio.Task[None] | None = None
 
     def has_gone(self) -> bool:
-        return not self.is_open or requests.has_hung_up(self.context)
+        return not self.is_open or (not self.is_relayed and requests.has_hung_up(self.context))
+
+    def once_answered(self, then: Callable[[], None]) -> None:
+        if not self.is_relayed:
+            requests.once_answered(self.context, then)
 
     def progress(self, progress: float, total: float | None, message: str | None) -> None:
         if self.is_open:
@@ -76,6 +82,8 @@ class Line:
             await asyncio.wait([self._sending])
 
     def _queue(self, send: Callable[[], Awaitable[None]]) -> None:
+        if self.is_relayed:
+            return
         self._backlog.append(send)
         if not self._sending or self._sending.done():
             self._sending = asyncio.create_task(self._send_all())

@@ -1,6 +1,7 @@
 """Reads a call out of an MCP request."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import pydantic_core
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
-from starlette.types import Message, Receive, Scope
+from starlette.types import Message, Receive, Scope, Send
 
 from counterfoil import jsontext
 from counterfoil.auth.principal import Principal
@@ -28,6 +29,7 @@ _TRACE_CONTEXT = ("traceparent", "tracestate")
 _DISGUISED = "counterfoil.disguised"
 _HEADERS = "counterfoil.headers"
 _GONE = "counterfoil.gone"
+_ONCE_ANSWERED = "counterfoil.once_answered"
 
 
 class TooDeep(Exception):
@@ -58,6 +60,29 @@ def replaying(first: Message | None, scope: Scope, receive: Receive) -> Receive:
         return message
 
     return receive_noting
+
+
+def following_up(scope: Scope, send: Send) -> Send:
+    """Runs what was left with `once_answered`, as soon as the answer has been written."""
+    waiting: list[Callable[[], None]] = []
+    scope[_ONCE_ANSWERED] = waiting
+
+    async def send_then(message: Message) -> None:
+        await send(message)
+        while waiting and message["type"] == "http.response.body" and _is_answer(message) and not scope.get(_GONE):
+            asyncio.get_running_loop().call_soon(waiting.pop())  # uvloop writes to sockets at the end of this turn
+
+    return send_then
+
+
+def _is_answer(message: Message) -> bool:
+    """A client may hang up on an event stream as soon as it has the result, before the stream ends."""
+    return not message.get("more_body") or b'"counterfoil/receipt"' in message.get("body", b"")
+
+
+def once_answered(context: ServerRequestContext[Any, Any], then: Callable[[], None]) -> None:
+    assert context.request
+    context.request.scope[_ONCE_ANSWERED].append(then)
 
 
 def parse(body: bytes) -> Any:

@@ -20,7 +20,6 @@ from counterfoil.node import Node
 from counterfoil.sources.source import Source
 
 _MOST_SUBSCRIPTIONS = 256
-_MOST_STREAMS = 1024
 
 
 @dataclass(eq=False)
@@ -49,6 +48,27 @@ class Session:
     calls: dict[anyio.CancelScope, types.RequestId] = field(default_factory=dict)
     """Those in flight that the SDK does not know of."""
     seen_by_sdk_at: float = field(default_factory=time.monotonic)
+    may_have_ended: bool = False
+    """A DELETE has named it. The SDK answers that before it tells us."""
+
+
+class Notices:
+    """Those that wait to be sent. A slow reader gets one for several alike."""
+
+    def __init__(self) -> None:
+        self._due: dict[ServerEvent, None] = {}
+        self._arrived = asyncio.Event()
+
+    def add(self, event: ServerEvent) -> None:
+        self._due[event] = None
+        self._arrived.set()
+
+    async def next(self) -> ServerEvent:
+        while not self._due:
+            self._arrived.clear()
+            await self._arrived.wait()
+        del self._due[event := next(iter(self._due))]
+        return event
 
 
 class Sessions:
@@ -73,9 +93,7 @@ class Sessions:
     async def listen(
         self, context: Context, params: types.SubscriptionsListenRequestParams
     ) -> types.SubscriptionsListenResult:
-        if len(self._streams) >= _MOST_STREAMS:
-            raise MCPError(types.INTERNAL_ERROR, f"There are already {_MOST_STREAMS} streams. Close one first.")
-        with self._audience(context) as audience:
+        with self._audience(requests.principal_of(context)) as audience:
             self._streams.add(stream := ListenHandler(audience))
             try:
                 for uri in params.notifications.resource_subscriptions or ():
@@ -88,22 +106,12 @@ class Sessions:
         """Runs for as long as an old-protocol session does: the SDK cancels it when the session ends."""
         if (key := requests.session_of(context)) in self._sessions or key is None:
             return
-        due: dict[ServerEvent, None] = {}  # a slow reader gets one notice for several alike
-        arrived = asyncio.Event()
-
-        def deliver(event: ServerEvent) -> None:
-            due[event] = None
-            arrived.set()
-
-        with self._audience(context) as audience:
-            audience.deliver, self._sessions[key] = deliver, audience
+        with self._audience(requests.principal_of(context)) as audience:
+            audience.deliver, self._sessions[key] = (notices := Notices()).add, audience
             self.open[key] = Session(context)
             try:
-                while await arrived.wait():
-                    arrived.clear()
-                    while due:
-                        del due[event := next(iter(due))]
-                        await context.session.send_notification(event_to_notification(event, {}))
+                while True:
+                    await context.session.send_notification(event_to_notification(await notices.next(), {}))
             finally:
                 del self._sessions[key]
                 for call in self.open.pop(key).calls:
@@ -139,16 +147,28 @@ class Sessions:
         """An old client hears everything until it chooses, and a new one nothing."""
         return self.chosen_level(context) or ("debug" if requests.is_legacy(context) else None)
 
-    async def _session(self, context: Context) -> _Audience:
+    async def is_held(self, key: str | None) -> bool:
         for _ in range(20):  # its `initialized` may be just behind
-            if session := self._sessions.get(requests.session_of(context)):
-                return session
+            if key in self._sessions:
+                return True
             await anyio.sleep(0.01)
-        raise MCPError(types.INVALID_REQUEST, "Send notifications/initialized first.")
+        return False
 
     @contextmanager
-    def _audience(self, context: Context) -> Iterator[_Audience]:
-        self._audiences.add(audience := _Audience(requests.principal_of(context)))
+    def hearing(self, principal: Principal) -> Iterator[Notices]:
+        """For a client that has no session here."""
+        with self._audience(principal) as audience:
+            audience.deliver = (notices := Notices()).add
+            yield notices
+
+    async def _session(self, context: Context) -> _Audience:
+        if not await self.is_held(key := requests.session_of(context)):
+            raise MCPError(types.INVALID_REQUEST, "This needs a session here. Send notifications/initialized first.")
+        return self._sessions[key]
+
+    @contextmanager
+    def _audience(self, principal: Principal) -> Iterator[_Audience]:
+        self._audiences.add(audience := _Audience(principal))
         try:
             yield audience
         finally:

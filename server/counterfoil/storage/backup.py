@@ -14,7 +14,7 @@ from counterfoil.home import Home, create_private, write_private
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import missing_keys
-from counterfoil.storage.migrate import alembic_config, current_revision, known_revisions, stored_revision
+from counterfoil.storage.migrate import alembic_config, current_revision, known_revisions, require_database
 from counterfoil.storage.tables import Row, keyring, leases, rounds
 
 LASTING_TABLES = [table for table in Row.metadata.sorted_tables if table not in (leases, rounds)]
@@ -48,12 +48,6 @@ def back_up(home: Home, destination: Path, *, with_keys: bool) -> None:
     finally:
         engine.dispose()
         shutil.rmtree(copy.path, ignore_errors=True)
-
-
-def require_database(home: Home) -> None:
-    if stored_revision(home) is None:
-        where = "at COUNTERFOIL_DATABASE_URL. Check it" if home.database_url else f"in {home.path}. Give --home"
-        raise Problem("invalid_home", f"There is no database {where}.")
 
 
 def sync(*paths: Path) -> None:

@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from counterfoil.errors import Problem, StorageError
+from counterfoil.errors import StorageError
 from counterfoil.home import Home
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import open_keys
-from counterfoil.storage.migrate import migrate, stored_revision
+from counterfoil.storage.migrate import migrate, require_database
 from counterfoil.storage.writer import Job, Locks, Write, Writer
 
 _T = TypeVar("_T")
@@ -34,9 +34,7 @@ class Database:
 
     @classmethod
     def existing(cls, home: Home) -> "Database":
-        if stored_revision(home) is None:
-            where = "at COUNTERFOIL_DATABASE_URL. Check it" if home.database_url else f"in {home.path}. Give --home"
-            raise Problem("invalid_home", f"There is no database {where}.")
+        require_database(home)
         return cls(home)
 
     @property

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
-from counterfoil.errors import StorageError
+from counterfoil.errors import Problem, StorageError
 from counterfoil.home import Home
 from counterfoil.storage.engine import create_engine, transaction
 
@@ -42,6 +42,12 @@ def stored_revision(home: Home) -> str | None:
             return current_revision(connection)
     finally:
         engine.dispose()
+
+
+def require_database(home: Home) -> None:
+    if stored_revision(home) is None:
+        where = "at COUNTERFOIL_DATABASE_URL. Check it" if home.database_url else f"in {home.path}. Give --home"
+        raise Problem("invalid_home", f"There is no database {where}.")
 
 
 def migrate(engine: sa.Engine) -> None:

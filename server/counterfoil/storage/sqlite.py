@@ -12,9 +12,11 @@ _BUSY_SECONDS = 5
 
 
 def create_engine(home: Home) -> sa.Engine:
+    address = f"{home.database.absolute().as_uri()}?mode=rw"  # a file that has been moved must not come back empty
     engine = sa.create_engine(
-        sa.URL.create("sqlite", database=str(home.database)),
-        connect_args={"timeout": _BUSY_SECONDS},
+        "sqlite://",
+        creator=lambda: sqlite3.connect(address, _BUSY_SECONDS, check_same_thread=False, uri=True),
+        poolclass=sa.QueuePool,
         hide_parameters=True,
         max_overflow=-1,
     )

@@ -22,7 +22,7 @@ VERSION, CAPABILITIES, LOG_LEVEL = (
 )
 TWICE = [("x-twice", "1"), ("x-twice", "2")]
 REGIONAL = {"name": "regional", "inputSchema": obj(region={"type": "string", "x-mcp-header": "Region"})}
-CHANGING = re.compile(r'call_\w+|eyJ[\w.-]+|(?<="requestState": ")[\w-]+')
+CHANGING = re.compile(r'call_\w+|eyJ[\w.-]+|(?<="requestState": ")[\w.-]+')
 TEXT = {"type": "text", "text": "t"}
 
 
