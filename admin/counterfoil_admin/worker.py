@@ -1,7 +1,6 @@
 """One worker of `serve --workers`. Its parent runs this with its number, two sockets and the log's format."""
 
 import asyncio
-import gc
 import signal
 import socket
 import sys
@@ -11,7 +10,7 @@ import uvloop
 
 from counterfoil import logs
 from counterfoil.errors import Problem
-from counterfoil_admin import crew
+from counterfoil_admin import crew, garbage
 from counterfoil_admin.link import Link
 
 if TYPE_CHECKING:
@@ -50,14 +49,12 @@ async def _run(link: socket.socket, hatch: socket.socket) -> int:
 
 
 async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
-    gc.disable()  # as in `serve`
+    garbage.pause()
     from counterfoil.telemetry.metrics import node_samples
     from counterfoil.telemetry.samples import Samples
     from counterfoil_admin import serving
 
-    gc.collect()
-    gc.freeze()
-    gc.enable()
+    garbage.resume()
     node = serving.open_node(orders.home, orders.loaded, orders.site, orders.owner_secret)
     node.on_reload = lambda loaded: parent.tell("reloaded", loaded)
     stop, tasks = serving.Stop(), set[asyncio.Task[object]]()

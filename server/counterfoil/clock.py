@@ -2,11 +2,13 @@
 
 import re
 import secrets
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST = timedelta(days=36500)
+_suffixes: list[str] = []
 
 
 def now() -> datetime:
@@ -29,4 +31,13 @@ def id_floor(kind: str, moment: datetime) -> str:
 
 
 def new_id(kind: str, moment: datetime | None = None) -> str:
-    return id_floor(kind, moment or now()) + secrets.token_hex(7)
+    return id_floor(kind, moment or now()) + _random_suffix()
+
+
+def _random_suffix() -> str:
+    """Many are drawn at once, since each draw hands the interpreter to another thread."""
+    while True:
+        with suppress(IndexError):
+            return _suffixes.pop()
+        drawn = secrets.token_hex(7 * 256)
+        _suffixes.extend(drawn[start : start + 14] for start in range(0, len(drawn), 14))

@@ -84,15 +84,17 @@ class Node:
             if self.loaded.path != EXAMPLE:  # trying the example must not cost a user's own tools their names
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             await self._apply(self.loaded)
-            self._start(_every(1, self._follow_others))
-            self._start(_every(1, self._follow_reloads))
-            self._start(_every(1, self.decisions.expire))
-            self._start(_every(1, self._seal))
-            self._start(_every(2, self._tally))
-            self._start(_every(60, lambda: self._repeat(drop_expired)))
-            self._start(
-                _every(3600, lambda: self._repeat(lambda c: drop_bodies(c, self.loaded.config.traces.keep_bodies)))
+            chores = (
+                (1, self._follow_others),
+                (1, self._follow_reloads),
+                (1, self.decisions.expire),
+                (1, self._seal),
+                (2, self._tally),
+                (60, lambda: self._repeat(drop_expired)),
+                (3600, lambda: self._repeat(lambda c: drop_bodies(c, self.loaded.config.traces.keep_bodies))),
             )
+            for turn, (seconds, chore) in enumerate(chores, start=1):
+                self._start(_every(seconds, chore, turn / 10))  # side by side, each would need its own connection
             yield
         finally:
             for chore in self._chores:
@@ -190,8 +192,9 @@ def _count_reloads(connection: sa.Connection) -> int:
     return connection.scalar(sa.select(sa.func.count()).where(*logged)) or 0
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]], first_after: float) -> None:
     trouble = None
+    await asyncio.sleep(first_after)
     while True:
         try:
             await chore()

@@ -1,7 +1,6 @@
 """`counterfoil serve`."""
 
 import errno
-import gc
 import logging
 import os
 import shlex
@@ -19,6 +18,7 @@ import typer
 from counterfoil import logs
 from counterfoil.errors import Problem
 from counterfoil.home import Home
+from counterfoil_admin import garbage
 from counterfoil_admin.cli.options import HomeOption
 from counterfoil_admin.site import Site, check_public_url, is_loopback
 
@@ -51,7 +51,7 @@ def serve(
     home: HomeOption = None,
 ) -> None:
     """Run the gateway. With no config, it serves an example task tracker."""
-    gc.disable()  # importing makes little garbage, and looking for it takes a fifth of the start
+    garbage.pause()
     from counterfoil.config.loading import EXAMPLE, find_config, load_config
 
     logs.configure(log_format)
@@ -81,9 +81,7 @@ def serve(
                 import asyncio
 
                 from counterfoil_admin.workers import Orders, Parent
-        gc.collect()  # or that garbage would be frozen too
-        gc.freeze()
-        gc.enable()
+        garbage.resume()
         if workers == 1:
             serving.serve(located, loaded, site, listener, no_auth, announce)
         else:

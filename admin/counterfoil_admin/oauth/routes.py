@@ -1,21 +1,13 @@
-"""Discovery, and the endpoints that clients call."""
+"""Where the OAuth endpoints are. They are imported when first used: checking a token needs no Authlib."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from importlib import import_module
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from counterfoil.auth.scopes import MCP_SCOPES, SCOPES
-from counterfoil.errors import Problem
-from counterfoil_admin.bodies import read_json
-from counterfoil_admin.oauth.claims import scopes_to_ask
-from counterfoil_admin.oauth.consent import authorize
-from counterfoil_admin.oauth.exchange import Exchange, read_parameters
-from counterfoil_admin.oauth.models import AUTH_METHODS, CODE_GRANTS, SECRET_METHODS, FormRequest
-from counterfoil_admin.oauth.registration import MetadataRequest
-from counterfoil_admin.oauth.server import OAuthServer
-from counterfoil_admin.problems import json_response
+from counterfoil.auth.scopes import MCP_SCOPES
 
 RESOURCE_METADATA = "/.well-known/oauth-protected-resource"
 RESOURCE_METADATA_PATHS = [
@@ -26,91 +18,19 @@ RESOURCE_METADATA_PATHS = [
 
 def oauth_routes() -> list[Route]:
     return [
-        *(Route(path, _resource_metadata) for path in RESOURCE_METADATA_PATHS),
-        Route("/.well-known/oauth-authorization-server", _server_metadata),
-        Route("/oauth/authorize", authorize, methods=["GET", "POST"]),
-        Route("/oauth/register", _register, methods=["POST"]),
-        Route("/oauth/token", _token, methods=["POST"]),
-        Route("/oauth/revoke", _revoke, methods=["POST"]),
-        Route("/oauth/introspect", _introspect, methods=["POST"]),
+        *(Route(path, _endpoint("resource_metadata")) for path in RESOURCE_METADATA_PATHS),
+        Route("/.well-known/oauth-authorization-server", _endpoint("server_metadata")),
+        Route("/oauth/authorize", _endpoint("authorize", "consent"), methods=["GET", "POST"]),
+        *(
+            Route(f"/oauth/{name}", _endpoint(name), methods=["POST"])
+            for name in ("register", "token", "revoke", "introspect")
+        ),
     ]
 
 
-async def _resource_metadata(request: Request) -> Response:
-    exchange, path = Exchange(request), request.scope["path"].removeprefix(RESOURCE_METADATA).rstrip("/")
-    base, identity = exchange.issuer, exchange.node.loaded.config.identity
-    return json_response(
-        {
-            "resource": base + path,
-            "resource_name": "Counterfoil",
-            "authorization_servers": [identity.issuer, base] if identity else [base],  # clients take the first
-            "scopes_supported": scopes_to_ask(identity, MCP_SCOPES.get(path) or tuple(SCOPES)),
-            "bearer_methods_supported": ["header"],
-        }
-    )
+def _endpoint(name: str, module: str = "endpoints") -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        response: Response = await getattr(import_module(f"counterfoil_admin.oauth.{module}"), name)(request)
+        return response
 
-
-async def _server_metadata(request: Request) -> Response:
-    exchange = Exchange(request)
-    base, config = exchange.issuer, exchange.config
-    return json_response(
-        {
-            "issuer": base,
-            "authorization_endpoint": f"{base}/oauth/authorize",
-            "token_endpoint": f"{base}/oauth/token",
-            "revocation_endpoint": f"{base}/oauth/revoke",
-            "introspection_endpoint": f"{base}/oauth/introspect",
-            **({"registration_endpoint": f"{base}/oauth/register"} if config.registration else {}),
-            "grant_types_supported": [*CODE_GRANTS, "client_credentials"],
-            "response_types_supported": ["code"],
-            "response_modes_supported": ["query"],
-            "code_challenge_methods_supported": ["S256"],
-            "scopes_supported": list(SCOPES),
-            "token_endpoint_auth_methods_supported": AUTH_METHODS,
-            "revocation_endpoint_auth_methods_supported": AUTH_METHODS,
-            "introspection_endpoint_auth_methods_supported": SECRET_METHODS,
-            "authorization_response_iss_parameter_supported": True,
-            "client_id_metadata_document_supported": config.metadata_documents,
-        }
-    )
-
-
-async def _register(request: Request) -> Response:
-    exchange = Exchange(request)
-    if not exchange.config.registration:
-        return _error("access_denied", "Registration is switched off. Ask an admin for a token.", 403)
-    try:
-        metadata = await read_json(request)
-    except Problem as problem:
-        return _error("invalid_client_metadata", problem.message)
-    return await exchange.write(
-        lambda server: server.create_endpoint_response("client_registration", MetadataRequest(metadata))
-    )
-
-
-async def _token(request: Request) -> Response:
-    response = await _answer_form(request, OAuthServer.create_token_response)
-    if response.status_code == 400:  # a reused code or refresh token has just revoked its grant
-        request.app.state.node.tokens.forget()
-    return response
-
-
-async def _revoke(request: Request) -> Response:
-    response = await _answer_form(request, lambda server, form: server.create_endpoint_response("revocation", form))
-    request.app.state.node.tokens.forget()
-    return response
-
-
-async def _introspect(request: Request) -> Response:
-    return await _answer_form(request, lambda server, form: server.create_endpoint_response("introspection", form))
-
-
-async def _answer_form(request: Request, respond: Callable[[OAuthServer, FormRequest], Response]) -> Response:
-    if not (parameters := read_parameters((await request.body()).decode(errors="replace"))):
-        return _error("invalid_request", "Send a form (application/x-www-form-urlencoded) with each parameter once.")
-    exchange = Exchange(request)
-    return await exchange.write(lambda server: respond(server, exchange.form(parameters)))
-
-
-def _error(code: str, description: str, status: int = 400) -> Response:
-    return json_response({"error": code, "error_description": description}, status)
+    return endpoint

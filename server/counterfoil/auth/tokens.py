@@ -1,11 +1,13 @@
 """Bearer tokens: random, stored only as digests, and checked against SQL so that revoking one works."""
 
+import asyncio
 import hashlib
 import hmac
 import secrets
 import time
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -53,7 +55,7 @@ class Tokens:
 
     def forget(self) -> None:
         """Makes a revocation on this node take effect at once."""
-        self._trusted: dict[str, tuple[Principal, datetime]] = {}
+        self._trusted: dict[str, asyncio.Task[tuple[Principal, datetime] | None]] = {}
         self._trusted_until = time.monotonic() + _TRUST_SECONDS
 
     async def check(self, token: str) -> Principal | None:
@@ -63,11 +65,12 @@ class Tokens:
         if time.monotonic() > self._trusted_until:
             self.forget()
         trusted = self._trusted  # a look-up that a revocation overtakes then fills a cache that is already gone
-        if digest not in trusted:
-            if not (found := await self._database.read(lambda connection: look_up(connection, digest))):
-                return None
-            trusted[digest] = found
-        principal, expires_at = trusted[digest]
+        if not (asked := trusted.get(digest)):  # callers who come meanwhile share the answer
+            asked = trusted[digest] = asyncio.create_task(self._database.read(partial(look_up, digest=digest)))
+        if not (found := asked.result() if asked.done() else await asyncio.shield(asked)):
+            trusted.pop(digest, None)
+            return None
+        principal, expires_at = found
         return principal if clock.now() < expires_at else None
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Coroutine
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -41,7 +40,7 @@ class Actions:
 
     async def carry_out(self, passage: Passage, *, grounds: bool = True) -> JsonObject:
         """Returns the answer for the caller. `passage.call` is left as the caller is to know it."""
-        parts, call, intent = self._parts, passage.call, replace(passage.call)
+        parts, call, intent = self._parts, passage.call, passage.call.copy()
         result = await dispatch.send_passage(parts, passage)
         await self._conclude(passage, result)
         if call.status in OUTCOMES:
@@ -69,7 +68,8 @@ class Actions:
     async def _store(self, passage: Passage, result: JsonObject | None, grounds: bool) -> bool:
         parts, masker = self._parts, passage.masker
         stored = await dispatch.stored_result(masker, result)
-        call = replace(passage.call, message=masker.text(passage.call.message))
+        call = passage.call.copy()
+        call.message = masker.text(call.message)
         arguments = [passage.request.arguments, passage.arguments]
         seen = (
             await dispatch.sightings_in(parts, call, result, arguments)

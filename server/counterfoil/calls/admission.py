@@ -46,7 +46,8 @@ def admit(connection: sa.Connection, passage: Passage, *, patient: bool) -> Call
         run = runs.find_run(connection, passage.call, request.run, lock=True)
     except Refusal as refusal:
         return refusal
-    call, twins = replace(passage.call, run=run.id if run else None), []
+    call, twins = passage.call.copy(), []
+    call.run = run.id if run else None
     if policy.repeat == "guard":
         as_meant = replace(call, idempotency_key=None) if request.own_key else call
         if repeat := repeats.find_repeat(as_meant, twins := _twins(connection, call, now), now):

@@ -80,6 +80,12 @@ class Call:
     delivered: bool = False
     replays: int = 0
 
+    def copy(self) -> "Call":
+        """Several are made of each call, and `dataclasses.replace` is ten times slower."""
+        copied = object.__new__(Call)
+        copied.__dict__ = self.__dict__.copy()
+        return copied
+
     @property
     def was_held(self) -> bool:
         return any(step["step"] == Event.HOLD for step in self.steps)

@@ -42,7 +42,7 @@ async def send(
 
     async def send_round(params: JsonObject) -> JsonObject:
         return await parts.sources.require(tool.source).call(
-            replace(dispatch, round=params), tool.policy.timeout_seconds
+            dispatch if params == dispatch.round else replace(dispatch, round=params), tool.policy.timeout_seconds
         )
 
     try:
@@ -64,7 +64,7 @@ async def send(
 async def send_passage(parts: Parts, passage: Passage) -> JsonObject | None:
     request = passage.request
     caller = request.caller and replace(request.caller, ask=partial(_ask, parts, passage.call, request.caller))
-    name, first = passage.tool.record.source_name, {"inputResponses": request.responses}
+    name, first = passage.tool.record.source_name, {"inputResponses": request.responses} if request.responses else {}
     dispatch = Dispatch(name, passage.arguments, request.meta, request.on_progress, caller, first)
     return await send(parts, passage.call, passage.tool, dispatch, request.objects_only)
 

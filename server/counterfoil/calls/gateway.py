@@ -122,7 +122,7 @@ class Gateway:
         arguments, masker = tool.to_source(request.arguments), parts.masker(tool)
         # An approver must see all of the arguments.
         body = masker.arguments(request.arguments, arguments, capped=not tool.policy.require_approval)
-        return Passage(replace(call), request, tool, arguments, masker, body)
+        return Passage(call.copy(), request, tool, arguments, masker, body)
 
     def _callable(self, call: Call, request: CallRequest) -> Tool:
         catalog, principal = self._parts.catalog, request.principal
@@ -183,7 +183,7 @@ class Gateway:
             await asyncio.sleep(0.02)
 
     async def _refuse(self, call: Call, request: CallRequest, refusal: Refusal) -> JsonObject:
-        call = replace(call)
+        call = call.copy()
         call.advance(Event.REFUSE, refusal)
         masker = self._parts.masker(self._parts.catalog.get(request.tool))
         body, is_outage = masker.arguments(request.arguments, None), refusal.code == "storage_unavailable"

@@ -48,7 +48,7 @@ def note_delivery(parts: Parts, call: Call, request: CallRequest) -> None:
     """Only once the answer has left. Any sooner, and after a crash a retry with no key would pass for a new call."""
     if not call.delivered and not request.has_gone():
         mark = partial(store.mark_delivered, call_id=call.id)
-        request.once_answered(partial(parts.database.write_behind, mark, locks_for(call)))
+        request.once_answered(partial(parts.database.write_behind, mark, locks_for(call), lingers=True))
 
 
 async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -> JsonObject:

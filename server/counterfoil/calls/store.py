@@ -55,7 +55,7 @@ def withdraw(connection: sa.Connection, call: Call, refusal: Refusal) -> bool:
     """Refuses a call whose intent may have been stored although the commit seemed to fail. It was never sent."""
     if not (call.status and any(each.steps == call.steps for each in find_calls(connection, calls.c.id == call.id))):
         return False
-    refused = replace(call)
+    refused = call.copy()
     refused.advance(Event.REFUSE, refusal)
     rates.refund(connection, call)
     return move_call(connection, refused, call.status)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
@@ -26,6 +27,7 @@ Locks = Collection[str] | None
 
 _LARGEST_BATCH = 256
 _LINGER_SECONDS = 0.02
+_CROWD, _GATHER_SECONDS = 5, 0.004
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
 
 
@@ -83,6 +85,8 @@ class Writer:
                     log.info("The database is back.")
                 self._finish(batch)
                 pause = 0
+                if _CROWD <= len(batch) < _LARGEST_BATCH:
+                    time.sleep(_GATHER_SECONDS)  # under load, fewer and larger commits are faster for everyone
 
     def _next_batch(self, patience: float) -> list[Write]:
         with self._changed:
