@@ -97,8 +97,8 @@ class Node:
                 self._start(_every(seconds, chore, turn / 10))  # side by side, each would need its own connection
             yield
         finally:
-            for chore in self._chores:
-                chore.cancel()
+            for task in self._chores:
+                task.cancel()
             await self.stop_sources()
             await self.chat.close()
             await self.database.catch_up(10)
