@@ -65,6 +65,8 @@ def _home(home: Home, stored: _Rows) -> Iterator[Finding]:
         signing = yield from _database(home, revision, stored)
     except Problem as problem:
         yield Finding("failed", "database", problem.message)
+        if home.database_url and not home.has_keys:
+            return  # there is no telling whether it needs any
     try:
         if not home.has_keys:
             raise missing_keys(home)

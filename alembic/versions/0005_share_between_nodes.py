@@ -1,4 +1,4 @@
-"""Share keys, leases, rate limits and rounds between nodes"""
+"""Share keys, leases, rate limits, rounds and cancellations between nodes"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -39,6 +39,15 @@ def upgrade() -> None:
     op.create_index(op.f("ix_rounds_expires_at"), "rounds", ["expires_at"], unique=False)
 
     op.create_table(
+        "cancels",
+        sa.Column("key", sa.String(), nullable=False),
+        sa.Column("time", sa.DateTime(timezone=True), nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("key", name=op.f("pk_cancels")),
+    )
+    op.create_index(op.f("ix_cancels_expires_at"), "cancels", ["expires_at"], unique=False)
+
+    op.create_table(
         "keyring",
         sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
         sa.Column("content", sa.String(), nullable=False),
@@ -51,6 +60,7 @@ def upgrade() -> None:
         sa.Column("renewals", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("node", name=op.f("pk_leases")),
     )
+    op.add_column("calls", sa.Column("told_unknown", sa.Boolean(), nullable=True))
     with op.batch_alter_table("calls", schema=None) as batch_op:
         batch_op.drop_index(batch_op.f("ix_calls_fingerprint_status_ended_at"))
         batch_op.create_index("ix_twins", ["fingerprint"], unique=False, sqlite_where=TWINS, postgresql_where=TWINS)
@@ -67,7 +77,7 @@ def _sort_by_bytes() -> None:
     tables = (
         "tool_names tools calls bodies copies decisions sightings hits runs run_calls turns steps memories tallies "
         "tally_marks ledger checkpoints leases changes clients tokens operators links sessions grants refresh_tokens "
-        "throttles rounds"
+        "throttles rounds cancels"
     )
     for table in tables.split():
         names = [column["name"] for column in inspector.get_columns(table) if isinstance(column["type"], sa.String)]

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import sqlalchemy as sa
 
+from counterfoil.errors import StorageError
 from counterfoil.presence import Presence
 from counterfoil.storage.engine import adding
 from counterfoil.storage.tables import leases
@@ -40,7 +41,8 @@ class Lease:
         self._engine, self._presence, self._seconds = engine, presence, seconds
         self._seen: _Seen = {}
         self._ended = threading.Event()
-        self._tick()
+        if not self._tick():
+            raise StorageError("The database cannot be used: this node could not take a lease.")
         self._thread = threading.Thread(target=self._keep, name="counterfoil-lease", daemon=True)
         self._thread.start()
 
@@ -54,7 +56,7 @@ class Lease:
         with suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
             connection.execute(leases.delete().where(leases.c.node == self._presence.node))
 
-    def _tick(self) -> None:
+    def _tick(self) -> bool:
         """Each statement commits by itself, and waits for no other node's locks."""
         own = {"node": self._presence.node, "place": self._presence.place, "renewals": 1}
         try:
@@ -69,3 +71,5 @@ class Lease:
                         log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
         except sa.exc.DBAPIError:
             self._seen = {}
+            return False
+        return True

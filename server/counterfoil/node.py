@@ -125,8 +125,9 @@ class Node:
     async def reload(self, actor: str | None = None) -> None:
         """Reads the config again. If it is faulty, nothing changes. With an `actor`, the other nodes then do so too."""
         async with self._reloading:
-            self._reloads, before = await self.database.read(_count_reloads), self.loaded.config.sources
+            reloads, before = await self.database.read(_count_reloads), self.loaded.config.sources
             await self._apply(await anyio.to_thread.run_sync(self._read_config))
+            self._reloads = reloads
             self.on_reload(self.loaded)
             if actor:
                 names = [{"sources": list(sources)} for sources in (before, self.loaded.config.sources)]
@@ -167,8 +168,8 @@ class Node:
 
     async def _follow_reloads(self) -> None:
         if not self._reloading.locked() and await self.database.read(_count_reloads) > self._reloads:
-            log.info("Reading the config again, as another node has.")
-            await self.reload()
+            await self.reload()  # a faulty file is tried again until it is mended
+            log.info("Read the config again, as another node has.")
 
     async def _seal(self) -> None:
         while await self.database.read(is_due) and await self.database.write(seal, ["ledger"]) == BATCH:

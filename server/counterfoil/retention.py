@@ -22,6 +22,7 @@ def drop_expired(connection: sa.Connection) -> bool:
         (sightings.c.key, now),
         (copies.c.call, now),
         (tables.hits.c.call, now),
+        (tables.cancels.c.key, now),
         (tables.rounds.c.id, now),
         (steps.c.key, now),
         (memories.c.key, now),

@@ -283,9 +283,11 @@ def test_a_node_that_only_froze_settles_its_call_with_the_answer(pair):
             a.process.send_signal(signal.SIGCONT)
             (a.source_folder / "thawed").touch()
         assert code_of(calling.result()) == "outcome_unknown"
-    again = b.call("act", {"wait_for": "thawed"}, meta=key("frozen"))
+    eventually(lambda: b.sql("SELECT told_unknown FROM calls WHERE id = ?", trace["id"]) == [(True,)])
+    b.call("act", {"another": "action"})
+    again = b.call("act", {"wait_for": "thawed"}, meta=key("a new one"))
     assert verify_receipt(receipt_of(again), b.jwks)["settled_by"] == "gateway"
-    assert len(b.received()) == 1
+    assert b.sent("act") == [{"wait_for": "thawed"}, {"another": "action"}]
     eventually(lambda: a.sql("SELECT count(*) FROM leases") == [(2,)])
 
 
@@ -313,6 +315,20 @@ def test_a_node_without_the_right_keys_does_not_start(nodes, tmp_path):
 def test_a_command_that_forgets_the_database_does_not_start_another(nodes):
     done = run("token", "create", "--scope", "mcp", "--home", nodes[0].home)
     assert (done.returncode, "Set COUNTERFOIL_DATABASE_URL" in done.stderr) == (2, True)
+
+
+def test_the_demo_keeps_out_of_the_database(postgres, tmp_path):
+    idle = Gateway(tmp_path, None, database_url=postgres.new_database())
+    assert idle.cli("demo").returncode == 0
+    assert idle.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'") == []
+
+
+def test_a_table_that_cannot_be_read_refuses_actions_and_stops_nothing_else(pair):
+    a, _ = pair
+    with closing(a.connect()) as connection:
+        connection.execute("LOCK TABLE calls")
+        refused, looked = a.call("act", meta=key("locked out")), a.call("look")
+    assert (code_of(refused), code_of(looked), a.sent("act")) == ("storage_unavailable", None, [])
 
 
 def test_a_bad_url_is_named_without_its_password(nodes, tmp_path):

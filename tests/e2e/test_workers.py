@@ -7,8 +7,10 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import anyio
 import httpx2
 import pytest
+from mcp import MCPError
 
 from counterfoil.home import Home
 from counterfoil.presence import running_servers
@@ -69,6 +71,22 @@ def test_with_spans_off_a_source_gets_the_callers_trace_context(gateway):
     given = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
     gateway.call("look", headers=given)
     assert gateway.received()[-1]["meta"]["traceparent"] == given["traceparent"]
+
+
+@pytest.mark.anyio
+async def test_an_old_client_that_times_out_and_retries_gets_the_first_outcome(gateway):
+    async with gateway.client("legacy") as client:
+        with pytest.raises(MCPError):
+            await client.call_tool("act", arguments := {"wait_for": "timed-out"}, read_timeout_seconds=0.5)
+        eventually(lambda: arguments in gateway.sent("act"))
+        while not gateway.sql("SELECT * FROM cancels"):
+            await anyio.sleep(0.02)
+        (gateway.folder / "timed-out").touch()
+        eventually(lambda: not gateway.get("/traces", status="running")["items"])
+        await anyio.sleep(0.2)  # for the answer that nobody reads
+        retried, repeated = [(await client.call_tool("act", arguments)).meta for _ in range(2)]
+    assert (retried.get("counterfoil/replayed"), repeated.get("counterfoil/replayed")) == (True, None)
+    assert gateway.sent("act").count(arguments) == 2
 
 
 def test_a_reload_reaches_every_worker(gateway):

@@ -58,6 +58,8 @@ def connect(
     if as_program or assistant is Assistant.CLAUDE_DESKTOP:  # whose file can only start programs
         entry = _program(assistant, located, config, url, token)
         after = "It uses the running gateway, or serves in its own process if there is none."
+        if located.database_url and not url:
+            after += " For that, add COUNTERFOIL_DATABASE_URL to its env, and the variable for the keys if you use one."
     else:
         entry = {"url": f"{origin_of(url or '') or _served_at(located)}/mcp"}
         entry |= {"headers": {"Authorization": f"Bearer {token}"}} if token else {}

@@ -1,5 +1,6 @@
 """`counterfoil demo`."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,9 @@ def demo(home: HomeOption = None) -> None:
 def _server(home: Home) -> Iterator[tuple[str, str]]:
     command = [sys.executable, "-m", "counterfoil_admin", "serve", "--port", "0", "--home", str(home.path)]
     log = home.path / "log"
-    with log.open("w") as file, subprocess.Popen(command, cwd=home.path, stdout=file, stderr=file) as server:
+    # Or it would play on the real database, with the real keys.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("COUNTERFOIL_")}
+    with log.open("w") as file, subprocess.Popen(command, cwd=home.path, env=env, stdout=file, stderr=file) as server:
         try:
             deadline = time.monotonic() + 60
             while not (servers := running_servers(home)):

@@ -14,11 +14,13 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.errors import StorageError
 from counterfoil.storage import paging
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import clients, grants, tokens
 
 _TRUST_SECONDS = 1  # how long another process's revocation can go unnoticed
+_PATIENCE_SECONDS = 20
 _PREFIXES = {"token": "cft", "client": "cfs", "refresh": "cfr", "code": "cfc", "link": "cfl", "browser": "cfb"}
 
 
@@ -66,12 +68,18 @@ class Tokens:
             self.forget()
         trusted = self._trusted  # a look-up that a revocation overtakes then fills a cache that is already gone
         if not (asked := trusted.get(digest)):  # callers who come meanwhile share the answer
-            asked = trusted[digest] = asyncio.create_task(self._database.read(partial(look_up, digest=digest)))
+            asked = trusted[digest] = asyncio.create_task(self._look_up(digest))
         if not (found := asked.result() if asked.done() else await asyncio.shield(asked)):
             trusted.pop(digest, None)
             return None
         principal, expires_at = found
         return principal if clock.now() < expires_at else None
+
+    async def _look_up(self, digest: str) -> tuple[Principal, datetime] | None:
+        try:
+            return await asyncio.wait_for(self._database.read(partial(look_up, digest=digest)), _PATIENCE_SECONDS)
+        except (StorageError, TimeoutError):  # the cause is in the log, and this caller may be anyone
+            raise StorageError("The gateway's database is unavailable, so it cannot check tokens.") from None
 
 
 def look_up(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:

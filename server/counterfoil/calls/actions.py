@@ -1,19 +1,25 @@
 """Steps 5 to 7 for an action whose intent is stored: dispatch, confirm, sign, store."""
 
 import asyncio
+import logging
 from collections.abc import Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, settlements, store
-from counterfoil.calls.call import Passage
+from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.sightings import store_sightings
 from counterfoil.calls.states import OUTCOMES, Event, Status
 from counterfoil.jsontext import JsonObject
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.tables import calls
+
+log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _STORE_WAIT_SECONDS = 20
@@ -41,14 +47,18 @@ class Actions:
     async def carry_out(self, passage: Passage, *, grounds: bool = True) -> JsonObject:
         """Returns the answer for the caller. `passage.call` is left as the caller is to know it."""
         parts, call, intent = self._parts, passage.call, passage.call.copy()
-        result = await dispatch.send_passage(parts, passage)
-        await self._conclude(passage, result)
-        if call.status in OUTCOMES:
-            call.receipt = sign_receipt(parts.keys, parts.issuer, call, result)
-        if await self._store(passage, result, grounds):
-            return answers.answer(call, result, show_receipt=passage.tool.policy.show_receipt)
+        try:
+            result = await dispatch.send_passage(parts, passage)
+            await self._conclude(passage, result)
+            if call.status in OUTCOMES:
+                call.receipt = sign_receipt(parts.keys, parts.issuer, call, result)
+            if await self._store(passage, result, grounds):
+                return answers.answer(call, result, show_receipt=passage.tool.policy.show_receipt)
+        except Exception:
+            log.exception("The outcome of call %s could not be recorded.", call.id)
         # A receipt that is not on disk could be lost, so it is not handed out. The write goes on being tried.
         intent.advance(Event.LOSE, answers.unknown(call, "the gateway could not record the source's answer yet"))
+        parts.database.write_behind(partial(_note_told_unknown, issuer=parts.issuer, lost=intent.copy()), passage.locks)
         passage.call = intent
         return answers.answer(intent, None)
 
@@ -93,3 +103,10 @@ class Actions:
 
         size = store.size_of(stored, copy["content"] if copy else None, *passage.body.values())
         return bool(await parts.database.write_insisting(move, _STORE_WAIT_SECONDS, passage.locks, size=size))
+
+
+def _note_told_unknown(connection: sa.Connection, issuer: str, lost: Call) -> None:
+    """This is queued after the outcome. If the call is still running, that could not be stored at all."""
+    lost.receipt = sign_receipt(keys_of(connection), issuer, lost, None)
+    store.move_call(connection, lost, Status.RUNNING)
+    connection.execute(calls.update().where(calls.c.id == lost.id), {"told_unknown": True})

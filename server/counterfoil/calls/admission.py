@@ -29,7 +29,11 @@ _TWINS = prepare(
     sa.select(calls.c.id).where(
         calls.c.fingerprint == sa.bindparam("fingerprint"),
         sa.text(TWINS),
-        sa.or_(sa.text("status NOT IN ('succeeded', 'failed', 'denied')"), calls.c.ended_at > sa.bindparam("recently")),
+        sa.or_(
+            sa.text("status NOT IN ('succeeded', 'failed', 'denied')"),
+            calls.c.told_unknown,
+            calls.c.ended_at > sa.bindparam("recently"),
+        ),
     )
 )
 

@@ -17,6 +17,9 @@ from counterfoil.receipts.digest import digest
 from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import OnProgress
 
+RequestName = tuple[str, str | None, str]
+"""Client, session and JSON-RPC id. With no session it is not unique, and so it only ever holds a repeat back."""
+
 
 @dataclass(frozen=True)
 class CallRequest:
@@ -35,6 +38,8 @@ class CallRequest:
     """Whether the caller has hung up, where that does not cancel the call."""
     once_answered: Callable[[Callable[[], None]], None] = lambda then: then()
     """Runs something once the answer has been written to the caller's connection."""
+    name: RequestName | None = None
+    """Where it could be cancelled at another node."""
     caller: Caller | None = None
     """Who can answer the source's questions."""
     responses: JsonObject | None = None
@@ -79,6 +84,7 @@ class Call:
     hold: str | None = None
     delivered: bool = False
     replays: int = 0
+    told_unknown: bool | None = None
 
     def copy(self) -> "Call":
         """Several are made of each call, and `dataclasses.replace` is ten times slower."""

@@ -31,7 +31,6 @@ from counterfoil.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 
-_RECORD_WAIT_SECONDS = 5
 _ADMISSION_TRIES = 5
 _OTHER_NODE_SECONDS = 1
 
@@ -106,7 +105,7 @@ class Gateway:
             except sa.exc.IntegrityError:
                 continue  # another call took the key first; the next round finds it
             if passage.call.receipt:
-                replays.note_delivery(self._parts, passage.call, request)
+                replays.note_delivery(self._parts, passage.call, request, call.started_at)
             return answer
         raise answers.cannot_record()
 
@@ -170,7 +169,7 @@ class Gateway:
             waiting = sa.exists().where(calls.c.id == call.id, calls.c.status == Status.AWAITING_APPROVAL)
             update = bodies.update().where(bodies.c.call == call.id, waiting)
             await parts.database.write_insisting(
-                lambda c: c.execute(update, shown), _RECORD_WAIT_SECONDS, passage.locks
+                lambda c: c.execute(update, shown), store.RECORD_WAIT_SECONDS, passage.locks
             )
         return answers.answer(admitted, None)
 
@@ -200,7 +199,7 @@ class Gateway:
         if self._capacity.is_backed_up:
             log.error("The refusal of %s (%s) is not traced: the write queue is full.", call.tool, refusal.code)
         elif (call.action or request.run) and not is_outage:  # a verdict may depend on it
-            await database.write_insisting(record, _RECORD_WAIT_SECONDS, locks, size=size)
+            await database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks, size=size)
         else:
             database.write_behind(record, locks, size=size)
         return answers.answer(call, None)

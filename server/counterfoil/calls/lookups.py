@@ -17,8 +17,6 @@ from counterfoil.runs import store as runs
 from counterfoil.runs.captures import Captures
 from counterfoil.storage.writer import Job
 
-_RECORD_WAIT_SECONDS = 5
-
 
 class LookUps:
     def __init__(self, parts: Parts) -> None:
@@ -46,7 +44,7 @@ class LookUps:
             raise
         record, size = _record(passage, stored, seen), store.size_of(stored, *passage.body.values())
         if run or seen:  # the next call may depend on it
-            await parts.database.write_insisting(record, _RECORD_WAIT_SECONDS, passage.locks, size=size)
+            await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, passage.locks, size=size)
         else:
             parts.database.write_behind(record, (), size=size, lingers=True)
         return answers.answer(call, result)

@@ -48,10 +48,12 @@ def find_repeat(new: Call, twins: Sequence[Twin], now: datetime) -> Repeat | Non
         if twin.call.status in OPEN:
             return Repeat(twin.call, in_progress(twin.call))
     for twin in twins:
-        same_run = new.run is not None and twin.call.run == new.run
-        unsettled = twin.call.status is Status.UNKNOWN and not twin.settled
-        if unsettled and (same_run or _age(twin.call, now) < UNKNOWN_BLOCKS_FOR):
-            return Repeat(twin.call, _still_unknown(twin.call))
+        same_run, outcome = new.run is not None and twin.call.run == new.run, twin.settled or twin.call.status
+        if same_run or _age(twin.call, now) < UNKNOWN_BLOCKS_FOR:
+            if outcome is Status.UNKNOWN:
+                return Repeat(twin.call, _still_unknown(twin.call))
+            if outcome is Status.SUCCEEDED and twin.call.told_unknown and not twin.call.delivered:
+                return Repeat(twin.call)  # to its caller, it is still unknown
     for twin in twins if new.idempotency_key is None else ():
         untold = not twin.call.delivered and twin.call.status is not Status.REFUSED
         # Settling an unknown call as failed is how an operator says that it may be sent again.

@@ -3,16 +3,18 @@
 import asyncio
 import time
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, dispatch, repeats, store
+from counterfoil.calls import answers, cancels, dispatch, repeats, store
 from counterfoil.calls.call import Call, CallRequest, locks_for
 from counterfoil.calls.copies import find_copy
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import store_sightings
 from counterfoil.calls.states import UNDER_WAY, Status
+from counterfoil.errors import StorageError
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
 from counterfoil.storage.tables import calls, steps
@@ -27,9 +29,18 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
     same = [calls.c.client == call.client, calls.c.subject == call.subject, calls.c.idempotency_key == request.key]
     if request.own_key:
         same = [calls.c.id == sa.select(steps.c.call).where(steps.c.key == request.key).scalar_subquery()]
-    pause = 0.02
+    pause, found = 0.02, list[Call]()
+
+    async def look() -> list[Call]:
+        try:
+            return await parts.database.read(lambda connection: store.find_calls(connection, *same))
+        except StorageError:
+            if not found:
+                raise
+            return found  # it was sent, so the caller must not hear that nothing was
+
     # It may be running on another node, so the database is the only place to wait on.
-    while found := await parts.database.read(lambda connection: store.find_calls(connection, *same)):
+    while found := await look():
         [earlier] = found
         if earlier.tool != request.tool and tool and not tool.policy.require_receipt:
             return None  # a look-up that merely shares a fixed header with an action
@@ -44,10 +55,15 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
     return None
 
 
-def note_delivery(parts: Parts, call: Call, request: CallRequest) -> None:
+def note_delivery(parts: Parts, call: Call, request: CallRequest, asked_at: datetime) -> None:
     """Only once the answer has left. Any sooner, and after a crash a retry with no key would pass for a new call."""
+    call_id, name = call.id, request.name
+
+    def mark(connection: sa.Connection) -> None:
+        if not (name and cancels.has_come(connection, name, asked_at)):
+            store.mark_delivered(connection, call_id)
+
     if not call.delivered and not request.has_gone():
-        mark = partial(store.mark_delivered, call_id=call.id)
         request.once_answered(partial(parts.database.write_behind, mark, locks_for(call), lingers=True))
 
 
@@ -70,10 +86,10 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
             connection.execute(told.values(replays=calls.c.replays + 1))
 
     # Trouble here must not hide an earlier success.
-    await parts.database.write_insisting(record, 5, locks_for(new, request.run))
+    await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
     if waiting:
         return answers.answer(earlier, None)
-    note_delivery(parts, earlier, request)
+    note_delivery(parts, earlier, request, new.started_at)
     tool = parts.catalog.get(earlier.tool)
     if settlement:
         earlier, result = answers.settled(earlier, settlement)

@@ -1,5 +1,6 @@
 """What was later found out about an unknown call. It is a record of its own: the call's stays as it is."""
 
+import logging
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -10,6 +11,8 @@ from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.states import Status
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls
+
+log = logging.getLogger(__name__)
 
 GATEWAY = "gateway"
 _LATE = "The node that sent this call was taken to be dead, but it was not, and has now reported what came of it."
@@ -32,5 +35,6 @@ def keep_late_outcome(connection: sa.Connection, issuer: str, call: Call) -> boo
         return True  # a commit that seemed to fail had gone through
     if stored.status is Status.UNKNOWN and call.status is not Status.UNKNOWN:
         outcome = Status.SUCCEEDED if call.status is Status.SUCCEEDED else Status.FAILED
-        settle(connection, issuer, call, GATEWAY, outcome, _LATE)
+        if not settle(connection, issuer, call, GATEWAY, outcome, _LATE):
+            log.warning("Call %s has been settled, but its source's answer has now come: %s.", call.id, outcome)
     return False

@@ -16,6 +16,9 @@ from counterfoil.storage import paging
 from counterfoil.storage.prepared import inserting, prepare
 from counterfoil.storage.tables import bodies, calls, decisions
 
+RECORD_WAIT_SECONDS = 5
+"""How long an answer waits for a record that the next call may depend on."""
+
 _THIS = calls.c.id == sa.bindparam("call")
 _IS_WAITING, _IS_UNDER_WAY = sa.text("status = 'awaiting_approval'"), sa.text("status IN ('running', 'awaiting_input')")
 # No others, since naming a column rewrites each index that has it.

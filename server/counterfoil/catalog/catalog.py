@@ -135,7 +135,13 @@ class Catalog:
             store = ToolStore(connection, self._keys, self._policies)
             names = [name for name, revision in store.revisions().items() if self._revisions.get(name) != revision]
             records = store.records(tools.c.name.in_(names) & tools.c.source.in_(self._sources)) if names else []
-            return [build_tool(record, self._policies) for record in records]
+            built = [build_tool(record, self._policies) for record in records]
+            if built and (odd := store.at_odds(built)):
+                log.warning(
+                    "Another node's config gives %s another policy. This one keeps its own until it reloads.",
+                    ", ".join(odd[:20]),
+                )
+            return built
 
         async with self._lock:
             if built := await self._database.read(changed):

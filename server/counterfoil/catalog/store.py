@@ -56,7 +56,7 @@ class ToolStore:
 
     def save(self, record: ToolRecord, actor: str, operation: str) -> Tool:
         tool = build_tool(record, self._policies)
-        fingerprint = self._keys.fingerprint([asdict(replace(record, revision=0)), tool.policy.model_dump()])
+        fingerprint = self._fingerprint(tool)
         this = sa.and_(tools.c.source == record.source, tools.c.source_name == record.source_name)
         before = paging.row(self._connection, tools.select().where(this))
         if before and before["fingerprint"] == fingerprint:
@@ -77,6 +77,15 @@ class ToolStore:
         else:
             raise Problem("precondition_failed", f"{record.name} was changed by someone else just now. Try again.")
         return replace(tool, record=record)
+
+    def at_odds(self, built: Sequence[Tool]) -> list[str]:
+        """The names of those whose revision was stored under another config than ours."""
+        named = sa.select(tools.c.name, tools.c.fingerprint).where(tools.c.name.in_([tool.name for tool in built]))
+        stored = dict(self._connection.execute(named).tuples().all())
+        return [tool.name for tool in built if stored[tool.name] != self._fingerprint(tool)]
+
+    def _fingerprint(self, tool: Tool) -> str:
+        return self._keys.fingerprint([asdict(replace(tool.record, revision=0)), tool.policy.model_dump()])
 
     def _record(self, row: JsonObject) -> ToolRecord:
         for layer in _LAYERS:

@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 _METHOD = "tools/call"
 _FIELDS = {"jsonrpc", "id", "method", "params"}
 _PARAMS = {"name", "arguments", "_meta"}
-_SESSION_ID = "mcp-session-id"
 _CANCELLED: JsonObject = {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
 _UNSEEN_SECONDS = 600  # the SDK ends a session that it has not heard from for 30 minutes
 
@@ -88,7 +87,7 @@ class DirectLane:
         if not requests.is_legacy(context):
             reply.client_capabilities = _capabilities(message["params"]["_meta"])
         elif session := self._session(scope):
-            reply.join(headers[_SESSION_ID], session.context.session)
+            reply.join(headers[requests.SESSION_ID], session.context.session)
             session.calls[serving] = message["id"]
         # In a session, a call ends by `notifications/cancelled` and not by a hang-up, which `receive` only notes.
         watching = asyncio.create_task(_on_hang_up(receive, None if session else serving))
@@ -104,7 +103,7 @@ class DirectLane:
                 del session.calls[serving]
 
     def _session(self, scope: Scope) -> Session | None:
-        return self._sessions.open.get(requests.headers_of(scope).get(_SESSION_ID)) if self._sessions else None
+        return self._sessions.open.get(requests.headers_of(scope).get(requests.SESSION_ID)) if self._sessions else None
 
     async def _outcome(self, context: Context) -> tuple[int, JsonObject]:
         """The HTTP status, and the `result` or `error` of the reply."""

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -16,7 +17,9 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
+from counterfoil.calls import cancels
 from counterfoil.calls.gateway import UnknownTool
+from counterfoil.calls.store import RECORD_WAIT_SECONDS
 from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
 from counterfoil.mcp.direct import DirectLane
@@ -79,19 +82,21 @@ class McpDoor:
 
         self._usual_way, self._guests_way = way(stateless=stateless), way(stateless=True)
         self._guests = Guests(sessions) if node.home.database_url and not stateless else None
+        self._is_spread = stateless or bool(self._guests)
+        """One client's requests may go to several processes."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        way = self._usual_way
-        if self._guests and requests.headers_of(scope).get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS:
+        way, headers = self._usual_way, requests.headers_of(scope)
+        is_old = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
+        session_id = headers.get(requests.SESSION_ID)
+        if self._guests and is_old:
             if not await self._guests.admit(scope):
                 send = self._guests.noting_session(send)
             elif scope["method"] == "GET":
                 return await self._guests.send_notices(scope, receive, send)
             else:
                 way = self._guests_way
-        if scope["method"] == "DELETE" and (
-            session := self._sessions.open.get(requests.headers_of(scope).get("mcp-session-id"))
-        ):
+        if scope["method"] == "DELETE" and (session := self._sessions.open.get(session_id)):
             session.may_have_ended = True
         first, send = await receive(), requests.following_up(scope, send)
         assert not first.get("more_body"), "the body must come whole"
@@ -101,6 +106,8 @@ class McpDoor:
                 message = requests.parse(first["body"])
             except requests.TooDeep as refusal:
                 return await JSONResponse(refusal.reply, 400)(scope, receive, send)
+            if is_old and self._is_spread and isinstance(message, dict):
+                await self._follow_cancels(scope, session_id, message)
             if way.direct.takes(scope, message):
                 return await way.direct.serve(message, scope, requests.replaying(None, scope, receive), send)
             del message  # the SDK parses a copy of its own
@@ -121,6 +128,16 @@ class McpDoor:
 
     def close_streams(self) -> None:
         self._sessions.close_streams()
+
+    async def _follow_cancels(self, scope: Scope, session_id: str | None, message: JsonObject) -> None:
+        method, params = message.get("method"), message.get("params")
+        if method == "tools/call":
+            requests.name_request(scope, (scope["auth"].client, session_id, str(message.get("id"))[:255]))
+        elif method == "notifications/cancelled" and isinstance(params, dict):
+            record = partial(
+                cancels.record, name=(scope["auth"].client, session_id, str(params.get("requestId"))[:255])
+            )
+            await self._node.database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
 
     def _input_schema(self, name: str) -> JsonObject | None:
         tool = self._node.catalog.get(name)

@@ -11,7 +11,6 @@ from counterfoil.mcp import requests
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.sources.connection import wire_form
 
-_SESSION_ID = "mcp-session-id"
 _REMEMBERED = 20_000
 
 
@@ -23,7 +22,7 @@ class Guests:
 
     def noting_session(self, send: Send) -> Send:
         async def send_noted(message: Message) -> None:
-            if session := dict(message.get("headers", ())).get(_SESSION_ID.encode()):
+            if session := dict(message.get("headers", ())).get(requests.SESSION_ID.encode()):
                 self._is_deleted.setdefault(session.decode(), False)
                 if len(self._is_deleted) > _REMEMBERED:
                     del self._is_deleted[next(iter(self._is_deleted))]
@@ -34,15 +33,15 @@ class Guests:
     async def admit(self, scope: Scope) -> bool:
         """Whether this is a guest's request. If so, it no longer names a session."""
         headers = requests.headers_of(scope)
-        if (session := headers.get(_SESSION_ID)) is None:
+        if (session := headers.get(requests.SESSION_ID)) is None:
             return False
         if session in self._is_deleted or session in self._sessions.open:
             self._is_deleted[session] = self._is_deleted.get(session) or scope["method"] == "DELETE"
             # Notices begin with `initialized`, and that may have gone to another node.
             if scope["method"] != "GET" or self._is_deleted[session] or await self._sessions.is_held(session):
                 return False
-        scope["headers"] = [header for header in scope["headers"] if header[0] != _SESSION_ID.encode()]
-        del headers[_SESSION_ID]
+        scope["headers"] = [header for header in scope["headers"] if header[0] != requests.SESSION_ID.encode()]
+        del headers[requests.SESSION_ID]
         return True
 
     async def send_notices(self, scope: Scope, receive: Receive, send: Send) -> None:

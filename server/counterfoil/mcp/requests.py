@@ -14,11 +14,12 @@ from starlette.types import Message, Receive, Scope, Send
 from counterfoil import jsontext
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.answers import foreign_meta
-from counterfoil.calls.call import CallRequest
+from counterfoil.calls.call import CallRequest, RequestName
 from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.connection import OnProgress
 
+SESSION_ID = "mcp-session-id"
 _LONGEST_LABEL = 255
 _LABELS = {
     "counterfoil/subject": "counterfoil-subject",
@@ -28,6 +29,7 @@ _LABELS = {
 _TRACE_CONTEXT = ("traceparent", "tracestate")
 _DISGUISED = "counterfoil.disguised"
 _HEADERS = "counterfoil.headers"
+_NAME = "counterfoil.name"
 _GONE = "counterfoil.gone"
 _ONCE_ANSWERED = "counterfoil.once_answered"
 
@@ -69,15 +71,19 @@ def following_up(scope: Scope, send: Send) -> Send:
 
     async def send_then(message: Message) -> None:
         await send(message)
-        while waiting and message["type"] == "http.response.body" and _is_answer(message) and not scope.get(_GONE):
+        while waiting and _is_answer(message) and not scope.get(_GONE):
             asyncio.get_running_loop().call_soon(waiting.pop())  # uvloop writes to sockets at the end of this turn
 
     return send_then
 
 
 def _is_answer(message: Message) -> bool:
-    """A client may hang up on an event stream as soon as it has the result, before the stream ends."""
-    return not message.get("more_body") or b'"counterfoil/receipt"' in message.get("body", b"")
+    """Not the end of the response: a client may hang up on an event stream as soon as it has the result."""
+    return b'"counterfoil/call"' in message.get("body", b"")
+
+
+def name_request(scope: Scope, name: RequestName) -> None:
+    scope[_NAME] = name
 
 
 def once_answered(context: ServerRequestContext[Any, Any], then: Callable[[], None]) -> None:
@@ -124,7 +130,7 @@ def is_legacy(context: ServerRequestContext[Any, Any]) -> bool:
 
 def session_of(context: ServerRequestContext[Any, Any]) -> str | None:
     assert context.request
-    return headers_of(context.request.scope).get("mcp-session-id") if is_legacy(context) else None
+    return headers_of(context.request.scope).get(SESSION_ID) if is_legacy(context) else None
 
 
 def has_hung_up(context: ServerRequestContext[Any, Any]) -> bool:
@@ -200,6 +206,7 @@ def call_request(context: ServerRequestContext[Any, Any]) -> partial[CallRequest
         key=label("counterfoil/idempotency-key"),
         run=label("counterfoil/run"),
         meta=_trace_context(headers_of(scope), meta) | passed_meta(meta),
+        name=scope.get(_NAME),
         objects_only=is_legacy(context),
         responses=(context.params or {}).get("inputResponses"),
     )

@@ -85,5 +85,5 @@ class Database:
 
     def close(self) -> None:
         self._writer.close()
-        self._readers.shutdown()
+        self._readers.shutdown(cancel_futures=True)
         self.engine.dispose()

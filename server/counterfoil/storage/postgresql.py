@@ -87,7 +87,8 @@ def _parameters(url: str) -> dict[str, str]:
 
 
 def begin_reading() -> str:
-    return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    """One locked table must not keep the threads that read all the others."""
+    return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '2s'"
 
 
 def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:

@@ -123,6 +123,8 @@ class CallRow(Row, table=True):
     delivered: bool
     """Its outcome reached the caller."""
     replays: int
+    told_unknown: bool | None
+    """Its caller was told so, because its outcome could not be stored in time."""
 
 
 class BodyRow(Row, table=True):
@@ -183,6 +185,16 @@ class RoundRow(Row, table=True):
     request: str | None
     """Encrypted, as the reply is. None once that node has taken it."""
     reply: str | None
+    expires_at: datetime = Field(index=True)
+
+
+class CancelRow(Row, table=True):
+    """A request that its caller has given up on."""
+
+    __tablename__ = "cancels"
+
+    key: str = Field(primary_key=True)
+    time: datetime
     expires_at: datetime = Field(index=True)
 
 
@@ -473,6 +485,7 @@ copies = Row.metadata.tables["copies"]
 decisions = Row.metadata.tables["decisions"]
 sightings = Row.metadata.tables["sightings"]
 rounds = Row.metadata.tables["rounds"]
+cancels = Row.metadata.tables["cancels"]
 hits = Row.metadata.tables["hits"]
 runs = Row.metadata.tables["runs"]
 run_calls = Row.metadata.tables["run_calls"]

@@ -5,6 +5,7 @@ import pytest
 from counterfoil import clock
 from counterfoil.calls import rates
 from counterfoil.calls.call import Call
+from counterfoil.calls.repeats import Repeat, Twin, find_repeat
 from counterfoil.calls.states import OUTCOMES, TRANSITIONS, Event, IllegalTransition, Status, advance
 
 
@@ -25,6 +26,24 @@ def test_no_history_has_an_outcome_without_exactly_one_dispatch():
 def test_an_unknown_call_cannot_be_sent_again():
     with pytest.raises(IllegalTransition):
         advance(Status.UNKNOWN, Event.DISPATCH)
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_replayed"),
+    [
+        ({}, True),
+        ({"told_unknown": None}, False),
+        ({"delivered": True}, False),
+        ({"status": Status.FAILED}, False),
+        ({"ended_at": clock.now() - timedelta(minutes=61)}, False),
+    ],
+)
+def test_a_success_that_was_reported_as_unknown_holds_a_repeat_back_as_unknown_would(changes, is_replayed):
+    now = clock.now()
+    ended = {"status": Status.SUCCEEDED, "ended_at": now - timedelta(minutes=30), "told_unknown": True}
+    earlier = Call("earlier", "node", "a", "", "t", now, **ended | changes)
+    new = Call("new", "node", "a", "", "t", now, idempotency_key="fresh")
+    assert find_repeat(new, [Twin(earlier, acted_since=True)], now) == (Repeat(earlier) if is_replayed else None)
 
 
 def test_the_rate_window_slides_and_refusals_do_not_count(database):
