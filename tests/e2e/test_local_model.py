@@ -1,12 +1,10 @@
 """The extra `local`, installed into a fresh environment, with a small real model."""
 
-import subprocess
-import sys
-
 import pytest
 
 from tests.support.chat import function, user
 from tests.support.gateway import ROOT, Gateway
+from tests.support.installing import COMPILING, install
 
 pytestmark = pytest.mark.packaging
 MODEL = '[model]\nlocal = "HuggingFaceTB/SmolLM2-135M-Instruct"\n'
@@ -17,10 +15,9 @@ def test_a_local_model_sees_tools_or_says_that_it_cannot(tmp_path):
         body = {"messages": [user("Count: one, two,")], "max_tokens": 24, "temperature": 0} | fields
         return gateway.request("POST", "/v1/chat/completions", body, gateway.token).json()
 
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    install = ["install", "-q", "-c", ROOT / "constraints.txt", "torch==2.13.0", f"{ROOT}[local]"]
-    subprocess.run([tmp_path / "env/bin/pip", *install], check=True)
-    gateway = Gateway(tmp_path, MODEL, program=tmp_path / "env/bin/counterfoil")
+    programs = install(tmp_path / "env", "torch==2.13.0", f"{ROOT}[local]")
+    gateway = Gateway(tmp_path, MODEL, program=programs / "counterfoil")
+    gateway.env |= COMPILING
     tools = [function("get_task", "Gets a task.", task_id={"type": "string"})]
     try:
         gateway.start().http.timeout = 300

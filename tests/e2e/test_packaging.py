@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.gateway import ROOT, Gateway, bare, receipt_of
+from tests.support.installing import COMPILING, install
 
 pytestmark = pytest.mark.packaging
 
@@ -23,17 +24,20 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("distribution", [wheel, git_url])
-def test_an_installed_copy_serves_signs_and_traces(distribution, tmp_path):
-    sh(sys.executable, "-m", "venv", "env", cwd=tmp_path)
-    python = tmp_path / "env/bin/python"
-    sh(python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", distribution(tmp_path), cwd=tmp_path)
-    where = sh(python, "-c", "from counterfoil.storage.migrate import MIGRATIONS; print(MIGRATIONS)", cwd=tmp_path)
-    assert where.startswith(str(tmp_path.resolve()))
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    return tmp_path_factory.mktemp("installed") / "env"
 
-    gateway = Gateway(tmp_path, None, program=tmp_path / "env/bin/counterfoil")
+
+@pytest.mark.parametrize("distribution", [wheel, git_url])
+def test_an_installed_copy_serves_signs_and_traces(distribution, environment, tmp_path):
+    programs = install(environment, distribution(tmp_path))
+    gateway = Gateway(tmp_path, None, program=programs / "counterfoil")
+    gateway.env |= COMPILING
     try:
         gateway.start()
+        where = "from counterfoil.storage.migrate import MIGRATIONS; print(MIGRATIONS)"
+        assert sh(programs / "python", "-c", where, cwd=tmp_path).startswith(str(environment.resolve()))
         assert gateway.cli("tools", "rename-param", "delete_task", "task_id", "record").returncode == 0
         gateway.call("list_tasks")
         receipt = receipt_of(gateway.call("delete_task", {"record": "T-1"}))
