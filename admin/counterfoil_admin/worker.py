@@ -11,7 +11,7 @@ import uvloop
 from counterfoil import logs
 from counterfoil.errors import Problem
 from counterfoil_admin import crew, garbage
-from counterfoil_admin.link import Link
+from counterfoil_admin.link import Handlers, Link
 
 if TYPE_CHECKING:
     from counterfoil_admin.serving import Server
@@ -65,11 +65,16 @@ async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
     async def sample() -> Samples:
         return node_samples(node)
 
+    async def refresh() -> None:
+        node.tokens.forget()
+        await node.refresh()
+
     async def all_ready() -> None:
         crew.others_starting = False
 
     async def obey() -> None:
-        await parent.listen({"sample": sample, "reload": node.reload, "all_ready": all_ready})
+        own: Handlers = {"refresh": refresh, "catch_up": node.database.catch_up, "reload": node.reload}
+        await parent.listen({"sample": sample, "all_ready": all_ready, **own})
         stop.soon.set()
         stop.now.set()
 

@@ -25,7 +25,7 @@ from counterfoil_admin.site import Site
 log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30
-_SAMPLE_SECONDS = 2
+_ANSWER_SECONDS = 2
 _RELOAD_SECONDS = 60
 _STOP_SECONDS = 60  # well past a worker's own limits for draining and flushing
 
@@ -136,6 +136,7 @@ class Parent:
             "failed": fail,
             "last_samples": keep_samples,
             "sample": self._sample,
+            "others": lambda topic: self._ask_others(worker, topic),
             "reloaded": self._keep_config,
             "reload_others": lambda: self._reload_others(worker),
         }
@@ -193,10 +194,16 @@ class Parent:
     async def _sample(self) -> Samples:
         async def refresh(worker: _Worker) -> None:
             with suppress(OSError):  # it is stuck or has gone, and its last samples stand
-                worker.samples = await asyncio.wait_for(worker.link.ask("sample"), _SAMPLE_SECONDS)
+                worker.samples = await asyncio.wait_for(worker.link.ask("sample"), _ANSWER_SECONDS)
 
         await asyncio.gather(*(refresh(worker) for worker in self._workers if worker.admitted.is_set()))
         return combined([self._past, process_samples(), *(worker.samples for worker in self._workers)])
+
+    async def _ask_others(self, first: _Worker, topic: str) -> None:
+        """One that is stuck is not waited for long. It finds out by itself, as another node would."""
+        others = [worker for worker in self._workers if worker is not first and worker.admitted.is_set()]
+        asked = (asyncio.wait_for(worker.link.ask(topic), _ANSWER_SECONDS) for worker in others)
+        await asyncio.gather(*asked, return_exceptions=True)
 
     async def _keep_config(self, loaded: LoadedConfig) -> None:
         self._orders = replace(self._orders, loaded=loaded)

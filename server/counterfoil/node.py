@@ -116,6 +116,11 @@ class Node:
         await self.sources.configure({}, 0)
         await self.actions.drain(2)
 
+    async def refresh(self) -> None:
+        """Takes up the policies and keys that other nodes have stored."""
+        await self.catalog.refresh()
+        await self.database.read(keyring.refresh)
+
     async def jwks(self) -> JsonObject:
         """With a key that another node has only just begun to sign with, unless the database is away."""
         with suppress(Problem, TimeoutError):
@@ -162,8 +167,7 @@ class Node:
             log.warning("%s", warning)
 
     async def _follow_others(self) -> None:
-        await self.catalog.refresh()
-        await self.database.read(keyring.refresh)
+        await self.refresh()
         await recover_calls(self.parts)
 
     async def _follow_reloads(self) -> None:

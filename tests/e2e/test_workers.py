@@ -89,6 +89,19 @@ async def test_an_old_client_that_times_out_and_retries_gets_the_first_outcome(g
     assert gateway.sent("act").count(arguments) == 2
 
 
+def test_a_policy_a_revocation_and_a_trace_are_on_every_worker_at_once(gateway):
+    for enabled in (False, True) * 3:
+        gateway.ok("PATCH", "/tools/look", {"enabled": enabled}, headers=ANEW)
+        for _ in range(2):
+            result = gateway.call("look", headers=ANEW)
+            assert result["isError"] is not enabled
+            gateway.get(f"/traces/{result['_meta']['counterfoil/call']}", headers=ANEW)
+        made = gateway.ok("POST", "/tokens", {"scope": "mcp"})
+        assert [gateway.rpc("tools/list", token=made["token"], headers=ANEW).status_code for _ in range(2)] == [200] * 2
+        gateway.ok("DELETE", f"/tokens/{made['id']}")
+        assert [gateway.rpc("tools/list", token=made["token"], headers=ANEW).status_code for _ in range(2)] == [401] * 2
+
+
 def test_a_reload_reaches_every_worker(gateway):
     gateway.config.write_text(bare() + WHOAMI + bare("second", extra='prefix = "second_"'))
     gateway.ok("POST", "/sources/reload")

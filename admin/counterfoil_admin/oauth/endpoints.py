@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from counterfoil.auth.scopes import MCP_SCOPES, SCOPES
 from counterfoil.errors import Problem
+from counterfoil_admin import crew
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.claims import scopes_to_ask
 from counterfoil_admin.oauth.exchange import Exchange, read_parameters
@@ -79,6 +80,8 @@ async def token(request: Request) -> Response:
 async def revoke(request: Request) -> Response:
     response = await _answer_form(request, lambda server, form: server.create_endpoint_response("revocation", form))
     request.app.state.node.tokens.forget()
+    if response.status_code == 200:
+        await crew.refresh_others()
     return response
 
 

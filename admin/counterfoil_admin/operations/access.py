@@ -12,7 +12,7 @@ from counterfoil.ledger.changes import record_change
 from counterfoil.models import Input
 from counterfoil.storage import keyring
 from counterfoil.storage.tables import clients, tokens
-from counterfoil_admin import access, grants
+from counterfoil_admin import access, crew, grants
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
 
 
@@ -103,7 +103,7 @@ async def rotate_client(context: Context, client_id: str) -> ClientSecretView:
 async def revoke_client(context: Context, client_id: str) -> ClientView:
     """Revoke a client and all its tokens. Its calls that wait for approval expire."""
     row = await context.node.database.write(lambda c: access.revoke(c, context.actor, clients, client_id))
-    context.node.tokens.forget()
+    await context.forget_tokens()
     await context.node.decisions.expire()
     return ClientView.model_validate(row)
 
@@ -129,7 +129,7 @@ async def create_token(context: Context, body: NewToken) -> TokenSecretView:
 async def revoke_token(context: Context, token_id: str) -> TokenView:
     """Revoke a token, and the consent that it comes from, so that it cannot be refreshed."""
     row = await context.node.database.write(lambda c: grants.revoke_token(c, context.actor, token_id))
-    context.node.tokens.forget()
+    await context.forget_tokens()
     return TokenView.model_validate(row)
 
 
@@ -149,4 +149,5 @@ async def rotate_key(context: Context) -> KeyView:
 
     await context.node.database.write(rotate)
     await context.node.database.read(keyring.refresh)
+    await crew.refresh_others()
     return KeyView.model_validate(context.node.keys.describe()[0])

@@ -99,7 +99,7 @@ async def get_activity(context: Context, query: ActivityQuery) -> ActivityView:
             is_complete=is_complete,
         )
 
-    await context.node.database.catch_up()
+    await context.catch_up()
     return await context.report(read)
 
 

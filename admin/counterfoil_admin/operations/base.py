@@ -1,5 +1,6 @@
 """What all operations share."""
 
+import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, TypeVar
@@ -14,6 +15,7 @@ from counterfoil.models import Input, describe_fields
 from counterfoil.node import Node
 from counterfoil.storage import paging
 from counterfoil.storage.writer import Job
+from counterfoil_admin import crew
 
 _Item = TypeVar("_Item", bound=BaseModel)
 _Thing = TypeVar("_Thing")
@@ -48,6 +50,13 @@ class Context:
     @property
     def actor(self) -> str:
         return self.principal.client
+
+    async def catch_up(self) -> None:
+        await asyncio.gather(self.node.database.catch_up(), crew.flush_others())
+
+    async def forget_tokens(self) -> None:
+        self.node.tokens.forget()
+        await crew.refresh_others()
 
     async def report(self, job: Job[_Thing]) -> _Thing:
         """For a read that may take seconds, and must leave readers free for the calls and their token checks."""

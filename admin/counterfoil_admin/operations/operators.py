@@ -76,6 +76,6 @@ async def create_link(context: Context, name: str) -> LinkView:
 async def revoke_operator(context: Context, name: str) -> OperatorView:
     """Revoke an operator, their sessions, and all that they consented to. Their calls that wait for approval expire."""
     row = await context.node.database.write(lambda c: operators.revoke_operator(c, context.actor, name))
-    context.node.tokens.forget()
+    await context.forget_tokens()
     await context.node.decisions.expire()
     return OperatorView.model_validate(row)

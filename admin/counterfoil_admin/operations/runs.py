@@ -90,7 +90,7 @@ async def check_messages(context: Context, body: Annotated[JsonObject, Conversat
 @needs("traces:read")
 async def list_runs(context: Context, query: RunQuery) -> Page[RunSummary]:
     """List runs, newest first."""
-    await context.node.database.catch_up()
+    await context.catch_up()
     select = _select().where(runs.c.client == query.client) if query.client else _select()
     return await page_from(context, RunSummary, select, query)
 
@@ -122,6 +122,6 @@ async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunVie
             raise Problem("not_found", "There is no run with that id.")
         return RunView.model_validate(run | {"calls": _calls_of(connection, run["id"])})
 
-    await context.node.database.catch_up()
+    await context.catch_up()
     async with lane("run", context.actor):  # not behind reports: agents wait for this
         return await context.node.database.read(read)

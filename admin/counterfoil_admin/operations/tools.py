@@ -11,6 +11,7 @@ from counterfoil.errors import Problem
 from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary
+from counterfoil_admin import crew
 from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_of
 
 
@@ -156,9 +157,9 @@ def _if_current(if_match: str | None, edit: _Edit) -> _Edit:
 
 async def _change(context: Context, name: str, operation: str, if_match: str | None, edit: _Edit) -> ToolView:
     await _find(context, name)
-    return _view(
-        context, await context.node.catalog.change(name, context.actor, operation, _if_current(if_match, edit))
-    )
+    tool = await context.node.catalog.change(name, context.actor, operation, _if_current(if_match, edit))
+    await crew.refresh_others()
+    return _view(context, tool)
 
 
 def _vocabulary(context: Context) -> Vocabulary:

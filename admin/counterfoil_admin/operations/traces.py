@@ -129,14 +129,14 @@ class StatsView(View):
 @needs("traces:read")
 async def list_traces(context: Context, query: TraceQuery) -> Page[TraceView]:
     """List traces, newest first."""
-    await context.node.database.catch_up()
+    await context.catch_up()
     return await page_of_traces(context, _matching(query), query)
 
 
 @needs("traces:read")
 async def all_traces(context: Context, query: TraceFilter) -> AsyncIterator[list[TraceView]]:
     """Every matching trace, newest first, a page at a time."""
-    await context.node.database.catch_up()
+    await context.catch_up()
     cursor, count = None, _FIRST_BATCH
     while True:
         batch = await context.report(partial(_read_batch, fetch=_matching(query), count=count, cursor=cursor))
@@ -149,7 +149,7 @@ async def all_traces(context: Context, query: TraceFilter) -> AsyncIterator[list
 @needs("traces:read")
 async def get_trace(context: Context, call_id: str) -> TraceView:
     """Read one trace."""
-    await context.node.database.catch_up()
+    await context.catch_up()
     if not (trace := await context.node.database.read(partial(traces.find_trace, call_id=call_id))):
         raise Problem("not_found", "There is no call with that id. `counterfoil traces list` shows them.")
     return TraceView.model_validate(trace)
@@ -158,7 +158,7 @@ async def get_trace(context: Context, call_id: str) -> TraceView:
 @needs("traces:read")
 async def get_stats(context: Context, query: TraceFilter) -> StatsView:
     """Count calls by status, code and tool."""
-    await context.node.database.catch_up()
+    await context.catch_up()
     groups = await context.report(partial(traces.count_calls, filters=dict(query)))
 
     def total_by(key: str) -> dict[str, int]:

@@ -21,7 +21,8 @@ from counterfoil.runs import store as runs
 from counterfoil.runs.store import OpenRun
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import prepare
-from counterfoil.storage.tables import TWINS, calls, steps
+from counterfoil.storage.rows.calls import TWINS
+from counterfoil.storage.tables import calls, steps
 
 APPROVAL_LASTS = timedelta(hours=24)
 _STEP_LASTS = timedelta(days=30)

@@ -15,7 +15,8 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import missing_keys
 from counterfoil.storage.migrate import alembic_config, current_revision, known_revisions, require_database
-from counterfoil.storage.tables import Row, cancels, keyring, leases, rounds
+from counterfoil.storage.rows.base import Row
+from counterfoil.storage.tables import cancels, keyring, leases, rounds
 
 LASTING_TABLES = [table for table in Row.metadata.sorted_tables if table not in (cancels, leases, rounds)]
 """Parents first. The others belong to running nodes: a lease would make their calls look alive in the copy."""

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.jsontext import JsonObject
 from counterfoil.storage import paging
-from counterfoil.storage.tables import UNDECIDED, bodies, calls, decisions, run_calls
+from counterfoil.storage.rows.calls import UNDECIDED
+from counterfoil.storage.tables import bodies, calls, decisions, run_calls
 
 _BODY_COLUMNS = [column for column in bodies.columns if column.name != "call"]
 _Page = tuple[list[JsonObject], str | None]

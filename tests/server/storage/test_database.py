@@ -18,7 +18,8 @@ from counterfoil.receipts.keys import new_document
 from counterfoil.storage import keyring
 from counterfoil.storage.database import Database
 from counterfoil.storage.migrate import MIGRATIONS, known_revisions
-from counterfoil.storage.tables import Row, changes, throttles
+from counterfoil.storage.rows.base import Row
+from counterfoil.storage.tables import changes, throttles
 
 
 def change(target):

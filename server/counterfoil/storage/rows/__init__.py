@@ -1,0 +1,1 @@
+"""The models. Only portable types are used; every change needs a migration under alembic/versions."""
