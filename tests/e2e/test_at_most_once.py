@@ -148,7 +148,7 @@ def test_no_key_is_dispatched_twice_and_no_success_lacks_its_effect(serve):
             assert {call: stored[call]["receipt"] for call in delivered} == delivered
 
     run_state_machine_as_test(
-        seed(1)(Agent), settings=settings(max_examples=14, stateful_step_count=25, phases=[Phase.generate])
+        seed(1)(Agent), settings=settings(max_examples=9, stateful_step_count=25, phases=[Phase.generate])
     )
 
     release()

@@ -134,7 +134,7 @@ def test_a_signal_to_every_process_counts_once_and_drains_them_all(gateway):
     workers, held = workers_of(gateway), [{"wait_for": "go", "n": n} for n in range(4)]
     with ThreadPoolExecutor(4) as pool:
         calls = [pool.submit(gateway.call, "look" if each["n"] < 3 else "act", each, headers=ANEW) for each in held]
-        eventually(lambda: sum("wait_for" in call["arguments"] for call in gateway.received()) == 4)
+        eventually(lambda: sum(call["arguments"] in held for call in gateway.received()) == 4)
         for pid in (*workers, gateway.process.pid):  # as a terminal does on Ctrl-C
             os.kill(pid, signal.SIGINT)
         eventually(lambda: all(gateway.request("GET", "/readyz", headers=ANEW).status_code == 503 for _ in range(4)))
