@@ -19,9 +19,7 @@ try:
     import psycopg
     from psycopg.types.string import StrDumperUnknown
 except ImportError:
-    raise ConfigError(
-        'PostgreSQL needs the extra: run pip install ".[postgres]" in Counterfoil\'s folder, or use scripts/serve.'
-    ) from None
+    raise ConfigError('PostgreSQL needs the extra: run pip install ".[postgres]" in Counterfoil\'s folder.') from None
 
 # So that a server which has vanished is noticed within seconds. The URL may say otherwise.
 _DEFAULTS = {
