@@ -89,7 +89,7 @@ def test_registration_is_limited_and_unused_clients_expire(gateway, admin, app):
     assert register(gateway).status_code == 201
     age(gateway, "clients")
     assert admin.get(unused.url()).status_code == 400
-    with closing(Database(Home(gateway.home))) as database:
+    with closing(Database(Home(gateway.home, gateway.database_url))) as database:
         database.write_now(drop_expired)
         assert gateway.sql("SELECT id FROM clients WHERE id IN (?, ?)", app.id, unused.id) == [(app.id,)]
         assert works(gateway, tokens)

@@ -148,7 +148,7 @@ def test_a_secret_is_shown_once(gateway, admin):
     "edit",
     [
         "UPDATE calls SET client = 'other' WHERE id = ?",
-        "UPDATE calls SET action = 0, receipt = NULL WHERE id = ?",
+        "UPDATE calls SET action = false, receipt = NULL WHERE id = ?",
         "UPDATE calls SET status = 'running', receipt = NULL WHERE id = ?",
         "UPDATE bodies SET result = '{}' WHERE call = ?",
         "UPDATE decisions SET actor = 'other' WHERE call = ?",
@@ -186,6 +186,7 @@ def test_an_approver_is_told_when_something_is_hidden(gateway, admin):
     assert "Part of this is hidden." in admin.get("/console/approvals?status=awaiting_approval").text
 
 
+@pytest.mark.sqlite
 def test_tallies_agree_with_the_traces(gateway):
     showcase.invent_history(gateway, 6000, days=3)  # more than one batch
     eventually(lambda: gateway.sql("SELECT coalesce(sum(count), 0) FROM tallies")[0][0] >= 6000)

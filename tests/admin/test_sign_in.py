@@ -56,7 +56,7 @@ def test_a_link_returns_to_the_request_that_was_waiting(gateway, ada):
 
 def test_each_way_of_ending_a_session_works(gateway):
     def change_password(visitor):
-        with closing(Database(Home(gateway.home))) as database:
+        with closing(Database(Home(gateway.home, gateway.database_url))) as database:
             database.write_now(lambda connection: operators.set_password(connection, OWNER, visitor.name, "a hash"))
 
     for way in (

@@ -263,7 +263,8 @@ class Gateway:
 
     def sql(self, statement, *values):
         with closing(self.connect()) as connection, connection:
-            cursor = connection.execute(statement.replace("?", "%s") if self.database_url else statement, values)
+            spelt = statement.replace("%", "%%").replace("?", "%s") if self.database_url else statement
+            cursor = connection.execute(spelt, values)
             return cursor.fetchall() if cursor.description else []
 
     @contextmanager
