@@ -23,7 +23,6 @@ from counterfoil_admin.operations.base import Context, Label, Page, Paging, View
 from counterfoil_admin.operations.traces import TraceView
 
 _NOT_FOR_CALLERS = {"source_arguments": None, "preview": None}
-_BODIES = ("arguments", "source_arguments", "result", "preview")
 _LARGEST_BODIES = 8 * 1024 * 1024
 
 
@@ -107,13 +106,16 @@ def _select() -> sa.Select[Any]:
 
 
 def _calls_of(connection: sa.Connection, run_id: str) -> list[JsonObject]:
-    lengths = [sa.func.sum(sa.func.length(bodies.c[name])) for name in _BODIES]
+    lengths = [sa.func.sum(sa.func.length(bodies.c[name])) for name in traces.BODY_COLUMNS]
     joined = sa.select(run_calls.c.call).where(run_calls.c.run == run_id)
     sizes = connection.execute(sa.select(*lengths).where(bodies.c.call.in_(joined))).one()
     if sum(size or 0 for size in sizes) <= _LARGEST_BODIES:
         return traces.traces_of_run(connection, run_id)
     found = (traces.find_trace(connection, call) or {} for call in sorted(connection.scalars(joined)))
-    return [trace | {name: {"truncated": True} for name in _BODIES if trace[name] is not None} for trace in found]
+    return [
+        trace | {name: {"truncated": True} for name in traces.BODY_COLUMNS if trace[name] is not None}
+        for trace in found
+    ]
 
 
 async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunView:

@@ -207,7 +207,7 @@ class _Batch:
 
 def _read_batch(connection: sa.Connection, fetch: _Fetch, count: int, cursor: str | None) -> _Batch:
     rows, cursor = fetch(connection, count, cursor)
-    bodies = [row[name] for row in rows for name in ("arguments", "source_arguments", "result", "preview")]
+    bodies = [row[name] for row in rows for name in traces.BODY_COLUMNS]
     return _Batch([TraceView.model_validate(row) for row in rows], cursor, len(json.dumps(bodies)))
 
 

@@ -54,14 +54,14 @@ def move_call(
     return True
 
 
-def withdraw(connection: sa.Connection, call: Call, refusal: Refusal) -> bool:
+def withdraw(connection: sa.Connection, call: Call, refusal: Refusal) -> None:
     """Refuses a call whose intent may have been stored although the commit seemed to fail. It was never sent."""
     if not (call.status and any(each.steps == call.steps for each in find_calls(connection, calls.c.id == call.id))):
-        return False
+        return
     refused = call.copy()
     refused.advance(Event.REFUSE, refusal)
     rates.refund(connection, call)
-    return move_call(connection, refused, call.status)
+    move_call(connection, refused, call.status)
 
 
 def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> None:

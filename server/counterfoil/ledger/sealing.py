@@ -18,9 +18,11 @@ BATCH = 500
 
 
 def is_due(connection: sa.Connection) -> bool:
-    """Also takes up new keys, since another node may have signed the last checkpoint with one."""
+    """If so, it also takes up new keys, since another node may have signed the last checkpoint with one."""
+    if not _waiting_entries(connection, 1):
+        return False
     keyring.refresh(connection)
-    return bool(_waiting_entries(connection, 1))
+    return True
 
 
 def _waiting_entries(connection: sa.Connection, most: int) -> list[JsonObject]:

@@ -22,7 +22,12 @@ SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, d
 STANDING = sa.func.coalesce(SETTLED.scalar_subquery(), calls.c.status)
 """A call's status, or the outcome that an operator has settled it as."""
 
-_IS_OPEN = runs.c.closed_at.is_(None) & (runs.c.active_at > sa.bindparam("since"))
+
+def _open_since(since: object) -> sa.ColumnElement[bool]:
+    return runs.c.closed_at.is_(None) & (runs.c.active_at > since)
+
+
+_IS_OPEN = _open_since(sa.bindparam("since"))
 _OPEN = sa.select(runs.c.id, runs.c.terms).where(runs.c.client == sa.bindparam("client"), _IS_OPEN)
 _THIS, _SUBJECT = runs.c.id == sa.bindparam("run"), sa.bindparam("subject", type_=sa.String())
 _CAPTURING = prepare(_OPEN.where(runs.c.capturing == _SUBJECT))
@@ -38,7 +43,7 @@ class OpenRun:
 
 
 def is_open() -> sa.ColumnElement[bool]:
-    return runs.c.closed_at.is_(None) & (runs.c.active_at > clock.now() - IDLE_LIMIT)
+    return _open_since(clock.now() - IDLE_LIMIT)
 
 
 def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:

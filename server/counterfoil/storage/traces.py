@@ -12,9 +12,9 @@ from counterfoil.storage import paging
 from counterfoil.storage.rows.calls import UNDECIDED
 from counterfoil.storage.tables import bodies, calls, decisions, run_calls
 
-_BODY_COLUMNS = [column for column in bodies.columns if column.name != "call"]
+BODY_COLUMNS = tuple(column.name for column in bodies.columns if column.name != "call")
 _Page = tuple[list[JsonObject], str | None]
-_TRACES = sa.select(calls, *_BODY_COLUMNS).outerjoin_from(calls, bodies)
+_TRACES = sa.select(calls, *bodies.c[BODY_COLUMNS]).outerjoin_from(calls, bodies)
 _UNDECIDED = (sa.text(UNDECIDED), ~sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement"))
 
 
@@ -72,4 +72,4 @@ def _completed(connection: sa.Connection, found: list[JsonObject]) -> list[JsonO
     ):
         trace = traces[decision["call"]]
         trace.update(decisions=[*trace["decisions"], decision], settled=decision["outcome"])
-    return [trace | {c.name: json.loads(trace[c.name] or "null") for c in _BODY_COLUMNS} for trace in traces.values()]
+    return [trace | {name: json.loads(trace[name] or "null") for name in BODY_COLUMNS} for trace in traces.values()]
