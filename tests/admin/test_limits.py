@@ -314,6 +314,15 @@ def test_a_page_of_large_traces_ends_early_and_none_is_lost(gateway):
     assert Visitor.operator(gateway).get(f"/console/runs/{run}").status_code == 200
 
 
+def test_a_page_of_large_runs_ends_early_too(gateway):
+    token = gateway.new_token("mcp", "wordy")
+    opened = [gateway.open_run(token, task="Look " + "é" * 90_000) for _ in range(18)]
+    first = gateway.get("/runs", client="wordy", limit=1000)
+    rest = gateway.get("/runs", client="wordy", cursor=first["next_cursor"])
+    assert rest["items"]
+    assert [run["id"] for run in first["items"] + rest["items"]] == opened[::-1]
+
+
 def test_every_key_is_documented():
     page = (ROOT / "docs/limits.md").read_text()
     assert [key for key in LimitsConfig.model_fields if f"`{key}`" not in page] == []

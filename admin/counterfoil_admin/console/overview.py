@@ -7,7 +7,7 @@ from starlette.responses import Response
 from counterfoil_admin.console import pages
 from counterfoil_admin.console.visits import Visit, visit
 from counterfoil_admin.operations import activity, calls, sources, tools, traces
-from counterfoil_admin.operations.base import Paging
+from counterfoil_admin.operations.pages import Paging
 
 REASONS = {
     "ungrounded_argument": "An id that nobody had given it",

@@ -13,7 +13,8 @@ from counterfoil.models import Input
 from counterfoil.storage import keyring
 from counterfoil.storage.tables import clients, tokens
 from counterfoil_admin import access, crew, grants
-from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from, page_of
+from counterfoil_admin.operations.base import Context, Label, View, needs
+from counterfoil_admin.operations.pages import Page, Paging, page_from, page_of
 
 
 class NewClient(Input):

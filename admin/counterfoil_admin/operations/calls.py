@@ -7,8 +7,9 @@ from pydantic import Field
 from counterfoil.calls.states import Status
 from counterfoil.models import Input
 from counterfoil.storage import traces
-from counterfoil_admin.operations.base import Context, Page, View, needs
-from counterfoil_admin.operations.traces import TracePaging, TraceView, get_trace, page_of_traces
+from counterfoil_admin.operations.base import Context, View, needs
+from counterfoil_admin.operations.pages import Page, fetch_page
+from counterfoil_admin.operations.traces import TracePaging, TraceView, get_trace
 
 
 class UndecidedQuery(TracePaging):
@@ -35,7 +36,7 @@ class Settlement(Input):
 async def list_undecided(context: Context, query: UndecidedQuery) -> Page[TraceView]:
     """List the actions that need a person: waiting for approval, or unknown and not yet settled."""
     await context.node.decisions.expire()
-    return await page_of_traces(context, lambda c, *rest: traces.page_undecided(c, query.status, *rest), query)
+    return await fetch_page(context, TraceView, lambda c, *rest: traces.page_undecided(c, query.status, *rest), query)
 
 
 @needs("calls:decide", "traces:read")

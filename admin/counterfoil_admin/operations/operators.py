@@ -11,7 +11,8 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.storage import tables
 from counterfoil_admin import operators
-from counterfoil_admin.operations.base import Context, Page, Paging, View, needs, page_from
+from counterfoil_admin.operations.base import Context, View, needs
+from counterfoil_admin.operations.pages import Page, Paging, page_from
 
 
 class NewOperator(Input):

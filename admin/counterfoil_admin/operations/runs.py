@@ -19,7 +19,8 @@ from counterfoil.runs.terms import RunTerms
 from counterfoil.runs.verdict import Verdict
 from counterfoil.storage import paging, traces
 from counterfoil.storage.tables import bodies, run_calls, runs
-from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from
+from counterfoil_admin.operations.base import Context, Label, View, needs
+from counterfoil_admin.operations.pages import Page, Paging, page_from
 from counterfoil_admin.operations.traces import TraceView
 
 _NOT_FOR_CALLERS = {"source_arguments": None, "preview": None}

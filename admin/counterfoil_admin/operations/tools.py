@@ -12,7 +12,8 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.runs.vocabulary import Vocabulary
 from counterfoil_admin import crew
-from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_of
+from counterfoil_admin.operations.base import Context, Label, View, needs
+from counterfoil_admin.operations.pages import Page, Paging, page_of
 
 
 class ToolView(View):

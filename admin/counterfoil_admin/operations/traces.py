@@ -1,30 +1,23 @@
 """Reading traces, statistics and the change log."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import sqlalchemy as sa
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from counterfoil import clock
 from counterfoil.calls.states import Status
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.models import Input
 from counterfoil.storage import traces
 from counterfoil.storage.tables import changes
-from counterfoil_admin.operations.base import Context, Label, Page, Paging, View, needs, page_from
-
-_FIRST_BATCH, _LARGEST_BATCH = 16, 100
-_BATCH_BYTES, _PAGE_BYTES = 1024 * 1024, 8 * 1024 * 1024
-_Fetch = Callable[[sa.Connection, int, str | None], tuple[list[JsonObject], str | None]]
+from counterfoil_admin.operations.base import Context, Label, View, needs
+from counterfoil_admin.operations.pages import Fetch, Page, Paging, fetch_all, fetch_page, page_from
 
 
 def _read_moment(text: Any) -> datetime:
@@ -130,20 +123,15 @@ class StatsView(View):
 async def list_traces(context: Context, query: TraceQuery) -> Page[TraceView]:
     """List traces, newest first."""
     await context.catch_up()
-    return await page_of_traces(context, _matching(query), query)
+    return await fetch_page(context, TraceView, _matching(query), query)
 
 
 @needs("traces:read")
 async def all_traces(context: Context, query: TraceFilter) -> AsyncIterator[list[TraceView]]:
     """Every matching trace, newest first, a page at a time."""
     await context.catch_up()
-    cursor, count = None, _FIRST_BATCH
-    while True:
-        batch = await context.report(partial(_read_batch, fetch=_matching(query), count=count, cursor=cursor))
-        yield batch.items
-        if not (cursor := batch.cursor):
-            return
-        count = batch.next_count
+    async for batch in fetch_all(context, TraceView, _matching(query)):
+        yield batch
 
 
 @needs("traces:read")
@@ -178,38 +166,5 @@ async def list_changes(context: Context, query: ChangeQuery) -> Page[ChangeView]
     return await page_from(context, ChangeView, select, query)
 
 
-async def page_of_traces(context: Context, fetch: _Fetch, query: Paging) -> Page[TraceView]:
-    """A page of large traces ends before its `limit`."""
-
-    def read(connection: sa.Connection) -> Page[TraceView]:
-        items: list[TraceView] = []
-        cursor, count, size = query.cursor, _FIRST_BATCH, 0
-        while True:
-            batch = _read_batch(connection, fetch, min(count, query.limit - len(items)), cursor)
-            items, cursor, count, size = items + batch.items, batch.cursor, batch.next_count, size + batch.size
-            if not cursor or len(items) == query.limit or size > _PAGE_BYTES:
-                return Page(items=items, next_cursor=cursor)
-
-    return await context.report(read)
-
-
-@dataclass(frozen=True)
-class _Batch:
-    items: list[TraceView]
-    cursor: str | None
-    size: int
-
-    @property
-    def next_count(self) -> int:
-        """Traces differ a thousandfold in size, so each batch goes by the one before."""
-        return min(_LARGEST_BATCH, 1 + len(self.items) * _BATCH_BYTES // self.size)
-
-
-def _read_batch(connection: sa.Connection, fetch: _Fetch, count: int, cursor: str | None) -> _Batch:
-    rows, cursor = fetch(connection, count, cursor)
-    bodies = [row[name] for row in rows for name in traces.BODY_COLUMNS]
-    return _Batch([TraceView.model_validate(row) for row in rows], cursor, len(json.dumps(bodies)))
-
-
-def _matching(filters: TraceFilter) -> _Fetch:
+def _matching(filters: TraceFilter) -> Fetch:
     return lambda connection, count, cursor: traces.page_traces(connection, dict(filters), count, cursor)
