@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -284,6 +285,18 @@ def test_calls_are_limited_for_each_source_and_in_all(gateway, wire):
         assert all("counterfoil/error" not in answer_on(connection).text for connection in slow)
         assert receipt_of(gateway.call("act"))
     assert gateway.sent("act") == [{"wait_for": "go"}, {}]
+
+
+def test_a_client_that_fills_a_source_shuts_no_other_out(gateway):
+    other, held = gateway.new_token("mcp"), {"wait_for": "room"}
+    with limits(gateway, calls=2, calls_per_source=2), ThreadPoolExecutor() as pool:
+        slow = [pool.submit(gateway.call, "look", held) for _ in range(2)]
+        eventually(lambda: gateway.sent("look").count(held) == 2)
+        slow.append(pool.submit(gateway.call, "look", held, token=other))
+        eventually(lambda: gateway.sent("look").count(held) == 3)
+        assert [code_of(gateway.call("look", token=token)) for token in (None, other)] == ["rate_limited"] * 2
+        (gateway.folder / "room").touch()
+        assert [code_of(call.result()) for call in slow] == [None] * 3
 
 
 @pytest.mark.sqlite

@@ -98,7 +98,7 @@ class Gateway:
                     return await replays.replay(self._parts, call, earlier, request)
             passage = await self._prepare(call, request)
             if not call.action:
-                with self._capacity.taken(passage.tool.source):
+                with self._capacity.taken(call.client, passage.tool.source):
                     return await self._lookups.answer(passage)
             try:
                 answer = await self._actions.detached(self._act(passage))
@@ -139,7 +139,8 @@ class Gateway:
             call.action, call.effect = tool.policy.require_receipt, tool.policy.effect
 
     async def _act(self, passage: Passage) -> JsonObject:
-        with self._capacity.taken(passage.tool.source):  # in here, since an action outlasts a caller who hangs up
+        # Room is taken in here, since an action outlasts a caller who hangs up.
+        with self._capacity.taken(passage.call.client, passage.tool.source):
             return await self._admit_and_send(passage)
 
     async def _admit_and_send(self, passage: Passage) -> JsonObject:
