@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from counterfoil.errors import ConfigError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
-_BRACED = r"(?P<escape>\$)?\$\{(?P<body>[^{}]*)\}"
+_BODY = reduce(lambda inner, _: rf"[^{{}}]*(?:(?<=\$)\{{{inner}\}}[^{{}}]*)*", range(8), "[^{}]*")  # ${A:-${B}}
+_BRACED = rf"(?P<escape>\$)?\$\{{(?P<body>{_BODY})\}}"
 _OURS = re.compile(_BRACED)
 _THEIRS = re.compile(rf"{_BRACED}|\{{(?P<opencode>(?:env|file):[^{{}}]*)\}}|(?<!\$)\$(?P<bare>{_NAME})\b")
 _VARIABLE = re.compile(rf"(?:env:)?({_NAME})(?::-(.*))?", re.DOTALL)
@@ -61,7 +63,7 @@ class Variables:
         name, default = variable.groups()
         value = self.environment.get(name)
         if not value and default is not None:
-            return default
+            return _OURS.sub(lambda inner: self._resolve(inner, where), default)
         if value is None and bare:
             raise ConfigError(
                 f"{where}: the variable {name} is not set. Export it. If the $ is part of the value, "

@@ -27,6 +27,16 @@ def test_an_assistants_file_is_read_as_it_is(path):
     assert "test-token" in loaded.secrets
 
 
+@pytest.mark.parametrize(
+    ("given", "value"), [({"A": "a"}, "a"), ({"B": "${b}"}, "<${b}>"), ({"A": "", "C": "c"}, "<c-c>")]
+)
+def test_a_default_may_hold_variables(given, value, tmp_path):
+    text = '[sources.s]\ncommand = "x"\nargs = ["${A:-<${B:-${C}-${C}}>}"]'
+    assert load(tmp_path, text, **given).config.sources["s"].args == [value]
+    with pytest.raises(Problem, match="the variable C is not set"):
+        load(tmp_path, text)
+
+
 def test_a_prompt_is_named_and_never_taken_for_a_variable():
     with pytest.raises(Problem, match=r"\$\{input:DOCS_TOKEN\} cannot be filled in"):
         load_config(CONFIGS / "vscode_inputs.mcp.json", {"DOCS_TOKEN": "test-token"})
