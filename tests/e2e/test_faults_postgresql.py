@@ -4,6 +4,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from urllib.parse import urlsplit
 
 import pytest
@@ -43,6 +44,10 @@ def fill_disk(postgres):
     eventually(lambda: not (postgres.folder / "data/postmaster.pid").exists())
 
 
+def acts(node):
+    return "counterfoil/receipt" in node.rpc("tools/call", {"name": "act", "arguments": {"at": time.time()}}).text
+
+
 def test_restarts_a_crash_and_a_full_disk(nodes, postgres):
     faults = [
         (postgres.stop, 0),
@@ -64,6 +69,8 @@ def test_restarts_a_crash_and_a_full_disk(nodes, postgres):
                 finally:
                     postgres.start()
                 load.goes_on()
+                for node in nodes:  # the load may have missed one
+                    eventually(partial(acts, node))
                 time.sleep(seconds and 1.5)  # each node has looked for dead ones since
             assert (early.result()["isError"], late.result()["isError"]) == (False, False)
     assert not load.judge()["unknown"]

@@ -88,7 +88,8 @@ class Load:
         with ThreadPoolExecutor(1) as pool:
             try:
                 result = pool.submit(self.send, arguments, node=node)
-                eventually(lambda: arguments in node.sent("act"))
+                eventually(lambda: arguments in node.sent("act") or result.done())
+                assert not result.done(), f"It was not held: {result.result()}\n{node.log[-3000:]}"
                 yield result, release
             finally:
                 release()

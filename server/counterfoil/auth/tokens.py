@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import hmac
 import secrets
-import time
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -15,6 +14,7 @@ from counterfoil import clock
 from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import OWNER, Principal
 from counterfoil.errors import StorageError
+from counterfoil.recent import Recent
 from counterfoil.storage import paging
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import clients, grants, tokens
@@ -48,7 +48,7 @@ class Tokens:
         self.owner_token = new_token()
         """For the command line on this machine. It is never stored in SQL, and dies with the process."""
         self._owner_digest = secret_digest(self.owner_token)
-        self.forget()
+        self._trusted = Recent(_TRUST_SECONDS, self._look_up)
 
     def share_owner_token(self, secret: str) -> None:
         """The workers of one server have one URL, and so need one token. Their parent gives each the same secret."""
@@ -57,20 +57,13 @@ class Tokens:
 
     def forget(self) -> None:
         """Makes a revocation on this node take effect at once."""
-        self._trusted: dict[str, asyncio.Task[tuple[Principal, datetime] | None]] = {}
-        self._trusted_until = time.monotonic() + _TRUST_SECONDS
+        self._trusted.forget()
 
     async def check(self, token: str) -> Principal | None:
         digest = secret_digest(token)
         if hmac.compare_digest(digest, self._owner_digest):
             return OWNER
-        if time.monotonic() > self._trusted_until:
-            self.forget()
-        trusted = self._trusted  # a look-up that a revocation overtakes then fills a cache that is already gone
-        if not (asked := trusted.get(digest)):  # callers who come meanwhile share the answer
-            asked = trusted[digest] = asyncio.create_task(self._look_up(digest))
-        if not (found := asked.result() if asked.done() else await asyncio.shield(asked)):
-            trusted.pop(digest, None)
+        if not (found := await self._trusted.get(digest)):
             return None
         principal, expires_at = found
         return principal if clock.now() < expires_at else None

@@ -4,11 +4,11 @@ What a node has learnt stands for a moment, and the opening of such a run takes 
 """
 
 import asyncio
-import time
 from functools import partial
 
 import sqlalchemy as sa
 
+from counterfoil.recent import Recent
 from counterfoil.storage.database import Database
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import runs
@@ -21,16 +21,13 @@ _ANY = prepare(sa.select(sa.text("'yes'")).where(_CAPTURING))
 class Captures:
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._learnt: dict[str, asyncio.Task[object]] = {}
-        self._until = 0.0
+        self._learnt = Recent(_STANDS_SECONDS, self._look_up)
 
     async def has_any(self, client: str) -> bool:
-        if (now := time.monotonic()) >= self._until:
-            self._learnt, self._until = {}, now + _STANDS_SECONDS
-        if not (query := self._learnt.get(client)):
-            job = partial(_ANY.texts, values={"client": client})
-            query = self._learnt[client] = asyncio.create_task(self._database.read(job))
-        return bool(query.result() if query.done() else await asyncio.shield(query))
+        return await self._learnt.get(client)
+
+    async def _look_up(self, client: str) -> bool:
+        return bool(await self._database.read(partial(_ANY.texts, values={"client": client})))
 
 
 async def until_all_nodes_know() -> None:
