@@ -64,7 +64,7 @@ def _home(home: Home, stored: _Rows) -> Iterator[Finding]:
             return
         signing = yield from _database(home, revision, stored)
     except Problem as problem:
-        yield Finding("failed", "database", problem.message)
+        yield Finding("failed", "database", str(problem))
         if home.database_url and not home.has_keys:
             return  # there is no telling whether it needs any
     try:

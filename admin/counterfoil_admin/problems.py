@@ -14,7 +14,7 @@ from counterfoil import jsontext, logs
 from counterfoil.auth.scopes import MCP_SCOPES
 from counterfoil.chat.output import ModelError
 from counterfoil.chat.replies import ChatError
-from counterfoil.errors import Problem
+from counterfoil.errors import Problem, StorageError
 from counterfoil.jsontext import JsonObject
 
 MEDIA_TYPE = "application/problem+json"
@@ -128,4 +128,6 @@ async def handle_error(request: Request, error: Exception) -> Response:
         )
     if isinstance(error, HTTPException):
         return error_response(path, NO_ROUTE)
+    if isinstance(error, StorageError) and path.startswith("/oauth/"):
+        return refusal_response(path, error)
     return error_response(path, error if isinstance(error, Problem) else INTERNAL)

@@ -38,7 +38,7 @@ async def _run(link: socket.socket, hatch: socket.socket) -> int:
         if message := await parent.receive():
             await _work(message[2][0], parent, hatch)
     except Problem as problem:
-        parent.tell("failed", problem.code, problem.message)  # the parent reports it, once for all
+        parent.tell("failed", problem.code, str(problem))  # the parent reports it, once for all
     except OSError as error:
         parent.tell("failed", "worker_failed", f"{error}.")
     else:

@@ -20,6 +20,14 @@ class StorageError(Problem):
         super().__init__("storage_unavailable", message)
 
 
+class Unreachable(StorageError):
+    """The driver's `message` names the host and the user. It is in `str()`, for the log and the command line alone."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("The database cannot be reached. The gateway's log has the cause.")
+        self.args = (message,)
+
+
 class CommitInDoubt(StorageError):
     """The database failed during a commit, which may have gone through. `value` is what the write then returned."""
 

@@ -77,6 +77,22 @@ def test_restarts_a_crash_and_a_full_disk(nodes, postgres):
     assert [node for node in nodes if "Traceback" in node.log or "taken to be dead" in node.log] == []
 
 
+def test_only_the_log_and_the_command_line_say_where_the_database_is(nodes, postgres):
+    node, port = nodes[0], f"port {postgres.port}"
+    postgres.stop()
+    try:
+        granted = node.grant(("anyone", "anything"))
+        answers = [granted, node.api("GET", "/runs"), node.http.get(f"{node.url}/console/link/{'x' * 40}")]
+        assert [(answer.status_code, port in answer.text) for answer in answers] == [(503, False)] * 3
+        assert granted.json()["error"] == "temporarily_unavailable"
+        assert port in node.cli("audit", "verify").stderr
+        eventually(lambda: port in node.log)
+    finally:
+        postgres.start()
+    for node in nodes:
+        eventually(partial(acts, node))
+
+
 def test_a_connection_that_is_cut_at_commit(nodes, relay):
     load, node = Load(*nodes), nodes[1]
     for fate in FATES:

@@ -75,7 +75,7 @@ def main() -> None:
     try:
         app()
     except Problem as problem:
-        note(f"counterfoil: {problem.message}")
+        note(f"counterfoil: {problem}")
         bad_input = problem.code.startswith("invalid_") and problem.code != "invalid_token"
         sys.exit(2 if bad_input or isinstance(problem, Rejected) else 1)
     except BrokenPipeError:  # such as `| head`

@@ -23,6 +23,8 @@ class _Kind(Protocol):
 
     def is_outage(self, error: BaseException | None) -> bool: ...
 
+    def fault(self, error: BaseException | None, message: str) -> StorageError: ...
+
 
 @cache
 def _kind(dialect: str) -> _Kind:
@@ -89,5 +91,5 @@ def transaction(
     except DBAPIError as error:
         if is_outage(engine, error):
             reason = str(error.orig).strip().partition("\n")[0].rstrip(".")
-            raise StorageError(f"The database cannot be used: {reason}.") from error
+            raise kind.fault(error.orig, f"The database cannot be used: {reason}.") from error
         raise

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from counterfoil import logs
-from counterfoil.errors import ConfigError, StorageError
+from counterfoil.errors import ConfigError, StorageError, Unreachable
 from counterfoil.home import Home
 
 try:
@@ -34,6 +34,10 @@ _TIMEOUTS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_sessio
 _FAULTS_OF_A_JOB = ("22", "23", "54")  # SQLSTATE classes: bad data, a constraint, something too large
 
 
+class _NotConnected(psycopg.OperationalError):
+    pass
+
+
 class _WithoutNul(StrDumperUnknown):
     """PostgreSQL takes no NUL. A name that holds one must find nothing, and not be an error."""
 
@@ -47,7 +51,10 @@ def create_engine(home: Home) -> sa.Engine:
         logs.hide([password] if len(password) >= 12 else [])  # a short one, like "postgres", is also a word
 
     def connect() -> psycopg.Connection[Any]:
-        connection = psycopg.connect(psycopg.conninfo.make_conninfo(**parameters), autocommit=True)
+        try:
+            connection = psycopg.connect(psycopg.conninfo.make_conninfo(**parameters), autocommit=True)
+        except psycopg.OperationalError as error:
+            raise _NotConnected(str(error)) from None
         connection.adapters.register_dumper(str, _WithoutNul)
         if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             connection.close()
@@ -98,6 +105,10 @@ def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
 def is_outage(error: BaseException | None) -> bool:
     state = getattr(error, "sqlstate", None) or ""
     return not (state.startswith(_FAULTS_OF_A_JOB) or isinstance(error, psycopg.DataError))
+
+
+def fault(error: BaseException | None, message: str) -> StorageError:
+    return Unreachable(message) if isinstance(error, _NotConnected) else StorageError(message)
 
 
 def _number(lock: str) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from counterfoil.errors import StorageError
 from counterfoil.home import Home
 
 _BUSY_SECONDS = 5
@@ -42,3 +43,7 @@ def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
 
 def is_outage(error: BaseException | None) -> bool:
     return not isinstance(error, sqlite3.DataError | sqlite3.ProgrammingError)
+
+
+def fault(error: BaseException | None, message: str) -> StorageError:
+    return StorageError(message)
