@@ -69,12 +69,15 @@ async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
         node.tokens.forget()
         await node.refresh()
 
+    async def ping() -> None:
+        parent.tell("pong")
+
     async def all_ready() -> None:
         crew.others_starting = False
 
     async def obey() -> None:
         own: Handlers = {"refresh": refresh, "catch_up": node.database.catch_up, "reload": node.reload}
-        await parent.listen({"sample": sample, "all_ready": all_ready, **own})
+        await parent.listen({"sample": sample, "all_ready": all_ready, "ping": ping, **own})
         stop.soon.set()
         stop.now.set()
 

@@ -52,6 +52,7 @@ class _Worker:
     stage: str = "starting"
     """Then `serving`; `ready` once its sources are up or known to be down; `stopping`."""
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    silent_ticks: int = 0
     fault: Problem | None = None
     samples: Samples = field(default_factory=Samples)
 
@@ -130,10 +131,14 @@ class Parent:
         async def keep_samples(samples: Samples) -> None:
             worker.samples = samples
 
-        dealing = asyncio.create_task(self._deal(worker))
+        async def note_alive() -> None:
+            worker.silent_ticks = 0
+
+        chores = asyncio.create_task(self._deal(worker)), asyncio.create_task(self._watch(worker))
         handlers: Handlers = {
             "stage": lambda stage: self._advance(worker, stage),
             "failed": fail,
+            "pong": note_alive,
             "last_samples": keep_samples,
             "sample": self._sample,
             "others": lambda topic: self._ask_others(worker, topic),
@@ -142,13 +147,27 @@ class Parent:
         }
         await worker.link.listen(handlers)
         status = await worker.process.wait()
-        dealing.cancel()
-        await asyncio.wait([dealing])
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores)
         worker.hatch.close()
         self._workers.remove(worker)
         self._past = combined([self._past, Samples(worker.samples.counters)])
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return worker.fault or Problem("worker_failed", f"Worker {number} {ending}.")
+
+    async def _watch(self, worker: _Worker) -> None:
+        """Kills one that hangs. Ticks are counted, or a machine that had slept would lose every worker on waking."""
+        await worker.admitted.wait()
+        while worker.silent_ticks < self._orders.loaded.config.server.worker_timeout_seconds:
+            if not worker.silent_ticks:
+                worker.link.tell("ping")
+            worker.silent_ticks += 1
+            await asyncio.sleep(1)
+        why = f"did not answer for {worker.silent_ticks} s ([server] worker_timeout_seconds), and was killed"
+        worker.fault = Problem("worker_failed", f"Worker {worker.number} {why}.")
+        with suppress(ProcessLookupError):
+            worker.process.kill()
 
     async def _advance(self, worker: _Worker, stage: str) -> None:
         worker.stage = stage

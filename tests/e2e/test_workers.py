@@ -67,6 +67,14 @@ async def test_an_old_client_may_change_worker_with_each_request(gateway):
         assert len({(await client.call_tool("whoami", {})).structured_content["pid"] for _ in range(8)}) == 2
 
 
+def test_an_old_client_that_opens_a_stream_hears_of_a_change(gateway):
+    headers = {"Authorization": f"Bearer {gateway.token}", "Accept": "text/event-stream"} | ANEW
+    with gateway.http.stream("GET", f"{gateway.url}/mcp", headers=headers) as stream:
+        gateway.ok("PATCH", "/tools/whoami", {"description": "Changed."}, headers=ANEW)
+        notice = next(line for line in stream.iter_lines() if line.startswith("data:"))
+    assert json.loads(notice[5:])["method"] == "notifications/tools/list_changed"
+
+
 def test_with_spans_off_a_source_gets_the_callers_trace_context(gateway):
     given = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
     gateway.call("look", headers=given)
@@ -144,6 +152,19 @@ def test_a_signal_to_every_process_counts_once_and_drains_them_all(gateway):
     assert gateway.process.wait(30) == 0
     assert not any(map(is_running, workers))
     assert "Traceback" not in gateway.log
+
+
+def test_a_worker_that_hangs_is_replaced_and_its_action_is_unknown(serve):
+    gateway = serve(f"{bare()}{WHOAMI}[server]\nworker_timeout_seconds = 3\n", "--workers", "2", files=FILES)
+    hung = gateway.call("whoami")["structuredContent"]["pid"]  # the connection is kept, so the action goes there too
+    with ThreadPoolExecutor() as pool:
+        action = pool.submit(gateway.call, "act", {"wait_for": "never"})
+        eventually(gateway.received)
+        os.kill(hung, signal.SIGSTOP)
+        assert isinstance(action.exception(), httpx2.TransportError)
+    eventually(lambda: "did not answer for 3 s" in gateway.log and len(workers_of(gateway) - {hung}) == 2)
+    eventually(lambda: code_of(gateway.call("act", {"wait_for": "never"})) == "outcome_unknown")
+    assert len(gateway.sent("act")) == 1
 
 
 def test_killing_the_parent_leaves_nothing_behind(serve):

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _UNENCRYPTED = "Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url."
 _WORKERS = (
     "%d workers are serving. Each has its own stdio children and Python sources, so what those keep in memory is not "
-    "shared. Old-protocol clients (before 2026-07-28) are served statelessly: no elicitation, sampling or notices."
+    "shared. Old-protocol clients (before 2026-07-28) are served statelessly: no sessions, elicitation or sampling."
 )
 
 

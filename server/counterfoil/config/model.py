@@ -120,6 +120,7 @@ class ServerConfig(Input):
     allowed_hosts: list[str] = Field(default_factory=list)
     allowed_origins: list[str] = Field(default_factory=list)
     lease_seconds: int = Field(default=10, ge=3, le=3600)
+    worker_timeout_seconds: int = Field(default=60, ge=3, le=86400)
 
 
 class ModelConfig(Input):

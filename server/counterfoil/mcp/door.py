@@ -24,7 +24,7 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
 from counterfoil.mcp.direct import DirectLane
 from counterfoil.mcp.exchanges import Exchanges
-from counterfoil.mcp.guests import Guests
+from counterfoil.mcp.guests import Guests, send_notices
 from counterfoil.mcp.line import Context, Line
 from counterfoil.mcp.reading import Reading
 from counterfoil.mcp.sessions import Sessions
@@ -90,12 +90,12 @@ class McpDoor:
         is_old = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
         session_id = headers.get(requests.SESSION_ID)
         if self._guests and is_old:
-            if not await self._guests.admit(scope):
-                send = self._guests.noting_session(send)
-            elif scope["method"] == "GET":
-                return await self._guests.send_notices(scope, receive, send)
-            else:
+            if await self._guests.admit(scope):
                 way = self._guests_way
+            else:
+                send = self._guests.noting_session(send)
+        if is_old and way.sdk.stateless and scope["method"] == "GET":
+            return await send_notices(self._sessions, scope, receive, send)
         if scope["method"] == "DELETE" and (session := self._sessions.open.get(session_id)):
             session.may_have_ended = True
         first, send = await receive(), requests.following_up(scope, send)

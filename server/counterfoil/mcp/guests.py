@@ -44,11 +44,14 @@ class Guests:
         del headers[requests.SESSION_ID]
         return True
 
-    async def send_notices(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def events() -> AsyncIterator[dict[str, str]]:
-            while True:
-                notice = wire_form(event_to_notification(await notices.next(), {}))
-                yield {"event": "message", "data": jsontext.dumps({"jsonrpc": "2.0", **notice})}
 
-        with self._sessions.hearing(scope["auth"]) as notices:
-            await EventSourceResponse(events())(scope, receive, send)
+async def send_notices(sessions: Sessions, scope: Scope, receive: Receive, send: Send) -> None:
+    """The stream of an old-protocol client that has no session here."""
+
+    async def events() -> AsyncIterator[dict[str, str]]:
+        while True:
+            notice = wire_form(event_to_notification(await notices.next(), {}))
+            yield {"event": "message", "data": jsontext.dumps({"jsonrpc": "2.0", **notice})}
+
+    with sessions.hearing(scope["auth"]) as notices:
+        await EventSourceResponse(events())(scope, receive, send)
