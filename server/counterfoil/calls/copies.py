@@ -19,7 +19,7 @@ def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta)
 
 
 def store_copy(connection: sa.Connection, row: JsonObject) -> None:
-    _STORE.run(connection, row)
+    _STORE.post(connection, row)
 
 
 def find_copy(connection: sa.Connection, call_id: str) -> JsonObject | None:

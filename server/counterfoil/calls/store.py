@@ -32,8 +32,8 @@ _DELIVER = prepare(calls.update().where(_THIS, ~calls.c.delivered).values(delive
 
 
 def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None:
-    _INSERT_CALL.run(connection, vars(call))
-    _INSERT_BODY.run(connection, row := _body_row(call, body))
+    _INSERT_CALL.post(connection, vars(call))
+    _INSERT_BODY.post(connection, row := _body_row(call, body))
     if call.action and call.status not in OPEN:
         enter_call(connection, vars(call), row)
 
@@ -43,10 +43,10 @@ def move_call(
 ) -> bool:
     """Stores a call's new state, unless someone else has moved it on from `was`. `body` is the stored one, if known."""
     move = _DECIDE if was is Status.AWAITING_APPROVAL else _REFUSE if call.status is Status.REFUSED else _END
-    if not move.run(connection, vars(call) | {"call": call.id}):
+    if not move.change(connection, vars(call) | {"call": call.id}):
         return False
     if result is not None:
-        _STORE_RESULT.run(connection, {"id": call.id, "result": result})
+        _STORE_RESULT.post(connection, {"id": call.id, "result": result})
     if call.status not in OPEN and body:
         enter_call(connection, vars(call), _body_row(call, body) | {"result": result})
     elif call.status not in OPEN:
@@ -69,7 +69,7 @@ def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> Non
 
 
 def mark_delivered(connection: sa.Connection, call_id: str) -> None:
-    _DELIVER.run(connection, {"call": call_id})
+    _DELIVER.post(connection, {"call": call_id})
 
 
 def find_calls(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Call]:

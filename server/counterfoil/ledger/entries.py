@@ -42,7 +42,7 @@ def enter_call(connection: sa.Connection, call: JsonObject, body: JsonObject) ->
 
 def _insert(connection: sa.Connection, kind: str, record: str, record_digest: str, body_digest: str | None) -> None:
     entry = {"kind": kind, "record": record, "digest": record_digest, "body_digest": body_digest}
-    _INSERT.run(connection, entry | {"tag": entry_tag(keys_of(connection), entry)})
+    _INSERT.post(connection, entry | {"tag": entry_tag(keys_of(connection), entry)})
 
 
 def record_digests(connection: sa.Connection, kind: str, records: list[str]) -> dict[str, str]:

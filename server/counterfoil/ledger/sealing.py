@@ -10,11 +10,13 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import ReceiptError, verified_claims
 from counterfoil.storage import keyring, paging
 from counterfoil.storage.engine import keys_of
+from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import checkpoints, ledger
 
 CHECKPOINT_TYPE = "counterfoil-checkpoint+jwt"
 EMPTY_HEAD = "0" * 64
 BATCH = 500
+_PLACE = prepare(ledger.update().where(ledger.c.id == sa.bindparam("entry")), "position", "position_tag")
 
 
 def is_due(connection: sa.Connection) -> bool:
@@ -50,10 +52,7 @@ def seal(connection: sa.Connection) -> int:
     for size, entry in enumerate(entries, start=size + 1):  # noqa: B020
         entry["position"] = size
         head = chained(head, entry)
-    connection.execute(
-        ledger.update().where(ledger.c.id == sa.bindparam("entry")),
-        [{"entry": e["id"], "position": e["position"], "position_tag": position_tag(keys, e)} for e in entries],
-    )
+        _PLACE.post(connection, {"entry": entry["id"], "position": size, "position_tag": position_tag(keys, entry)})
     connection.execute(checkpoints.insert(), {"size": size, "signed": _sign(keys, size, head)})
     return len(entries)
 

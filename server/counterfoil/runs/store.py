@@ -55,7 +55,7 @@ def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, loc
     which = _CAPTURING if named is None else _NAMED_BY_SUBJECT if call.subject else _NAMED
     given = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
     for run_id, terms in which.texts(connection, given):
-        if not lock or _TOUCH.run(connection, given | {"run": run_id, "active_at": now}):
+        if not lock or _TOUCH.change(connection, given | {"run": run_id, "active_at": now}):
             return OpenRun(run_id, read_terms(connection, terms))
     return None
 

@@ -17,9 +17,7 @@ from counterfoil.receipts.keys import Keys
 class _Kind(Protocol):
     def create_engine(self, home: Home) -> sa.Engine: ...
 
-    def begin_reading(self) -> str: ...
-
-    def begin_writing(self, locks: Collection[str] | None, *, patient: bool) -> str: ...
+    def begin(self, connection: sa.Connection, writes: bool, locks: Collection[str] | None, patient: bool) -> None: ...
 
     def is_outage(self, error: BaseException | None) -> bool: ...
 
@@ -76,16 +74,15 @@ def transaction(
 ) -> Iterator[sa.Connection]:
     """A read sees one moment. A `patient` write, such as a migration, has no time limit."""
     kind = _kind(engine.name)
-    begin = kind.begin_writing(locks, patient=patient) if writes else kind.begin_reading()
     try:
         with engine.connect() as connection:
             try:
-                connection.exec_driver_sql(begin)
+                kind.begin(connection, writes, locks, patient)
             except DBAPIError as error:
                 if not error.connection_invalidated:
                     raise
                 connection.rollback()  # it was left over from before the database restarted
-                connection.exec_driver_sql(begin)
+                kind.begin(connection, writes, locks, patient)
             yield connection
             connection.commit()
     except DBAPIError as error:

@@ -7,7 +7,7 @@ order, so nodes do not deadlock.
 
 import hashlib
 from collections.abc import Collection
-from typing import Any
+from typing import cast
 
 import sqlalchemy as sa
 
@@ -18,6 +18,8 @@ from counterfoil.home import Home
 try:
     import psycopg
     from psycopg.types.string import StrDumperUnknown
+
+    from counterfoil.storage.pipeline import Pipeline
 except ImportError:
     raise ConfigError('PostgreSQL needs the extra: run pip install ".[postgres]" in Counterfoil\'s folder.') from None
 
@@ -31,6 +33,10 @@ _DEFAULTS = {
 }
 # A node that freezes inside a transaction is cut off, or its locks would stop the others.
 _TIMEOUTS = "SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '10s';"
+# An intent or a receipt must survive a crash of the database, whatever its default.
+_DURABLE = "set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)"
+# One locked table must not keep the threads that read all the others.
+_BEGIN_READING = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '2s'"
 _FAULTS_OF_A_JOB = ("22", "23", "54")  # SQLSTATE classes: bad data, a constraint, something too large
 
 
@@ -50,19 +56,18 @@ def create_engine(home: Home) -> sa.Engine:
     if password := parameters.get("password"):
         logs.hide([password] if len(password) >= 12 else [])  # a short one, like "postgres", is also a word
 
-    def connect() -> psycopg.Connection[Any]:
+    def connect() -> Pipeline:
         try:
-            connection = psycopg.connect(psycopg.conninfo.make_conninfo(**parameters), autocommit=True)
+            # If psycopg had prepared statements of its own, each rollback would drop ours with them.
+            connection = Pipeline.connect(
+                psycopg.conninfo.make_conninfo(**parameters), autocommit=True, prepare_threshold=None
+            )
         except psycopg.OperationalError as error:
             raise _NotConnected(str(error)) from None
         connection.adapters.register_dumper(str, _WithoutNul)
         if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
             connection.close()
             raise StorageError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
-        # An intent or a receipt must survive a crash of the database, whatever its default.
-        connection.execute(
-            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
-        )
         return connection
 
     return sa.create_engine(
@@ -91,15 +96,17 @@ def _parameters(url: str) -> dict[str, str]:
     )
 
 
-def begin_reading() -> str:
-    """One locked table must not keep the threads that read all the others."""
-    return "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL lock_timeout = '2s'"
+def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None, patient: bool) -> None:
+    driver = cast(Pipeline, connection.connection.dbapi_connection)
+    driver.is_patient = patient
+    connection.exec_driver_sql(_begin_writing(locks, patient) if writes else _BEGIN_READING)
+    driver.is_patient = patient or not writes  # a report may take minutes
 
 
-def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
+def _begin_writing(locks: Collection[str] | None, patient: bool) -> str:
     taken = [f"pg_advisory_xact_lock{'' if locks is None else '_shared'}({_number('')})"]
     taken += [f"pg_advisory_xact_lock({number})" for number in sorted(map(_number, locks or ()))]
-    return f"BEGIN ISOLATION LEVEL READ COMMITTED; {'' if patient else _TIMEOUTS} SELECT {', '.join(taken)}"
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; {'' if patient else _TIMEOUTS} SELECT {_DURABLE}, {', '.join(taken)}"
 
 
 def is_outage(error: BaseException | None) -> bool:

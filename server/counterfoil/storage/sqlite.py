@@ -1,7 +1,7 @@
 """How SQLite is opened and locked."""
 
 import sqlite3
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,11 +12,27 @@ from counterfoil.home import Home
 _BUSY_SECONDS = 5
 
 
+class _Driver(sqlite3.Connection):
+    """What prepared statements ask of a connection. With no round trips to save, each runs at once."""
+
+    def post(self, sql: str, values: Sequence[Any]) -> None:
+        self.execute(sql, values)
+
+    def change(self, sql: str, values: Sequence[Any]) -> int:
+        return self.execute(sql, values).rowcount
+
+    def texts(self, sql: str, values: Sequence[Any]) -> list[tuple[str, ...]]:
+        return self.execute(sql, values).fetchall()
+
+    def flush(self) -> None:
+        pass
+
+
 def create_engine(home: Home) -> sa.Engine:
     address = f"{home.database.absolute().as_uri()}?mode=rw"  # a file that has been moved must not come back empty
     engine = sa.create_engine(
         "sqlite://",
-        creator=lambda: sqlite3.connect(address, _BUSY_SECONDS, check_same_thread=False, uri=True),
+        creator=lambda: sqlite3.connect(address, _BUSY_SECONDS, check_same_thread=False, uri=True, factory=_Driver),
         poolclass=sa.QueuePool,
         hide_parameters=True,
         max_overflow=-1,
@@ -32,13 +48,9 @@ def create_engine(home: Home) -> sa.Engine:
     return engine
 
 
-def begin_reading() -> str:
-    return "BEGIN"
-
-
-def begin_writing(locks: Collection[str] | None, *, patient: bool) -> str:
+def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None, patient: bool) -> None:
     """There is one lock, for the whole file."""
-    return "BEGIN IMMEDIATE"
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from counterfoil.errors import CommitInDoubt, StorageError
 from counterfoil.storage.engine import is_outage, transaction
+from counterfoil.storage.prepared import flush
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,7 @@ class Writer:
                     write.value, write.error = (
                         _isolated(write.job, connection) if isolate else (write.job(connection), None)
                     )
+                flush(connection)
                 is_committing = True
         except StorageError:
             for write in batch:
@@ -162,7 +164,10 @@ def _tell(writes: list[Write]) -> None:
 def _isolated(job: Job[_T], connection: sa.Connection) -> tuple[_T | None, Exception | None]:
     try:
         with connection.begin_nested():
-            return job(connection), None
+            try:
+                return job(connection), None
+            finally:
+                flush(connection)  # so that its errors are its own
     except Exception as error:
         if is_outage(connection.engine, error):
             raise
