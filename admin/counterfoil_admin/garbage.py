@@ -1,4 +1,4 @@
-"""Keeps the garbage collector off work that finds nothing."""
+"""Keeps the garbage collector off work that finds nothing, and sends it where there is much to find."""
 
 import gc
 
@@ -15,3 +15,17 @@ def resume() -> None:
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS)
     gc.enable()
+
+
+class Heap:
+    """The collector goes by the number of objects, so a few cycles that each hold a large body would stay for long."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def add(self, size: int, most: int) -> None:
+        """`size` is that of something which is finished with."""
+        self._size += size
+        if self._size > most:
+            self._size = 0
+            gc.collect()

@@ -13,6 +13,7 @@ from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil_admin.bodies import replaying
 from counterfoil_admin.console.pages import render_error
+from counterfoil_admin.garbage import Heap
 from counterfoil_admin.limits import sizes
 from counterfoil_admin.limits.room import Room
 from counterfoil_admin.limits.sessions import SESSION_HEADER, Sessions
@@ -30,10 +31,12 @@ _RESPONSE = re.compile(rb'^data: ?\{[^{]*"(result|error)":', re.MULTILINE)
 class _Claim:
     """One request's part of the memory."""
 
-    __slots__ = ("_cost", "_memory", "client")
+    __slots__ = ("_cost", "_memory", "client", "spent")
 
     def __init__(self, memory: Room, client: str) -> None:
         self._memory, self.client, self._cost = memory, client, 0
+        self.spent = 0
+        """With what has been handed over."""
 
     @property
     def is_costly(self) -> bool:
@@ -44,6 +47,7 @@ class _Claim:
             raise sizes.too_costly(limits)  # waiting would not help
         self._memory.take(self.client, cost, limits.body_memory)
         self._cost += cost
+        self.spent += cost
 
     def hand_over(self) -> int:
         """To something that outlives the request, and will give it back."""
@@ -64,6 +68,7 @@ class RequestLimits:
         self._streams = Room("streams", "the room for streams of notices")
         self._memory = Room("body_memory", "the memory for request bodies")
         self._sessions = Sessions(self._memory.give_back)
+        self._garbage = Heap()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _PROBES:
@@ -98,6 +103,7 @@ class RequestLimits:
             return await self._sessions.serve_within(self._app, scope, receive, send, session)
         finally:
             room.give_back(client, 1)
+            self._garbage.add(claim.spent, limits.body_memory // 4)
             claim.end()
 
     def _charging_for_hang_up(self, claim: _Claim, receive: Receive, send: Send) -> tuple[Receive, Send]:

@@ -82,9 +82,7 @@ class Exchanges:
         if can_wait and one_at_a_time and (earlier := await self._repeated(identity, capabilities)):
             return await self._attend(earlier, context)
 
-        exchange = _Exchange(
-            identity, line := Line(context, lambda: self._sessions.log_level(line.context)), capabilities
-        )
+        exchange = _Exchange(identity, line := Line(context, self._sessions.log_level), capabilities)
         caller = Caller(
             identity=requests.session_of(context) or exchange,
             party=requests.party_of(context),

@@ -24,7 +24,7 @@ _BACKLOG = 1000
 
 
 class Line:
-    def __init__(self, context: Context, log_level: Callable[[], str | None]) -> None:
+    def __init__(self, context: Context, log_level: Callable[[Context], str | None]) -> None:
         """`log_level` gives the least that the caller wants to hear of, or None for nothing."""
         self.context = context
         """The request that is open now. Each round of an exchange brings another."""
@@ -47,7 +47,7 @@ class Line:
             self._queue(lambda: self.context.session.report_progress(progress, total, message))
 
     def notify(self, method: str, params: JsonObject) -> None:
-        least = self._log_level()
+        least = self._log_level(self.context)
         if method == "notifications/message" and (not least or _LEVELS.index(params["level"]) < _LEVELS.index(least)):
             return
         if self.is_open or requests.is_legacy(self.context):  # a session has a stream of its own
