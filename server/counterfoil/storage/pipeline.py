@@ -64,7 +64,8 @@ class Pipeline(psycopg.Connection[Any]):
 
     def rollback(self) -> None:
         self._posted, self.is_patient = [], False
-        super().rollback()
+        if not self.closed:  # or its error would hide the one that closed it
+            super().rollback()
 
     def wait(self, gen: PQGen[_T], *args: Any, **kwargs: Any) -> _T:
         return super().wait(gen, *args, **kwargs) if self.is_patient else super().wait(self._hurried(gen), 1)

@@ -74,7 +74,8 @@ class Prepared:
 
 def flush(connection: sa.Connection) -> None:
     """Raises the error of any statement that has been posted."""
-    _translating(connection, _driver(connection).flush)
+    if not connection.invalidated:
+        _translating(connection, _driver(connection).flush)
 
 
 def prepare(statement: sa.ClauseElement, *columns: str) -> Prepared:
