@@ -32,7 +32,9 @@ def create_engine(home: Home) -> sa.Engine:
     address = f"{home.database.absolute().as_uri()}?mode=rw"  # a file that has been moved must not come back empty
     engine = sa.create_engine(
         "sqlite://",
-        creator=lambda: sqlite3.connect(address, _BUSY_SECONDS, check_same_thread=False, uri=True, factory=_Driver),
+        creator=lambda: sqlite3.connect(
+            address, timeout=_BUSY_SECONDS, check_same_thread=False, uri=True, factory=_Driver
+        ),
         poolclass=sa.QueuePool,
         hide_parameters=True,
         max_overflow=-1,
