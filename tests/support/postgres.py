@@ -17,9 +17,9 @@ DATETIME = "CREATE FUNCTION datetime(timestamptz, text) RETURNS timestamptz RETU
 
 
 def find_programs():
-    """Debian keeps them off the PATH."""
-    found = [*sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), reverse=True), shutil.which("pg_ctl")]
-    return found[0] and Path(found[0]).resolve().parent
+    """On the PATH, or where Debian keeps them."""
+    found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
+    return found and Path(found).resolve().parent
 
 
 class Postgres:

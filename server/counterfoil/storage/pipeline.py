@@ -4,6 +4,7 @@ A round trip costs the gateway more than the rest of a statement does, so one wh
 with the next that somebody does. The server still gets them all in order.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -84,7 +85,8 @@ class Pipeline(psycopg.Connection[Any]):
         raise psycopg.OperationalError(f"the server has not answered for {SILENT_SECONDS} s")
 
     def _prepare(self, sql: str) -> bytes:
-        name = f"counterfoil_{len(self._names)}".encode()
+        """Named by its text, so that behind a pooler that mixes connections a name never runs another statement."""
+        name = hashlib.sha256(sql.encode()).hexdigest()[:32].encode()
         self._exchange([partial(self.pgconn.send_prepare, name, sql.encode())])
         self._names[sql] = name
         return name
