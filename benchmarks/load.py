@@ -12,11 +12,7 @@ import pydantic_core
 
 NEW, OLD = "2026-07-28", "2025-11-25"
 CLIENT = {"name": "benchmark", "version": "1"}
-ENVELOPE = {
-    "io.modelcontextprotocol/protocolVersion": NEW,
-    "io.modelcontextprotocol/clientCapabilities": {},
-    "io.modelcontextprotocol/clientInfo": CLIENT,
-}
+ENVELOPE = {"io.modelcontextprotocol/protocolVersion": NEW, "io.modelcontextprotocol/clientInfo": CLIENT}
 LONGEST_VISIT_SECONDS = 120
 
 
@@ -26,8 +22,9 @@ def check(holds: object, message: str) -> None:
 
 
 class Caller(asyncio.Protocol):
-    def __init__(self, port: int, token: str | None, version: str) -> None:
+    def __init__(self, port: int, token: str | None, version: str, interactive: bool) -> None:
         self._version, self._ids = version, itertools.count(1)
+        self._interactive, self._capabilities = interactive, {"elicitation": {}} if interactive else {}
         self._parser = httptools.HttpResponseParser(self)
         self._head = (
             f"POST /mcp HTTP/1.1\r\nHost: 127.0.0.1:{port}\r\nContent-Type: application/json\r\n"
@@ -36,11 +33,13 @@ class Caller(asyncio.Protocol):
         self._port, self._session, self._transport, self._reply = port, "", None, None
 
     @classmethod
-    async def connect(cls, port: int, token: str | None, version: str) -> "Caller":
-        caller = cls(port, token, version)
+    async def connect(cls, port: int, token: str | None, version: str, interactive: bool = False) -> "Caller":
+        """An `interactive` one can be asked questions, and wants progress, as an assistant with a person at it does."""
+        caller = cls(port, token, version, interactive)
         await caller.reconnect()
         if version != NEW:
-            await caller.request("initialize", {"protocolVersion": version, "capabilities": {}, "clientInfo": CLIENT})
+            hello = {"protocolVersion": version, "capabilities": caller._capabilities, "clientInfo": CLIENT}
+            await caller.request("initialize", hello)
             await caller._post({"jsonrpc": "2.0", "method": "notifications/initialized"}, "")
         return caller
 
@@ -57,9 +56,11 @@ class Caller(asyncio.Protocol):
 
     async def request(self, method: str, params: dict) -> dict:
         headers, number = "", next(self._ids)
+        meta = {"progressToken": number} if self._interactive and method == "tools/call" else {}
         if self._version == NEW:
             headers = f"Mcp-Method: {method}\r\n" + (f"Mcp-Name: {params['name']}\r\n" if "name" in params else "")
-            params = params | {"_meta": ENVELOPE}
+            meta |= ENVELOPE | {"io.modelcontextprotocol/clientCapabilities": self._capabilities}
+        params = params | {"_meta": meta} if meta else params
         body = await self._post({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
         check(self._parser.get_status_code() == 200, f"HTTP {self._parser.get_status_code()}: {body[:500]!r}")
         reply = pydantic_core.from_json(body if body[:1] == b"{" else body.rpartition(b"\ndata: ")[2].split(b"\n")[0])

@@ -41,8 +41,8 @@ class Target:
     def of(cls, gateway: Gateway) -> "Target":
         return cls("counterfoil", gateway.process.pid, gateway.port, gateway.token)
 
-    async def connect(self, callers: int, era: str = "new") -> list[Caller]:
-        return [await Caller.connect(self.port, self.token, ERAS[era]) for _ in range(callers)]
+    async def connect(self, callers: int, era: str = "new", interactive: bool = False) -> list[Caller]:
+        return [await Caller.connect(self.port, self.token, ERAS[era], interactive) for _ in range(callers)]
 
     async def call(self, tool: str, caller: Caller) -> None:
         self.sent[tool] += 1
@@ -75,7 +75,7 @@ def succeeded(gateway: Gateway) -> Counter[str]:
     return Counter({tool: gateway.get("/stats", tool=tool, status="succeeded")["calls"] for tool in TOOLS.values()})
 
 
-async def measure(targets: list[Target], era: str, callers: int, tool: str, rounds: int, count: int) -> list[dict]:
+async def measure(targets: list[Target], era: str, callers: int, tool: str, options: argparse.Namespace) -> list[dict]:
     """A target's CPU is counted over the whole cell, so that what it does while another is visited counts too."""
 
     async def one_visit(target: Target, count: int) -> tuple[list[float], float]:
@@ -85,11 +85,12 @@ async def measure(targets: list[Target], era: str, callers: int, tool: str, roun
         await settle(target.pid)
         return waits, seconds
 
-    connected = {target: await target.connect(callers, era) for target in targets}
+    count = options.calls or (1000 if callers > 1 else 250)
+    connected = {target: await target.connect(callers, era, options.interactive) for target in targets}
     for target in targets:
         await one_visit(target, WARM_UP)
     before = {target: cpu_seconds(target.pid) for target in targets}
-    visits = [[await one_visit(target, count) for target in targets] for _ in range(rounds)]
+    visits = [[await one_visit(target, count) for target in targets] for _ in range(options.rounds)]
     rows = []
     for target, own in zip(targets, zip(*visits, strict=True), strict=True):
         waits = [wait for some, _ in own for wait in some]
@@ -114,8 +115,7 @@ async def compare(targets: list[Target], gateway: Gateway, options: argparse.Nam
     print(HEADING)
     for era, callers, kind in itertools.product(options.era, options.callers, options.kind):
         able = [target for target in targets if era == "old" or target.name != "mcp-proxy"]  # it has no other
-        count = options.calls or (1000 if callers > 1 else 250)
-        rows = await measure(able, era, callers, TOOLS[kind], options.rounds, count)
+        rows = await measure(able, era, callers, TOOLS[kind], options)
         base = next((row["cpu"] for row in rows if row["name"] == "fastmcp"), float("nan"))
         for row in rows:
             figures = "{name:12} {cpu:6.3f} {ratio:10.2f} {rate:8.0f} {p50:8.2f} {p99:8.2f} {mb:6.0f}"
@@ -134,6 +134,7 @@ def main() -> None:
     parser.add_argument("--kind", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--peers", nargs="*", choices=gateways.PEERS, default=list(gateways.PEERS))
     parser.add_argument("--source-era", choices=ERAS, default="old", help="the source's protocol")
+    parser.add_argument("--interactive", action="store_true", help="callers take questions and want progress")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--calls", type=int, help="in each visit (default: 1000, or 250 for one caller)")
     options = parser.parse_args()
