@@ -10,7 +10,7 @@ import uvloop
 
 from counterfoil import logs
 from counterfoil.errors import Problem
-from counterfoil_admin import crew, garbage
+from counterfoil_admin import crew, garbage, hatch
 from counterfoil_admin.link import Handlers, Link
 
 if TYPE_CHECKING:
@@ -18,10 +18,10 @@ if TYPE_CHECKING:
     from counterfoil_admin.workers import Orders
 
 
-def main(number: str, link: str, hatch: str, log_format: str) -> None:
+def main(number: str, link: str, hatch_end: str, log_format: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a Ctrl-C during the imports needs no traceback
     logs.configure(log_format, int(number))
-    sys.exit(uvloop.run(_run(_adopt(int(link)), _adopt(int(hatch)))))
+    sys.exit(uvloop.run(_run(_adopt(int(link)), _adopt(int(hatch_end)))))
 
 
 def _adopt(descriptor: int) -> socket.socket:
@@ -31,12 +31,12 @@ def _adopt(descriptor: int) -> socket.socket:
     return adopted
 
 
-async def _run(link: socket.socket, hatch: socket.socket) -> int:
+async def _run(link: socket.socket, hatch_end: socket.socket) -> int:
     crew.parent = parent = await Link.over(link)
     crew.others_starting = True
     try:
         if message := await parent.receive():
-            await _work(message[2][0], parent, hatch)
+            await _work(message[2][0], parent, hatch_end)
     except Problem as problem:
         parent.tell("failed", problem.code, str(problem))  # the parent reports it, once for all
     except OSError as error:
@@ -48,7 +48,7 @@ async def _run(link: socket.socket, hatch: socket.socket) -> int:
     return 1
 
 
-async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
+async def _work(orders: "Orders", parent: Link, hatch_end: socket.socket) -> None:
     garbage.pause()
     from counterfoil.telemetry.metrics import node_samples
     from counterfoil.telemetry.samples import Samples
@@ -92,27 +92,19 @@ async def _work(orders: "Orders", parent: Link, hatch: socket.socket) -> None:
         parent.tell("stage", "stopping")
 
     def started(server: "Server") -> None:
-        asyncio.get_running_loop().add_reader(hatch, _take_connection, hatch, server)
+        asyncio.get_running_loop().add_reader(hatch_end, _take_connection, hatch_end, server)
         tasks.update(asyncio.create_task(chore()) for chore in (obey, report_ready, report_stopping))
 
     await serving.run(node, orders.site, None, orders.no_auth, stop, started)
     parent.tell("last_samples", node_samples(node))
 
 
-def _take_connection(hatch: socket.socket, server: "Server") -> None:
-    try:
-        given, descriptors, _, _ = socket.recv_fds(hatch, 1, 1)
-        if given and not server.should_exit:
-            hatch.send(b".")
-            for descriptor in descriptors:  # none, if this process may open no more
-                server.take(_adopt(descriptor))
-            return
-    except BlockingIOError:
-        return
-    except OSError:
-        pass
-    asyncio.get_running_loop().remove_reader(hatch)
-    hatch.close()
+def _take_connection(end: socket.socket, server: "Server") -> None:
+    if (descriptors := hatch.take(end, is_wanted=not server.should_exit)) is None:
+        asyncio.get_running_loop().remove_reader(end)
+        end.close()
+    for descriptor in descriptors or ():
+        server.take(_adopt(descriptor))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from counterfoil.config.loading import LoadedConfig
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.telemetry.samples import Samples, combined, process_samples
+from counterfoil_admin.hatch import Hatch
 from counterfoil_admin.link import Handlers, Link
 from counterfoil_admin.site import Site
 
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_DELAY, _LONGEST_DELAY = 0.25, 30
 _ANSWER_SECONDS = 2
-_RELOAD_SECONDS = 60
+_START_SECONDS = _RELOAD_SECONDS = 60
 _STOP_SECONDS = 60  # well past a worker's own limits for draining and flushing
 
 
@@ -47,8 +48,7 @@ class _Worker:
     number: int
     process: asyncio.subprocess.Process
     link: Link
-    hatch: socket.socket
-    """Connections are passed through this."""
+    hatch: Hatch
     stage: str = "starting"
     """Then `serving`; `ready` once its sources are up or known to be down; `stopping`."""
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -158,7 +158,8 @@ class Parent:
 
     async def _watch(self, worker: _Worker) -> None:
         """Kills one that hangs. Ticks are counted, or a machine that had slept would lose every worker on waking."""
-        await worker.admitted.wait()
+        with suppress(TimeoutError):  # the first start may be a long migration, but a replacement's is not
+            await asyncio.wait_for(worker.admitted.wait(), _START_SECONDS if self._announced else None)
         while worker.silent_ticks < self._orders.loaded.config.server.worker_timeout_seconds:
             if not worker.silent_ticks:
                 worker.link.tell("ping")
@@ -197,18 +198,17 @@ class Parent:
     async def _deal(self, worker: _Worker) -> None:
         """Idle workers take turns. A busy one gets no second connection until it has taken the first."""
         await worker.admitted.wait()
-        while True:
-            connection, taken = await self._connections.get(), b""
+        while worker.stage != "stopping" or self._stopping.is_set():
+            connection, is_taken = await self._connections.get(), False
             try:
                 if worker.stage != "stopping" or self._stopping.is_set():
-                    with suppress(OSError):
-                        socket.send_fds(worker.hatch, [b"."], [connection.fileno()])
-                        taken = await asyncio.get_running_loop().sock_recv(worker.hatch, 1)
-            finally:
-                # A worker says that it has a connection before it reads from it, so another can have one that it left.
-                connection.close() if taken else self._connections.put_nowait(connection)
-            if not taken:
+                    is_taken = await worker.hatch.pass_on(connection)
+            except OSError:
                 return
+            finally:
+                connection.close() if is_taken else self._connections.put_nowait(connection)
+            while not is_taken and worker.silent_ticks:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
 
     async def _sample(self) -> Samples:
         async def refresh(worker: _Worker) -> None:
@@ -251,5 +251,4 @@ async def _spawn(number: int) -> _Worker:
         ends = its_link.fileno(), its_hatch.fileno()
         arguments = "-P", "-m", "counterfoil_admin.worker", *map(str, (number, *ends)), logs.current_format()
         process = await asyncio.create_subprocess_exec(sys.executable, *arguments, pass_fds=ends, stderr=logs.outlet())
-        hatch.setblocking(False)
-        return _Worker(number, process, await Link.over(link.dup()), hatch.dup())
+        return _Worker(number, process, await Link.over(link.dup()), Hatch(hatch.dup(), its_hatch.dup()))
