@@ -19,7 +19,7 @@ from counterfoil.storage.tables import leases
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 1
-_Seen = Mapping[str, tuple[int, int]]
+_Seen = dict[str, tuple[int, int]]
 """For each node, its count of renewals, and for how many ticks that has been the same."""
 
 
@@ -38,6 +38,10 @@ class Lease:
     """It has a thread of its own, so that neither a busy event loop nor a long queue of writes lets it lapse."""
 
     def __init__(self, engine: sa.Engine, presence: Presence, seconds: Callable[[], float]) -> None:
+        from counterfoil.storage import postgresql  # most gateways have no driver for it
+
+        postgresql.mark_writes(engine, presence.node)
+        self._end_writes = postgresql.end_writes
         self._engine, self._presence, self._seconds = engine, presence, seconds
         self._seen: _Seen = {}
         self._ended = threading.Event()
@@ -69,6 +73,8 @@ class Lease:
                     if has_lapsed or (place == own["place"] and self._presence.saw_die(node)):
                         connection.execute(leases.delete().where(leases.c.node == node, leases.c.renewals == renewals))
                         log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
+                        del self._seen[node]  # if it wakes, it counts from 1 again, which may be where it stood
+                        self._end_writes(connection, node)
         except sa.exc.DBAPIError:
             self._seen = {}
             return False

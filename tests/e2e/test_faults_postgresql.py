@@ -93,6 +93,18 @@ def test_only_the_log_and_the_command_line_say_where_the_database_is(nodes, post
         eventually(partial(acts, node))
 
 
+def test_a_node_writes_again_once_the_database_is_no_longer_read_only(nodes, postgres):
+    name = nodes[0].database_url.rpartition("/")[2]
+    postgres.sql("postgres", f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    try:
+        postgres.sql("postgres", f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{name}'")
+        eventually(lambda: not acts(nodes[0]) and "read-only transaction" in nodes[0].log)
+    finally:
+        postgres.sql("postgres", f"ALTER DATABASE {name} RESET default_transaction_read_only")
+    for node in nodes:
+        eventually(partial(acts, node))
+
+
 def test_a_connection_that_is_cut_at_commit(nodes, relay):
     load, node = Load(*nodes), nodes[1]
     for fate in FATES:

@@ -2,7 +2,7 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from itertools import cycle
 
 import anyio
@@ -291,6 +291,43 @@ def test_a_node_that_only_froze_settles_its_call_with_the_answer(pair):
     eventually(lambda: a.sql("SELECT count(*) FROM leases") == [(2,)])
 
 
+@contextmanager
+def frozen_in_an_intent(pair, when, seconds):
+    """The first node's next intent sleeps in the database, at its insert or its commit, and the node freezes."""
+    a, b = pair
+    body = f"BEGIN IF nextval('naps') = 1 THEN PERFORM pg_sleep({seconds}); END IF; RETURN NULL; END"
+    a.sql(f"CREATE SEQUENCE naps; CREATE FUNCTION nap() RETURNS trigger AS $$ {body} $$ LANGUAGE plpgsql")
+    a.sql(f"CREATE CONSTRAINT TRIGGER nap AFTER INSERT ON calls INITIALLY {when} FOR EACH ROW EXECUTE FUNCTION nap()")
+    with ThreadPoolExecutor() as pool:
+        calling = pool.submit(a.call, "act", {"n": when})
+        eventually(lambda: a.sql("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"))
+        a.process.send_signal(signal.SIGSTOP)
+        try:
+            yield calling
+        finally:
+            a.process.send_signal(signal.SIGCONT)
+    eventually(lambda: b.sql("SELECT count(*) FROM leases") == [(2,)])
+    a.sql("DROP FUNCTION nap CASCADE; DROP SEQUENCE naps")
+
+
+def test_a_node_that_wakes_does_not_send_a_call_that_was_given_up(pair):
+    _, b = pair
+    with frozen_in_an_intent(pair, "DEFERRED", 1.5) as calling:
+        client = b.get("/tokens")["items"][0]["client"]
+        [trace] = eventually(lambda: b.get("/traces", status="unknown", client=client)["items"])
+        b.ok("POST", f"/calls/{trace['id']}/settle", {"outcome": "failed", "note": "The source never got it."})
+        assert not b.call("act", {"n": "DEFERRED"})["isError"]
+    assert calling.result()["isError"]
+    assert b.sent("act") == [{"n": "DEFERRED"}]
+
+
+def test_a_dead_nodes_write_is_ended_and_its_locks_with_it(pair):
+    _, b = pair
+    with frozen_in_an_intent(pair, "IMMEDIATE", 120) as calling:
+        eventually(lambda: b.request("POST", "/v1/runs", {}, b.token).status_code == 201)
+    assert (code_of(calling.result()), b.sent("act")) == ("storage_unavailable", [])
+
+
 def test_both_write_one_ledger(pair):
     a, b = pair
     results = at_once(pair, 8, lambda node, n: [node.call("act", {"n": [n, m]}) for m in range(15)])
@@ -325,10 +362,18 @@ def test_the_demo_keeps_out_of_the_database(postgres, tmp_path):
 
 def test_a_table_that_cannot_be_read_refuses_actions_and_stops_nothing_else(pair):
     a, _ = pair
-    with closing(a.connect()) as connection:
+    waiting = (
+        "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE '%idempotency_key =%'"
+    )
+    with ThreadPoolExecutor(40) as pool, closing(a.connect()) as connection:
         connection.execute("LOCK TABLE calls")
-        refused, looked = a.call("act", meta=key("locked out")), a.call("look")
-    assert (code_of(refused), code_of(looked), a.sent("act")) == ("storage_unavailable", None, [])
+        refused = [pool.submit(a.call, "act", meta=key(f"locked out {n}")) for n in range(40)]
+        eventually(lambda: a.sql(waiting) == [(2,)])
+        assert (code_of(a.call("look")), a.sql(waiting)[0][0] <= 2) == (None, True)
+        assert {code_of(call.result(30)) for call in refused} == {
+            "storage_unavailable"
+        }  # in turn, they would take 40 s
+    assert a.sent("act") == []
 
 
 def test_a_bad_url_is_named_without_its_password(nodes, tmp_path):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -97,6 +98,23 @@ async def test_an_old_client_that_times_out_and_retries_gets_the_first_outcome(g
     assert gateway.sent("act").count(arguments) == 2
 
 
+def test_one_subjects_cancel_does_not_pass_for_anothers(gateway):
+    def post(subject, **message):
+        headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+        headers |= {"MCP-Protocol-Version": "2025-11-25", "Counterfoil-Subject": subject}
+        return gateway.request("POST", "/mcp", {"jsonrpc": "2.0", **message}, gateway.token, headers).raise_for_status()
+
+    arguments = {"wait_for": "cancelled"}
+    call = partial(post, "first", id=2, method="tools/call", params={"name": "act", "arguments": arguments})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(call)
+        eventually(lambda: arguments in gateway.sent("act"))
+        post("second", method="notifications/cancelled", params={"requestId": 2})
+        (gateway.folder / "cancelled").touch()
+    assert "counterfoil/replayed" not in running.result().text + call().text
+    assert gateway.sent("act").count(arguments) == 2
+
+
 def test_a_policy_a_revocation_and_a_trace_are_on_every_worker_at_once(gateway):
     for enabled in (False, True) * 3:
         gateway.ok("PATCH", "/tools/look", {"enabled": enabled}, headers=ANEW)
@@ -155,14 +173,16 @@ def test_a_signal_to_every_process_counts_once_and_drains_them_all(gateway):
 
 
 def test_a_worker_that_hangs_is_replaced_and_its_action_is_unknown(serve):
-    gateway = serve(f"{bare()}{WHOAMI}[server]\nworker_timeout_seconds = 3\n", "--workers", "2", files=FILES)
+    gateway = serve(f"{bare()}{WHOAMI}[server]\nworker_timeout_seconds = 6\n", "--workers", "2", files=FILES)
     hung = gateway.call("whoami")["structuredContent"]["pid"]  # the connection is kept, so the action goes there too
     with ThreadPoolExecutor() as pool:
         action = pool.submit(gateway.call, "act", {"wait_for": "never"})
         eventually(gateway.received)
         os.kill(hung, signal.SIGSTOP)
+        assert hung not in workers_of(gateway)
+        assert not action.done()  # so those did not wait for it to be killed
         assert isinstance(action.exception(), httpx2.TransportError)
-    eventually(lambda: "did not answer for 3 s" in gateway.log and len(workers_of(gateway) - {hung}) == 2)
+    eventually(lambda: "did not answer for 6 s" in gateway.log and len(workers_of(gateway) - {hung}) == 2)
     eventually(lambda: code_of(gateway.call("act", {"wait_for": "never"})) == "outcome_unknown")
     assert len(gateway.sent("act")) == 1
 

@@ -58,7 +58,7 @@ class Context:
     async def report(self, job: Job[_Thing]) -> _Thing:
         """For a read that may take seconds, and must leave readers free for the calls and their token checks."""
         async with lane("report", self.actor), lane("report", width=2):
-            return await self.node.database.read(job)
+            return await self.node.database.read(job, patient=True)
 
 
 class View(BaseModel):

@@ -87,7 +87,9 @@ def unknown(call: Call, reason: str, code: str = "outcome_unknown") -> Problem:
 
 def cannot_record() -> Refusal:
     return Refusal(
-        "storage_unavailable", "The gateway cannot record calls just now. Nothing was sent. Try again later."
+        "storage_unavailable",
+        "The gateway cannot record calls just now, or check what came of an earlier try. Nothing was sent this time. "
+        "Try again later.",
     )
 
 

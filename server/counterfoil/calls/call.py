@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cached_property
 
 from counterfoil import clock
@@ -18,7 +18,7 @@ from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import OnProgress
 
 RequestName = tuple[str, str | None, str]
-"""Client, session and JSON-RPC id. With no session it is not unique, and so it only ever holds a repeat back."""
+"""Client, session or else subject, and JSON-RPC id. It may not be unique, and so it only ever holds a repeat back."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,10 @@ class Call:
     @property
     def was_held(self) -> bool:
         return any(step["step"] == Event.HOLD for step in self.steps)
+
+    @property
+    def moved_at(self) -> datetime:
+        return self.started_at + timedelta(milliseconds=self.steps[-1]["at_ms"])
 
     def note(self, step: str) -> float:
         """Adds a step to the timeline, and returns the milliseconds so far."""

@@ -16,15 +16,11 @@ class Capacity:
         self._in_flight: Counter[tuple[str | None, str | None]] = Counter()
         """By client and source, where None stands for all."""
 
-    @property
-    def is_backed_up(self) -> bool:
-        return self._parts.database.backlog >= self._parts.loaded.config.limits.write_queue
-
     @contextmanager
     def taken(self, client: str, source: str) -> Iterator[None]:
         """Raises a Refusal where there is no room. A client's only call always has room, whatever others hold."""
         limits = self._parts.loaded.config.limits
-        if self.is_backed_up:
+        if self._parts.is_backed_up:
             full = f"{limits.write_queue} records are waiting for the database ([limits] write_queue)"
             raise Refusal("storage_unavailable", f"The gateway cannot record calls just now: {full}. {_NOT_SENT}")
         if self._in_flight[None, source] >= limits.calls_per_source and self._in_flight[client, source]:

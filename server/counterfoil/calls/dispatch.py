@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 
 import anyio
@@ -13,18 +14,20 @@ from counterfoil.calls.call import Call, Passage, locks_for
 from counterfoil.calls.confirmation import Fetched
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import sighting_rows
-from counterfoil.calls.states import Event, Status, advance
+from counterfoil.calls.states import UNDER_WAY, Event, Status, advance
 from counterfoil.catalog.reshape import as_advertised
 from counterfoil.catalog.tool import Tool
-from counterfoil.errors import Refusal
+from counterfoil.errors import Refusal, StorageError
 from counterfoil.jsontext import JsonObject
 from counterfoil.sources.caller import Caller, Unanswered
 from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent, error_result
 from counterfoil.sources.rounds import through_rounds
+from counterfoil.storage.tables import calls
 
 log = logging.getLogger(__name__)
 
 _SOURCE_WAIT_SECONDS = 5
+_SURELY_OURS_FOR = timedelta(seconds=1)  # well inside the shortest lease
 
 
 async def await_source(parts: Parts, call: Call, tool: Tool) -> None:
@@ -65,8 +68,21 @@ async def send_passage(parts: Parts, passage: Passage) -> JsonObject | None:
     request = passage.request
     caller = request.caller and replace(request.caller, ask=partial(_ask, parts, passage.call, request.caller))
     name, first = passage.tool.record.source_name, {"inputResponses": request.responses} if request.responses else {}
-    dispatch = Dispatch(name, passage.arguments, request.meta, request.on_progress, caller, first)
+    check = partial(_check_is_ours, parts, passage.call, passage.call.moved_at) if passage.call.action else None
+    dispatch = Dispatch(name, passage.arguments, request.meta, request.on_progress, caller, first, check)
     return await send(parts, passage.call, passage.tool, dispatch, request.objects_only)
+
+
+async def _check_is_ours(parts: Parts, call: Call, stored_at: datetime) -> None:
+    """A node that has stood still may have been taken for dead, and its call settled and sent by another."""
+    if clock.now() - stored_at < _SURELY_OURS_FOR:
+        return
+    try:
+        [stored] = await parts.database.read(lambda connection: store.find_calls(connection, calls.c.id == call.id))
+    except StorageError:
+        raise NotSent("the call was held up, and the gateway cannot check that it is still wanted") from None
+    if stored.status not in UNDER_WAY:
+        raise NotSent("the call was held up, and another node has given it up")
 
 
 async def _ask(parts: Parts, call: Call, caller: Caller, questions: JsonObject) -> JsonObject:

@@ -197,7 +197,7 @@ class Gateway:
             runs.join(connection, run, traced, request.arguments)
 
         database, locks, size = self._parts.database, locks_for(call, request.run), store.size_of(*body.values())
-        if self._capacity.is_backed_up:
+        if self._parts.is_backed_up:
             log.error("The refusal of %s (%s) is not traced: the write queue is full.", call.tool, refusal.code)
         elif (call.action or request.run) and not is_outage:  # a verdict may depend on it
             await database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks, size=size)

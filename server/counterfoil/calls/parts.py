@@ -11,7 +11,7 @@ from counterfoil.catalog.tool import Tool
 from counterfoil.config.loading import LoadedConfig
 from counterfoil.receipts.keys import Keys
 from counterfoil.sources.sources import Sources
-from counterfoil.storage.database import Database
+from counterfoil.storage.database import Database, ReadLane
 
 
 @dataclass
@@ -24,6 +24,13 @@ class Parts:
     node: str
     is_alive: Callable[[sa.Connection, str], bool]
     """Whether the node with that id is still running."""
+
+    def __post_init__(self) -> None:
+        self.key_reads = ReadLane(self.database)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return self.database.backlog >= self.loaded.config.limits.write_queue
 
     @property
     def keys(self) -> Keys:

@@ -33,7 +33,7 @@ async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call 
 
     async def look() -> list[Call]:
         try:
-            return await parts.database.read(lambda connection: store.find_calls(connection, *same))
+            return await parts.key_reads.read(lambda connection: store.find_calls(connection, *same))
         except StorageError:
             if not found:
                 raise
@@ -86,7 +86,8 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
             connection.execute(told.values(replays=calls.c.replays + 1))
 
     # Trouble here must not hide an earlier success.
-    await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
+    if not parts.is_backed_up:
+        await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
     if waiting:
         return answers.answer(earlier, None)
     note_delivery(parts, earlier, request, new.started_at)

@@ -131,12 +131,11 @@ class McpDoor:
 
     async def _follow_cancels(self, scope: Scope, session_id: str | None, message: JsonObject) -> None:
         method, params = message.get("method"), message.get("params")
+        sender = scope["auth"].client, session_id or requests.headers_of(scope).get(requests.SUBJECT)
         if method == "tools/call":
-            requests.name_request(scope, (scope["auth"].client, session_id, str(message.get("id"))[:255]))
+            requests.name_request(scope, (*sender, str(message.get("id"))[:255]))
         elif method == "notifications/cancelled" and isinstance(params, dict):
-            record = partial(
-                cancels.record, name=(scope["auth"].client, session_id, str(params.get("requestId"))[:255])
-            )
+            record = partial(cancels.record, name=(*sender, str(params.get("requestId"))[:255]))
             await self._node.database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
 
     def _input_schema(self, name: str) -> JsonObject | None:

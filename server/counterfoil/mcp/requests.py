@@ -19,10 +19,10 @@ from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.connection import OnProgress
 
-SESSION_ID = "mcp-session-id"
+SESSION_ID, SUBJECT = "mcp-session-id", "counterfoil-subject"
 _LONGEST_LABEL = 255
 _LABELS = {
-    "counterfoil/subject": "counterfoil-subject",
+    "counterfoil/subject": SUBJECT,
     "counterfoil/idempotency-key": "idempotency-key",
     "counterfoil/run": "counterfoil-run",
 }

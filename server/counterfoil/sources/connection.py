@@ -1,6 +1,6 @@
 """What the gateway needs from a source, whatever its kind."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -55,6 +55,8 @@ class Dispatch:
     caller: Caller | None = None
     round: JsonObject = field(default_factory=dict)
     """`inputResponses` and `requestState`, after the source has asked for input."""
+    last_check: Callable[[], Awaitable[None]] | None = None
+    """Awaited once the call's turn has come. It may raise NotSent."""
 
 
 @dataclass(frozen=True)

@@ -111,12 +111,14 @@ class Source:
         was_legacy = source._is_legacy
         # A read-back follows its caller, so a tool must not move to another process by itself.
         learns = self._may_have_twin and self.config.kind == "http"
+
+        async def send(connection: Connection, caller: Caller | None) -> JsonObject:
+            if dispatch.last_check:
+                await dispatch.last_check()
+            return await connection.call(dispatch if caller is dispatch.caller else replace(dispatch, caller=caller))
+
         try:
-            result = await source._send(
-                dispatch.caller,
-                timeout_seconds,
-                lambda to, caller: to.call(dispatch if caller is dispatch.caller else replace(dispatch, caller=caller)),
-            )
+            result = await source._send(dispatch.caller, timeout_seconds, send)
         except WrongEra as fault:
             if learns:
                 self._needs_legacy[dispatch.name] = not was_legacy

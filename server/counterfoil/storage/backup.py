@@ -87,7 +87,7 @@ def _copy_rows(engine: sa.Engine, copy: Home) -> None:
         stack.callback((target_engine := create_engine(copy)).dispose)
         target = stack.enter_context(transaction(target_engine, writes=True))
         command.upgrade(alembic_config(target), "head")
-        source = stack.enter_context(transaction(engine, writes=False))
+        source = stack.enter_context(transaction(engine, writes=False, patient=True))
         if (revision := current_revision(source)) != known_revisions()[-1]:
             raise StorageError(f"The database is in the older format {revision}. Use the release that serves it.")
         for table in LASTING_TABLES:

@@ -30,7 +30,7 @@ class Database:
             raise
         self.engine.update_execution_options(keys=self.keys)
         self._writer = Writer(self.engine)
-        self._readers = ThreadPoolExecutor(4, "counterfoil-reader")
+        self._readers = ThreadPoolExecutor(8, "counterfoil-reader")
 
     @classmethod
     def existing(cls, home: Home) -> "Database":
@@ -42,8 +42,8 @@ class Database:
         """How many records are waiting to be written behind their answers."""
         return self._writer.backlog
 
-    def read_now(self, job: Job[_T]) -> _T:
-        with transaction(self.engine, writes=False) as connection:
+    def read_now(self, job: Job[_T], *, patient: bool = True) -> _T:
+        with transaction(self.engine, writes=False, patient=patient) as connection:
             return job(connection)
 
     def write_now(self, job: Job[_T], locks: Locks = None) -> _T:
@@ -51,8 +51,9 @@ class Database:
         self._writer.submit(Write(job, locks, waiter))
         return waiter.result()
 
-    async def read(self, job: Job[_T]) -> _T:
-        return await asyncio.wrap_future(self._readers.submit(self.read_now, job))
+    async def read(self, job: Job[_T], *, patient: bool = False) -> _T:
+        """Only a `patient` one waits for a server that has gone silent, as it may over a long query."""
+        return await asyncio.wrap_future(self._readers.submit(self.read_now, job, patient=patient))
 
     async def write(self, job: Job[_T], locks: Locks = None) -> _T:
         """Returns once the job is durable. Raises StorageError, or its kind CommitInDoubt."""
@@ -87,3 +88,24 @@ class Database:
         self._writer.close()
         self._readers.shutdown(cancel_futures=True)
         self.engine.dispose()
+
+
+class ReadLane:
+    """For a read that many callers make at once, so that a lock on its table leaves threads free for the rest."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._room = asyncio.Semaphore(2)
+        self._fault: StorageError | None = None
+
+    async def read(self, job: Job[_T]) -> _T:
+        """All that are waiting fail with the first, or each would sit out the same timeout in turn."""
+        earlier = self._fault
+        async with self._room:
+            if self._fault and self._fault is not earlier:
+                raise StorageError(self._fault.message)
+            try:
+                return await self._database.read(job)
+            except StorageError as fault:
+                self._fault = StorageError(fault.message)
+                raise

@@ -72,7 +72,7 @@ def upsert_for(dialect: str, table: sa.Table, replaced: tuple[str, ...]) -> sa.I
 def transaction(
     engine: sa.Engine, *, writes: bool, locks: Collection[str] | None = None, patient: bool = False
 ) -> Iterator[sa.Connection]:
-    """A read sees one moment. A `patient` write, such as a migration, has no time limit."""
+    """A read sees one moment. A `patient` one, such as a report or a migration, has no time limit."""
     kind = _kind(engine.name)
     try:
         with engine.connect() as connection:

@@ -70,7 +70,7 @@ def create_engine(home: Home) -> sa.Engine:
             raise StorageError(f"The database's encoding is {encoding}. Create it with ENCODING 'UTF8'.")
         return connection
 
-    return sa.create_engine(
+    engine = sa.create_engine(
         "postgresql+psycopg://",
         creator=connect,
         hide_parameters=True,
@@ -78,6 +78,14 @@ def create_engine(home: Home) -> sa.Engine:
         max_overflow=-1,
         use_native_hstore=False,
     )
+
+    @sa.event.listens_for(engine, "handle_error")
+    def reconnect_if_read_only(context: sa.engine.ExceptionContext) -> None:
+        """A session stays read-only after the setting is taken back, or after a failover has moved the address on."""
+        if isinstance(context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
+            context.is_disconnect = True
+
+    return engine
 
 
 def _parameters(url: str) -> dict[str, str]:
@@ -97,16 +105,31 @@ def _parameters(url: str) -> dict[str, str]:
 
 
 def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None, patient: bool) -> None:
-    driver = cast(Pipeline, connection.connection.dbapi_connection)
+    driver, node = (
+        cast(Pipeline, connection.connection.dbapi_connection),
+        connection.get_execution_options().get("node"),
+    )
+    driver.is_patient = patient and writes
+    connection.exec_driver_sql(_begin_writing(node, locks, patient) if writes else _BEGIN_READING)
     driver.is_patient = patient
-    connection.exec_driver_sql(_begin_writing(locks, patient) if writes else _BEGIN_READING)
-    driver.is_patient = patient or not writes  # a report may take minutes
 
 
-def _begin_writing(locks: Collection[str] | None, patient: bool) -> str:
-    taken = [f"pg_advisory_xact_lock{'' if locks is None else '_shared'}({_number('')})"]
+def _begin_writing(node: str | None, locks: Collection[str] | None, patient: bool) -> str:
+    taken = [f"pg_advisory_xact_lock_shared({_number(f'node {node}')})"] if node else []
+    taken += [f"pg_advisory_xact_lock{'' if locks is None else '_shared'}({_number('')})"]
     taken += [f"pg_advisory_xact_lock({number})" for number in sorted(map(_number, locks or ()))]
     return f"BEGIN ISOLATION LEVEL READ COMMITTED; {'' if patient else _TIMEOUTS} SELECT {_DURABLE}, {', '.join(taken)}"
+
+
+def mark_writes(engine: sa.Engine, node: str) -> None:
+    """From now on, each holds a lock by which `end_writes` can find it."""
+    engine.update_execution_options(node=node)
+
+
+def end_writes(connection: sa.Connection, node: str) -> None:
+    """No timeout ends a write whose node stopped in the middle of a message, and its locks would stop the others."""
+    held = f"locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = {_number(f'node {node}')}"
+    connection.exec_driver_sql(f"SELECT pg_terminate_backend(pid) FROM pg_locks WHERE {held}")
 
 
 def is_outage(error: BaseException | None) -> bool:

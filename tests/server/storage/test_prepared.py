@@ -89,10 +89,12 @@ def test_a_write_is_durable_whatever_the_servers_default(on_postgresql):
     assert (on_postgresql.read_now(setting), on_postgresql.write_now(setting)) == ("off", "on")
 
 
-def test_a_silent_server_fails_a_write_but_not_a_long_read(on_postgresql, monkeypatch):
+def test_a_silent_server_fails_all_but_a_patient_read(on_postgresql, monkeypatch):
     monkeypatch.setattr(pipeline, "SILENT_SECONDS", 1)
     stall = prepare(sa.select(sa.text("pg_sleep(1.5)::text")))
     assert on_postgresql.read_now(partial(stall.texts, values={})) == [("",)]
+    with pytest.raises(StorageError, match="has not answered"):
+        asyncio.run(on_postgresql.read(partial(stall.texts, values={})))
     with pytest.raises(StorageError, match="has not answered"):
         on_postgresql.write_now(lambda connection: (add(connection, "lost"), stall.texts(connection, {})))
     on_postgresql.write_now(partial(add, key="later"))
