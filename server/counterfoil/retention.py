@@ -52,7 +52,8 @@ def drop_bodies(connection: sa.Connection, keep: timedelta) -> bool:
         connection.execute(bodies.delete().where(bodies.c.call.in_(dropped)))
         # In the ledger, so that an audit can tell these from bodies that someone else deleted.
         record_change(connection, "gateway", BODIES_EXPIRED, dropped[-1], after={"dropped": len(dropped)})
-    stale = sa.select(runs.c.id).where(runs.c.shown.is_not(None), runs.c.active_at < now - max(keep, IDLE_LIMIT))
+    is_old = (runs.c.closed_at < now - keep) | (runs.c.active_at < now - max(keep, IDLE_LIMIT))
+    stale = sa.select(runs.c.id).where(runs.c.shown.is_not(None), is_old)
     emptied = dict.fromkeys(("terms", "shown", "answer", "withheld", "capturing"))
     count = connection.execute(runs.update().where(runs.c.id.in_(stale.limit(_AT_ONCE))), emptied).rowcount
     return _AT_ONCE in (len(dropped), count)

@@ -1,6 +1,7 @@
 """Awkward values and secrets, from the caller to the source and into the trace."""
 
 import json
+import time
 
 import pytest
 
@@ -70,9 +71,14 @@ def test_no_secret_is_stored_logged_or_shown(gateway):
 
 def test_bodies_expire_and_the_receipt_stays(serve):
     gateway = serve(bare() + '[traces]\nkeep_bodies = "1s"\n')
+    closed, still_open = (gateway.open_run(task="Look at T-1.") for _ in range(2))
+    gateway.finish(closed, "Seen.")
     result = gateway.call("act", {"n": 1})
-    gateway.restart()
+    gateway.stop()
+    time.sleep(1)
+    gateway.start()
     eventually(lambda: gateway.trace(result)["arguments"] is None)
     assert gateway.trace(result)["receipt"] == receipt_of(result)
+    assert [gateway.get(f"/runs/{run}")["terms"] is None for run in (closed, still_open)] == [True, False]
     assert gateway.sql("SELECT count(*) FROM bodies") == [(0,)]
     assert gateway.cli("audit", "verify").returncode == 0
