@@ -54,15 +54,22 @@ def needed(policy: Policy, arguments: JsonObject) -> list[tuple[str, str]]:
     for path in policy.grounded:
         steps = parse_path(path)
         supplied = set(_supplied(policy, steps))
-        found += [(path, value) for value in scalars(list(values_at(arguments, steps))) if value not in supplied]
+        found += [(path, value) for value in _ids_at(arguments, steps) if value not in supplied]
     return found
+
+
+def _ids_at(value: Any, path: ParameterPath) -> list[str]:
+    """A boolean inside an object is a flag. One that stands for the id itself is 1 or 0 to many a source."""
+    found = list(values_at(value, path))
+    items = [item for each in found for item in (each if isinstance(each, list) else [each])]
+    return [*scalars(found), *(plain(item) for item in items if isinstance(item, bool))]
 
 
 def _supplied(policy: Policy, path: ParameterPath) -> Iterator[str]:
     for text, value in (*policy.fixed.items(), *policy.defaults.items()):
         where = parse_path(text)
         if where[: len(path)] == path[: len(where)]:
-            yield from scalars(list(values_at(value, path[len(where) :])))
+            yield from _ids_at(value, path[len(where) :])
 
 
 def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:
@@ -72,7 +79,8 @@ def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | 
         return set(scalars(evaluate(grounds, data)))
     if isinstance(data, dict) and (data.get("error") or data.get("isError")):
         return set()
-    echoes = {value.casefold() for text in scalars(list(arguments)) for value in values_in(text)}
+    sent = [*scalars(given := list(arguments)), *_keys_in(given)]
+    echoes = {value.casefold() for text in sent for value in values_in(text)}
     texts = [block.get("resource", block) for block in result.get("content", ())]
     parts = [data] if isinstance(data, dict | list) else []
     parts += [text for block in texts for key in ("text", "uri") if (text := block.get(key))]
@@ -82,6 +90,13 @@ def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | 
         for value, as_id, trusted in _sightings(part, "", True)
         if (as_id or not _SMALL_NUMBER.fullmatch(value)) and ((as_id and trusted) or value.casefold() not in echoes)
     }
+
+
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _keys_in(item)
 
 
 def says_not_found(data: Any) -> bool:

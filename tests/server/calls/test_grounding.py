@@ -64,6 +64,16 @@ def test_an_echo_grounds_only_as_the_id_of_a_real_record(data, grounded):
     assert ("T-9" in vouched(result_of(data), [{"q": "find t-9"}], None)) is grounded
 
 
+def test_an_arguments_key_is_an_echo_too():
+    assert "T-9" not in vouched(result_of("No match for T-9"), [{"rows": [{"T-9": True}]}], None)
+
+
+def test_a_boolean_is_needed_where_it_stands_for_the_id():
+    policy = Policy(grounded=["id", "ids", "filter"])
+    arguments = {"id": True, "ids": [False], "filter": {"id": 7, "archived": True}}
+    assert needed(policy, arguments) == [("id", "true"), ("ids", "false"), ("filter", "7")]
+
+
 def test_grounds_replaces_the_default_rule():
     data = {"rows": [{"n": 5, "owner": "ann"}], "id": "T-1"}
     assert vouched(result_of(data), [{"n": 5}], "rows[].n") == {"5"}
