@@ -2,24 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Hashable
 from typing import Generic, TypeVar
 
+_Key = TypeVar("_Key", bound=Hashable)
 _T = TypeVar("_T")
 
 
-class Recent(Generic[_T]):
+class Recent(Generic[_Key, _T]):
     """Callers who come during a look-up share it. One that fails, or finds None, is not kept."""
 
-    def __init__(self, seconds: float, look_up: Callable[[str], Coroutine[None, None, _T]]) -> None:
+    def __init__(self, seconds: float, look_up: Callable[[_Key], Coroutine[None, None, _T]]) -> None:
         self._seconds, self._look_up = seconds, look_up
         self.forget()
 
     def forget(self) -> None:
-        self._known: dict[str, asyncio.Task[_T]] = {}
+        self._known: dict[_Key, asyncio.Task[_T]] = {}
         self._until = time.monotonic() + self._seconds
 
-    async def get(self, key: str) -> _T:
+    async def get(self, key: _Key) -> _T:
         if time.monotonic() >= self._until:
             self.forget()
         known = self._known  # a look-up that `forget` overtakes then fills a cache that is already gone

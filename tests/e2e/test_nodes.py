@@ -209,6 +209,17 @@ def test_equal_calls_in_a_row_are_separate_calls_on_any_node(pair):
     assert len(pair[0].received()) == 40
 
 
+def test_a_decision_is_given_once_whichever_node_is_asked_next(pair):
+    a, b = pair
+    agreed(b, a.patch("act", require_approval=True))
+    waiting = a.call("act")
+    for _ in range(3):
+        a.ok("POST", f"/calls/{id_of(waiting)}/approve")
+        assert is_replay(a.call("act"))
+        waiting = b.call("act")
+        assert code_of(waiting) == "approval_pending"
+
+
 def test_what_one_node_has_shown_is_grounded_on_the_other(pair):
     a, b = pair
     agreed(b, a.patch("delete_task", grounded=["task_id"]))

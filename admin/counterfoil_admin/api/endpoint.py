@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
+from counterfoil.headers import header_text
 from counterfoil.models import Input
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
@@ -57,4 +58,5 @@ class Endpoint:
             body = await read_json(request)
             is_model = inspect.isclass(model) and issubclass(model, Input)
             arguments["body"] = model.parse(body, "invalid_request") if is_model else body
-        return arguments | {name: request.headers.get(HEADERS[name]) for name in HEADERS.keys() & self.hints}
+        taken = HEADERS.keys() & self.hints
+        return arguments | {name: header_text(request.headers.get(HEADERS[name])) for name in taken}

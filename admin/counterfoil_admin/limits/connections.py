@@ -7,10 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from counterfoil.config.limits import LimitsConfig, format_size
 from counterfoil.errors import Problem
+from counterfoil.mcp.requests import ONCE_WRITTEN
 from counterfoil_admin.problems import refusal_response
 
 log = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ class _Connections:
 
     def _drop(self, connection: "_Connection") -> None:
         self.remove(connection)
-        connection.transport.abort()
+        connection.abort()
 
 
 class _Connection(HttpToolsProtocol):
@@ -72,6 +74,8 @@ class _Connection(HttpToolsProtocol):
         self._head = 0  # bytes since the last that were a body's, so trailers count too
         self._is_refused = False
         self._stalls = self._last_unsent = 0
+        self._once_written: list[Callable[[], None]] = []
+        self._has_ended = self._has_failed = False
 
     @property
     def unsent(self) -> int:
@@ -90,6 +94,25 @@ class _Connection(HttpToolsProtocol):
         self._timer.cancel()
         self._peers.remove(self)
         super().connection_lost(exc)
+        self._has_ended, self._has_failed = True, self._has_failed or exc is not None
+        self._follow_up()
+
+    def abort(self) -> None:
+        self._has_failed = True
+        self.transport.abort()
+
+    def once_written(self, then: Callable[[], None]) -> None:
+        """A large answer waits here for its reader, who may never get the end of it."""
+        self._once_written.append(then)
+        if self._has_ended or not (self.transport.is_closing() or self.unsent):
+            self._follow_up()
+        elif not self.transport.is_closing():
+            self.transport.set_write_buffer_limits(0)  # so that `resume_writing` tells when nothing is left
+
+    def _follow_up(self) -> None:
+        waiting, self._once_written = self._once_written, []
+        for then in () if self._has_failed else waiting:
+            then()
 
     def data_received(self, data: bytes) -> None:
         while data and not self._is_refused:
@@ -111,6 +134,7 @@ class _Connection(HttpToolsProtocol):
         if len(self.pipeline) >= _MOST_PIPELINED or len(self.headers) > _MOST_HEADERS:
             self._refuse(_HEAD_TOO_LARGE)
         if not self._is_refused:
+            cast(Scope, self.scope)[ONCE_WRITTEN] = self.once_written
             super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
@@ -131,6 +155,9 @@ class _Connection(HttpToolsProtocol):
         self._stalls = 0
         self._peers.caught_up(self)
         super().resume_writing()
+        if self._once_written and not self.transport.is_closing():
+            self.transport.set_write_buffer_limits()
+            self._follow_up()
 
     def _look_later(self) -> None:
         """One timer for the connection's life is cheaper than one for each request."""
@@ -147,13 +174,13 @@ class _Connection(HttpToolsProtocol):
                 log.warning("A connection was closed: its answer was not read ([limits] client_timeout_seconds).")
             elif self._head:
                 self._refuse(_HEAD_TOO_SLOW)
-            self.transport.abort()  # closing would wait for the client to read
+            self.abort()  # closing would wait for the client to read
 
     def _refuse(self, problem: Problem) -> None:
         """What else comes is dropped. To close at once would reset the connection, and lose the answer."""
         was_refused, self._is_refused = self._is_refused, True
         if self.is_serving:
-            self.transport.abort()
+            self.abort()
         elif not was_refused:
             response = refusal_response(getattr(self, "url", b"").partition(b"?")[0].decode("latin-1"), problem)
             head = b"".join(b"%s: %s\r\n" % pair for pair in [*response.raw_headers, (b"connection", b"close")])

@@ -10,8 +10,9 @@ import sqlalchemy as sa
 
 from counterfoil import clock
 from counterfoil.calls import answers, grounding, rates, repeats, store
-from counterfoil.calls.call import Call, CallRequest, Passage
+from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
+from counterfoil.calls.idempotency import bind_key
 from counterfoil.calls.repeats import Repeat, Twin
 from counterfoil.calls.sightings import was_shown
 from counterfoil.calls.states import OUTCOMES, Event, Status
@@ -22,10 +23,9 @@ from counterfoil.runs.store import OpenRun
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.rows.calls import TWINS
-from counterfoil.storage.tables import calls, steps
+from counterfoil.storage.tables import calls
 
 APPROVAL_LASTS = timedelta(hours=24)
-_STEP_LASTS = timedelta(days=30)
 _TWINS = prepare(
     sa.select(calls.c.id).where(
         calls.c.fingerprint == sa.bindparam("fingerprint"),
@@ -82,7 +82,7 @@ def admit(connection: sa.Connection, passage: Passage, *, patient: bool) -> Call
         }
         store_copy(connection, copy_row(keys_of(connection), call.id, content, APPROVAL_LASTS * 2))
     runs.join(connection, run, call, request.arguments)
-    _bind_key(connection, request, call)
+    bind_key(connection, request, call)
     return call
 
 
@@ -96,9 +96,11 @@ def _twins(connection: sa.Connection, call: Call, now: datetime) -> list[Twin]:
 
 def _twin(connection: sa.Connection, call: Call, recently: datetime) -> Twin:
     settlement = store.find_settlement(connection, call.id) if call.status is Status.UNKNOWN else None
+    # While a call waits for approval, its client is free to go on with other work.
+    since = clock.id_floor("call", call.ended_at) if call.was_held and call.ended_at else call.id
     later = sa.exists().where(
         calls.c.client == call.client,
-        calls.c.id > call.id,
+        calls.c.id > since,
         calls.c.subject == call.subject,
         calls.c.source == call.source,
         calls.c.action,
@@ -118,16 +120,8 @@ def _repeated(connection: sa.Connection, repeat: Repeat, run: OpenRun | None, pa
     if not contract or contract.allows(earlier.tool) or contract.fits(earlier.tool, sent):
         runs.join(connection, run, earlier, sent)  # the run's verdict now rests on that call
     if not repeat.refusal:
-        _bind_key(connection, passage.request, earlier)
+        bind_key(connection, passage.request, earlier)
     return repeat
-
-
-def _bind_key(connection: sa.Connection, request: CallRequest, call: Call) -> None:
-    """A step of a chat stays with the call that answered it, be that another step's or refused after approval."""
-    if request.own_key:
-        connection.execute(
-            steps.insert(), {"key": request.key, "call": call.id, "expires_at": clock.now() + _STEP_LASTS}
-        )
 
 
 def _outside_contract(connection: sa.Connection, run: OpenRun | None, passage: Passage) -> Refusal | None:

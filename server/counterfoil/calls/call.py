@@ -17,6 +17,8 @@ from counterfoil.receipts.digest import digest
 from counterfoil.sources.caller import Caller
 from counterfoil.sources.connection import OnProgress
 
+TRACE_CONTEXT = ("traceparent", "tracestate")
+
 RequestName = tuple[str, str | None, str]
 """Client, session or else subject, and JSON-RPC id. It may not be unique, and so it only ever holds a repeat back."""
 

@@ -10,7 +10,7 @@ import anyio
 from counterfoil import clock
 from counterfoil.calls import answers, grounding, store
 from counterfoil.calls.bodies import Masker
-from counterfoil.calls.call import Call, Passage, locks_for
+from counterfoil.calls.call import TRACE_CONTEXT, Call, Passage, locks_for
 from counterfoil.calls.confirmation import Fetched
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import sighting_rows
@@ -125,7 +125,9 @@ async def fetch(parts: Parts, passage: Passage, name: str, arguments: JsonObject
         dispatched = tool.to_source(arguments)
         await await_source(parts, call, tool)
         call.advance(Event.DISPATCH)
-        result = await send(parts, call, tool, Dispatch(tool.record.source_name, dispatched, caller=_mute(passage)))
+        meta = {name: value for name, value in passage.request.meta.items() if name in TRACE_CONTEXT}
+        dispatch = Dispatch(tool.record.source_name, dispatched, meta, caller=_mute(passage))
+        result = await send(parts, call, tool, dispatch)
         take_its_word(call, result)
     except Refusal as refusal:
         call.advance(Event.REFUSE, refusal)

@@ -25,6 +25,7 @@ from counterfoil.calls.states import Event, Status
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import CommitInDoubt, Refusal, StorageError, suggest
 from counterfoil.jsontext import JsonObject
+from counterfoil.recent import Recent
 from counterfoil.runs import store as runs
 from counterfoil.storage.tables import bodies, calls
 from counterfoil.telemetry.observer import Observer
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _ADMISSION_TRIES = 5
 _OTHER_NODE_SECONDS = 1
+_SUBJECT_SECONDS = 10  # a run's never changes, so this only bounds the memory
 
 
 class UnknownTool(Refusal):
@@ -47,6 +49,7 @@ class Gateway:
         self._capacity = Capacity(parts)
         self._lookups = LookUps(parts)
         self.hindsight = Hindsight(parts)
+        self._run_subjects = Recent(_SUBJECT_SECONDS, self._subject_of)
         self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
 
     async def call(self, request: CallRequest) -> JsonObject:
@@ -56,6 +59,9 @@ class Gateway:
     async def _answer(self, request: CallRequest) -> JsonObject:
         call = self._new_call(request)
         try:
+            if request.run and not (request.subject or request.own_key):
+                call.subject = await self._run_subjects.get((call.client, request.run)) or ""
+                request = replace(request, subject=call.subject)
             async with self._turn(request):
                 return await self._call(call, request)
         except StorageError as error:
@@ -76,6 +82,10 @@ class Gateway:
         self._describe(call, self._parts.catalog.get(request.tool))
         return await self._refuse(replace(call, action=action), request, refusal)
 
+    async def _subject_of(self, run: tuple[str, str]) -> str | None:
+        """A call that names a run and no subject is made for the run's, or two users' calls could pass for repeats."""
+        return await self._parts.database.read(lambda connection: runs.subject_of(connection, *run))
+
     def _new_call(self, request: CallRequest) -> Call:
         started, name = clock.now(), column_text(request.tool[:200])
         return Call(
@@ -94,7 +104,7 @@ class Gateway:
             # Before policy, rate limit and contract, so that no later refusal can hide an earlier success.
             if request.key is not None and request.principal.may_use(request.tool):
                 self._describe(call, self._parts.catalog.get(request.tool))
-                if earlier := await replays.call_with_key(self._parts, call, request):
+                if earlier := await replays.call_with_key(self._parts, request):
                     return await replays.replay(self._parts, call, earlier, request)
             passage = await self._prepare(call, request)
             if not call.action:
@@ -158,7 +168,7 @@ class Gateway:
             refusal = admitted.refusal if isinstance(admitted, Repeat) else admitted
             assert refusal
             # On another node, the call that this one repeats may have taken the key a moment ago.
-            if request.key is not None and (earlier := await replays.call_with_key(parts, call, request)):
+            if request.key is not None and (earlier := await replays.call_with_key(parts, request)):
                 return await replays.replay(parts, call, earlier, request)
             return await self._refuse(call, request, refusal)
 

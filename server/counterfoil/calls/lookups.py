@@ -36,7 +36,8 @@ class LookUps:
             result = await dispatch.send_passage(parts, passage)
             dispatch.take_its_word(call, result)
             stored = await dispatch.stored_result(passage.masker, result)
-            seen = await dispatch.sightings_in(parts, call, result, [request.arguments, passage.arguments])
+            shown = None if request.has_gone() else result
+            seen = await dispatch.sightings_in(parts, call, shown, [request.arguments, passage.arguments])
         except BaseException:
             if call.status is Status.RUNNING:
                 call.advance(Event.LOSE, answers.unknown(call, "the caller cancelled it"))

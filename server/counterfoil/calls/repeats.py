@@ -70,7 +70,8 @@ def find_repeat(new: Call, twins: Sequence[Twin], now: datetime) -> Repeat | Non
 def may_be_told(repeat: Repeat, new: Call) -> bool:
     """A node records that it has answered just after it does so, and a quick caller can reach another node first."""
     earlier = repeat.earlier
-    return not repeat.refusal and earlier.node != new.node and bool(earlier.receipt) and not earlier.was_held
+    was_answered_elsewhere = earlier.node != new.node and bool(earlier.receipt) and not earlier.was_held
+    return not repeat.refusal and (was_answered_elsewhere or earlier.replays > 0)
 
 
 def in_progress(earlier: Call) -> Refusal:

@@ -11,37 +11,35 @@ import sqlalchemy as sa
 from counterfoil.calls import answers, cancels, dispatch, repeats, store
 from counterfoil.calls.call import Call, CallRequest, locks_for
 from counterfoil.calls.copies import find_copy
+from counterfoil.calls.idempotency import find_by_key
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.sightings import store_sightings
 from counterfoil.calls.states import UNDER_WAY, Status
 from counterfoil.errors import StorageError
 from counterfoil.jsontext import JsonObject
 from counterfoil.runs import store as runs
-from counterfoil.storage.tables import calls, steps
+from counterfoil.storage.tables import calls
 
 _PATIENCE_SECONDS = 30  # beyond the tool's own timeout
 
 
-async def call_with_key(parts: Parts, call: Call, request: CallRequest) -> Call | None:
+async def call_with_key(parts: Parts, request: CallRequest) -> Call | None:
     """The earlier call that has this one's key, once it has stopped running. Raises `idempotency_conflict`."""
     tool = parts.catalog.get(request.tool)
     deadline = time.monotonic() + (tool.policy.timeout_seconds if tool else 0) + _PATIENCE_SECONDS
-    same = [calls.c.client == call.client, calls.c.subject == call.subject, calls.c.idempotency_key == request.key]
-    if request.own_key:
-        same = [calls.c.id == sa.select(steps.c.call).where(steps.c.key == request.key).scalar_subquery()]
-    pause, found = 0.02, list[Call]()
+    earlier: Call | None = None
+    pause = 0.02
 
-    async def look() -> list[Call]:
+    async def look() -> Call | None:
         try:
-            return await parts.key_reads.read(lambda connection: store.find_calls(connection, *same))
+            return await parts.key_reads.read(partial(find_by_key, request=request))
         except StorageError:
-            if not found:
+            if not earlier:
                 raise
-            return found  # it was sent, so the caller must not hear that nothing was
+            return earlier  # it was sent, so the caller must not hear that nothing was
 
     # It may be running on another node, so the database is the only place to wait on.
-    while found := await look():
-        [earlier] = found
+    while earlier := await look():
         if earlier.tool != request.tool and tool and not tool.policy.require_receipt:
             return None  # a look-up that merely shares a fixed header with an action
         if not request.own_key:

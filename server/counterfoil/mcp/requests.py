@@ -1,6 +1,7 @@
 """Reads a call out of an MCP request."""
 
 import asyncio
+import operator
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -14,19 +15,21 @@ from starlette.types import Message, Receive, Scope, Send
 from counterfoil import jsontext
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.answers import foreign_meta
-from counterfoil.calls.call import CallRequest, RequestName
+from counterfoil.calls.call import TRACE_CONTEXT, CallRequest, RequestName
+from counterfoil.headers import header_text
 from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.connection import OnProgress
 
 SESSION_ID, SUBJECT = "mcp-session-id", "counterfoil-subject"
+ONCE_WRITTEN = "counterfoil.once_written"
+"""In the scope, from the HTTP server: runs a function once all that was sent has left, and never if it does not."""
 _LONGEST_LABEL = 255
 _LABELS = {
     "counterfoil/subject": SUBJECT,
     "counterfoil/idempotency-key": "idempotency-key",
     "counterfoil/run": "counterfoil-run",
 }
-_TRACE_CONTEXT = ("traceparent", "tracestate")
 _DISGUISED = "counterfoil.disguised"
 _HEADERS = "counterfoil.headers"
 _NAME = "counterfoil.name"
@@ -72,7 +75,8 @@ def following_up(scope: Scope, send: Send) -> Send:
     async def send_then(message: Message) -> None:
         await send(message)
         while waiting and _is_answer(message) and not scope.get(_GONE):
-            asyncio.get_running_loop().call_soon(waiting.pop())  # uvloop writes to sockets at the end of this turn
+            # uvloop writes to sockets at the end of this turn
+            asyncio.get_running_loop().call_soon(scope.get(ONCE_WRITTEN, operator.call), waiting.pop())
 
     return send_then
 
@@ -163,7 +167,7 @@ def identity_of(context: ServerRequestContext[Any, Any]) -> tuple[object, ...]:
 
 def _trace_context(headers: Mapping[str, str], meta: JsonObject) -> JsonObject:
     """W3C trace context may come in `_meta` or, failing that, in headers."""
-    return {} if "traceparent" in meta else {name: headers[name] for name in _TRACE_CONTEXT if name in headers}
+    return {} if "traceparent" in meta else {name: headers[name] for name in TRACE_CONTEXT if name in headers}
 
 
 def party_of(context: ServerRequestContext[Any, Any]) -> tuple[str, str]:
@@ -175,7 +179,7 @@ def party_of(context: ServerRequestContext[Any, Any]) -> tuple[str, str]:
 
 
 def _label(scope: Scope, meta: JsonObject, key: str) -> object:
-    return meta.get(key, headers_of(scope).get(_LABELS[key]))
+    return meta.get(key, header_text(headers_of(scope).get(_LABELS[key])))
 
 
 def call_request(context: ServerRequestContext[Any, Any]) -> partial[CallRequest]:

@@ -67,6 +67,12 @@ def find_run(connection: sa.Connection, call: Call, named: str | None, *, lock: 
     raise _unknown_run()
 
 
+def subject_of(connection: sa.Connection, client: str, run_id: str) -> str | None:
+    """Of a closed run too, so that a key which was used in it is still found."""
+    subject: str | None = connection.scalar(sa.select(runs.c.subject).filter_by(id=run_id, client=client))
+    return subject
+
+
 def check_not_closed(connection: sa.Connection, run_id: str | None) -> None:
     """For an approval, which may come long after its run fell idle."""
     unclosed = runs.update().where(runs.c.id == run_id, runs.c.closed_at.is_(None))

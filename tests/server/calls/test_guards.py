@@ -66,6 +66,13 @@ def test_a_read_back_decides_the_outcome(tasks, that, arguments, outcome, code):
     assert len(tasks.sent("delete_task")) == 1
 
 
+def test_a_read_back_carries_its_actions_trace_context_and_nothing_else(tasks):
+    tasks.patch("act", confirm={"that": "check", "tool": "look"})
+    context = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    tasks.call("act", meta=context | {"other/key": 1})
+    assert [(call["tool"], call["meta"]) for call in tasks.received()][1:] == [("look", context)]
+
+
 def test_an_echoed_id_confirms(tasks):
     tasks.patch("delete_task", confirm={"that": "result.task_id == arguments.task_id"})
     assert verify_receipt(receipt_of(tasks.call("delete_task", T1)), tasks.jwks)["confirmed"]
@@ -127,6 +134,32 @@ def test_the_approver_sees_the_real_record_and_exactly_that_call_is_sent(approva
     assert (is_replay(told), told["structuredContent"]) == (True, sent)
     assert code_of(approvals.call("delete_task", sent)) == "approval_pending"
     assert approvals.sent("delete_task") == [sent]
+
+
+def test_each_of_several_held_calls_gets_its_own_decision(approvals):
+    sent = [T1 | {"n": n} for n in range(2)]
+    waiting = [approvals.call("delete_task", arguments) for arguments in sent]
+    for call in waiting:
+        decide(approvals, call, "approve")
+    assert [id_of(approvals.call("delete_task", arguments)) for arguments in sent] == list(map(id_of, waiting))
+    assert approvals.sent("delete_task") == sent
+
+
+def test_a_decision_is_not_given_once_the_client_has_acted_after_it(approvals):
+    decide(approvals, approvals.call("delete_task", T1), "approve")
+    approvals.call("act")
+    assert code_of(approvals.call("delete_task", T1)) == "approval_pending"
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_new_key_stays_with_the_held_call_that_answered_it(approvals, is_refused):
+    waiting, again = (approvals.call("delete_task", T1, meta=key(each)) for each in ("first", "second"))
+    assert id_of(again) == id_of(waiting)
+    approvals.patch("delete_task", enabled=not is_refused)
+    decide(approvals, waiting, "approve")
+    approvals.patch("delete_task", enabled=True)
+    later = [id_of(approvals.call("delete_task", T1, meta=key("second"))) for _ in range(2)]
+    assert (later[0] == later[1], later[0] == id_of(waiting)) == (True, not is_refused)
 
 
 @pytest.mark.parametrize("task_id", ["X-1", "Z-1"])

@@ -3,6 +3,7 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import httpx2
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from counterfoil import verify_receipt
 
 from tests.support.gateway import code_of, eventually, id_of, is_replay, key, receipt_of, text_of, within
+from tests.support.wire import Wire, answer_on, call_of
 
 SLOW, LOST = {"wait_for": "go"}, {"rpc_error": -32603}
 
@@ -126,6 +128,18 @@ def test_an_outcome_that_never_reached_the_caller_is_given_once(tasks):
     assert not is_replay(tasks.call("act", SLOW))
 
 
+@pytest.mark.parametrize("connection_header", ["keep-alive", "close"])
+def test_a_large_answer_is_delivered_only_once_it_has_all_left(tasks, connection_header):
+    headers, body = call_of("act", large := {"size": 12_000_000})
+    with Wire(tasks) as wire:
+        send = partial(wire.send, "/mcp", headers | {"Connection": connection_header}, body)
+        with send() as unread:
+            assert unread.recv(12) == b"HTTP/1.1 200"
+        assert "counterfoil/replayed" in answer_on(send()).text
+        assert "counterfoil/replayed" not in answer_on(send()).text
+    assert tasks.sent("act") == [large] * 2
+
+
 @pytest.mark.parametrize("why", ["another action", "ten minutes", "a key"])
 def test_it_is_not_given_after(tasks, why):
     hang_up_on(tasks, SLOW)
@@ -148,7 +162,7 @@ async def test_an_old_client_that_gives_up_gets_the_outcome_when_it_resends(task
     assert len(tasks.received()) == 1
 
 
-def test_so_does_one_that_only_drops_its_connection(tasks):
+def test_so_does_one_that_only_drops_its_connection_and_its_look_up_grounds_nothing(tasks):
     headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
     opened = tasks.request(
@@ -161,3 +175,12 @@ def test_so_does_one_that_only_drops_its_connection(tasks):
     tasks.tool_names()
     release(tasks)
     assert is_replay(tasks.call("act", SLOW))
+
+    tasks.patch("delete_task", grounded=["task_id"])
+    call["params"] = {"name": "look", "arguments": {"id": "T-1", "wait_for": "looked"}}
+    with pytest.raises(httpx2.ReadTimeout):
+        httpx2.post(f"{tasks.url}/mcp", json=call | {"id": 3}, headers=headers, timeout=0.5)
+    tasks.tool_names()
+    (tasks.folder / "looked").touch()
+    eventually(lambda: tasks.get("/traces", client=tasks.client_id, tool="look")["items"])
+    assert code_of(tasks.call("delete_task", {"task_id": "T-1"})) == "ungrounded_argument"

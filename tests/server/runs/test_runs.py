@@ -119,6 +119,23 @@ def test_capture_takes_calls_that_name_no_run(tasks):
     assert tasks.trace(tasks.call("act"))["run"] is None
 
 
+def test_a_call_that_names_only_its_run_is_made_for_the_runs_subject(tasks):
+    runs = [tasks.open_run(subject=subject) for subject in ("first", "second")]
+    results = [tasks.call("act", meta=key("k") | within(run_id)) for run_id in runs]
+    assert ([tasks.trace(result)["subject"] for result in results], len(tasks.received())) == (["first", "second"], 2)
+    tasks.finish(runs[0])
+    for labels in (within(runs[0]), {"counterfoil/subject": "first"}):
+        assert id_of(tasks.call("act", meta=key("k") | labels)) == id_of(results[0])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_a_subject_and_a_key_are_the_same_in_a_header_as_in_meta(tasks, encoding):
+    headers = {"Counterfoil-Subject": "zoë".encode(encoding), "Idempotency-Key": "clé".encode(encoding)}
+    run_id = tasks.request("POST", "/v1/runs", {"capture": True}, tasks.token, headers).json()["id"]
+    first = tasks.call("act", meta=key("clé") | {"counterfoil/subject": "zoë"})
+    assert (tasks.trace(first)["run"], id_of(tasks.call("act", headers=headers))) == (run_id, id_of(first))
+
+
 def test_an_idle_run_expires(tasks):
     run_id = tasks.open_run(capture=True)
     tasks.sql("UPDATE runs SET active_at = datetime(active_at, '-61 minutes') WHERE id = ?", run_id)

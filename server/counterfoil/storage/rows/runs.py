@@ -72,7 +72,7 @@ class TurnRow(Row, table=True):
 
 
 class StepRow(Row, table=True):
-    """The call that answered one step of a chat turn."""
+    """The call that answered one step of a chat turn, or a repeat that came with a key of its own."""
 
     __tablename__ = "steps"
 

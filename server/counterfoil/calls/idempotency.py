@@ -1,0 +1,43 @@
+"""Which call an idempotency key belongs to.
+
+A call's own key is in its row. `steps` holds the others: those of a chat's steps, and those of repeats that were
+answered by an earlier call.
+"""
+
+from datetime import timedelta
+
+import sqlalchemy as sa
+
+from counterfoil import clock
+from counterfoil.calls import store
+from counterfoil.calls.call import Call, CallRequest
+from counterfoil.storage.engine import keys_of, upsert
+from counterfoil.storage.prepared import prepare
+from counterfoil.storage.tables import calls, steps
+
+_BOUND_FOR = timedelta(days=30)
+_OWN = sa.select(calls.c.id).where(*(calls.c[n] == sa.bindparam(n) for n in ("client", "subject", "idempotency_key")))
+_BOUND = sa.select(steps.c.call).where(steps.c.key == sa.bindparam("bound"))
+# A refused call does not use up a key, but a step stays with the call that answered it.
+_OF_A_STEP = prepare(_BOUND)
+_OF_A_CALLER = prepare(sa.union_all(_OWN, _BOUND.join(calls).where(sa.text("status <> 'refused'"))))
+
+
+def find_by_key(connection: sa.Connection, request: CallRequest) -> Call | None:
+    given = {"client": request.principal.client, "subject": request.subject, "idempotency_key": request.key}
+    query = _OF_A_STEP if request.own_key else _OF_A_CALLER
+    found = query.texts(connection, given | {"bound": _bound_name(connection, request)})
+    return store.find_calls(connection, calls.c.id == found[0][0])[0] if found else None
+
+
+def bind_key(connection: sa.Connection, request: CallRequest, call: Call) -> None:
+    """From now on, the request's key leads to the call that has answered it."""
+    if request.own_key or request.key not in (None, call.idempotency_key):
+        row = {"key": _bound_name(connection, request), "call": call.id, "expires_at": clock.now() + _BOUND_FOR}
+        connection.execute(steps.insert() if request.own_key else upsert(connection, steps, "call", "expires_at"), row)
+
+
+def _bound_name(connection: sa.Connection, request: CallRequest) -> str | None:
+    if request.own_key:
+        return request.key
+    return keys_of(connection).fingerprint(["key", request.principal.client, request.subject, request.key])
