@@ -28,6 +28,9 @@ for line in sys.stdin:
         sys.exit(3)
     notes = [{"level": "info", "data": number} for number in range(arguments.get("logs", 0))]
     lines = [json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": note}) for note in notes]
+    token = {"progressToken": message.get("params", {}).get("_meta", {}).get("progressToken")}
+    for report in arguments.get("reports", ()):
+        lines.append(json.dumps({"jsonrpc": "2.0", "method": "notifications/progress", "params": token | report}))
     answer = arguments.get("say", json.dumps(reply)[1:-1])
     number = json.dumps(str(message["id"]) if "quote_id" in arguments else message["id"])
     print(*lines, f'{{"jsonrpc": "2.0", "id": {number}, {answer}}}', sep="\n", flush=True)

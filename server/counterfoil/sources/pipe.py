@@ -1,12 +1,13 @@
 """What is on its way to a stdio source, and the calls that wait for its answer without the SDK in between.
 
 The SDK's session spends more on a request than the whole call path does. It still holds the connection: the handshake,
-listings, progress, and all that a source says unasked.
+listings, and all that a source says unasked.
 """
 
 import asyncio
 import itertools
 from collections import OrderedDict
+from contextlib import suppress
 
 import pydantic_core
 from mcp import ConnectionClosedError, MCPError, types
@@ -14,7 +15,7 @@ from mcp.shared.dispatcher import coerce_request_id
 
 from counterfoil import jsontext
 from counterfoil.jsontext import JsonObject
-from counterfoil.sources.connection import LARGEST_MESSAGE, NotSent
+from counterfoil.sources.connection import LARGEST_MESSAGE, NotSent, OnProgress
 
 _FIRST_ID = 1_000_000_000  # clear of the SDK's, which count from 1
 _OVERHEAD = 200  # the bytes that a queued line takes besides its own
@@ -30,6 +31,7 @@ class Pipe:
         self._queued_bytes = 0
         self._has_lines = asyncio.Event()
         self._waiting: dict[object, asyncio.Future[_Reply | None]] = {}
+        self._listening: dict[object, OnProgress] = {}
         self._is_closed = False
 
     @property
@@ -54,11 +56,14 @@ class Pipe:
             size += len(line)
         return b"\n".join([*batch, b""])
 
-    async def request(self, method: str, params: JsonObject) -> JsonObject:
+    async def request(self, method: str, params: JsonObject, on_progress: OnProgress | None = None) -> JsonObject:
         """Raises as the SDK's session does."""
         if self._is_closed:
             raise NotSent("its connection has closed")
         number = next(self._ids)
+        if on_progress:
+            params = params | {"_meta": params.get("_meta", {}) | {"progressToken": number}}
+            self._listening[number] = on_progress
         self.put(_line({"jsonrpc": "2.0", "id": number, "method": method, "params": params}), number)
         self._waiting[number] = answered = asyncio.get_running_loop().create_future()
         try:
@@ -72,6 +77,7 @@ class Pipe:
             raise
         finally:
             del self._waiting[number]
+            self._listening.pop(number, None)
         if reply is None:
             raise ConnectionClosedError(code=types.CONNECTION_CLOSED, message="Connection closed")
         if isinstance(reply, types.JSONRPCError):
@@ -79,7 +85,9 @@ class Pipe:
         return dict(reply.result)
 
     def takes(self, message: types.JSONRPCMessage) -> bool:
-        """Whether the message answers one of these requests, which then has it."""
+        """Whether the message answers one of these requests or tells of its progress. If so, the request has it."""
+        if isinstance(message, types.JSONRPCNotification) and message.method == "notifications/progress":
+            return self._report(message.params or {})
         if not isinstance(message, _Reply):
             return False
         # Like the SDK, it takes an id that has come back as a string.
@@ -95,10 +103,23 @@ class Pipe:
             if not answered.done():
                 answered.set_result(None)
 
+    def _report(self, params: JsonObject) -> bool:
+        token, progress, total, text = map(params.get, ("progressToken", "progress", "total", "message"))
+        if not (isinstance(token, str | int) and (on_progress := self._listening.get(coerce_request_id(token)))):
+            return False
+        with suppress(OverflowError):
+            if (done := _number(progress)) is not None:
+                on_progress(done, _number(total), text if isinstance(text, str) else None)
+        return True
+
     def _withdraw(self, key: int) -> bytes:
         line = self._queue.pop(key)
         self._queued_bytes -= len(line) + _OVERHEAD
         return line
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def _line(message: JsonObject) -> bytes:

@@ -26,6 +26,7 @@ from counterfoil.sources.connection import (
     Dispatch,
     NoAnswer,
     NotSent,
+    OnProgress,
     PartialListing,
     SourceFault,
     WrongEra,
@@ -165,8 +166,8 @@ class Remote:
         if meta := (ask.params.get("_meta") or {}) | await self._on_behalf_of(ask.caller):
             params["_meta"] = meta
         try:
-            if self._pipe and ask.method == "tools/call" and not ask.on_progress:
-                return await self._call_directly(self._pipe, params)
+            if self._pipe and ask.method == "tools/call":
+                return await self._call_directly(self._pipe, params, ask.on_progress)
             return await self._request_through_sdk(ask, params)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self._on_change()
@@ -193,14 +194,14 @@ class Remote:
         )
         return result
 
-    async def _call_directly(self, pipe: Pipe, params: JsonObject) -> JsonObject:
+    async def _call_directly(self, pipe: Pipe, params: JsonObject, on_progress: OnProgress | None) -> JsonObject:
         """Sends what the SDK would, and accepts what it would."""
         protocol = self.client.protocol_version
         if not self.is_legacy:
             meta = params["_meta"] = dict(params.get("_meta", {}))
             meta[types.CLIENT_CAPABILITIES_META_KEY] = meta.pop(_CAPABILITIES, {})
             meta[types.PROTOCOL_VERSION_META_KEY], meta[types.CLIENT_INFO_META_KEY] = protocol, _CLIENT_INFO
-        result = await pipe.request("tools/call", params)
+        result = await pipe.request("tools/call", params, on_progress)
         if self.is_legacy:
             result.pop("resultType", None)
         if not (is_plain(result) and (self.is_legacy or "resultType" in result)):

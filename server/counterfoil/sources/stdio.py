@@ -49,9 +49,11 @@ async def stdio_transport(
             async for line, whole in lines(process.stdout, LARGEST_MESSAGE):
                 if (message := _parse(name, line, whole)) and not pipe.takes(message):
                     await to_session.send(SessionMessage(message))
-                    # The SDK handles a notice in a task of its own, which a call's result must not overtake.
-                    for _ in range(_TURNS_TO_HANDLE):
-                        await asyncio.sleep(0)
+                elif not isinstance(message, types.JSONRPCNotification):
+                    continue
+                # A notice goes on in a task of its own, which neither a result nor a flood of others must overtake.
+                for _ in range(_TURNS_TO_HANDLE):
+                    await asyncio.sleep(0)
         done.set()
 
     async def write(process: Process, done: anyio.Event) -> None:

@@ -1,6 +1,7 @@
-"""A call to a stdio source fares alike with and without the SDK's session, which carries those that want progress."""
+"""A call to a stdio source fares alike with and without the SDK's session."""
 
 import asyncio
+import copy
 import json
 import sys
 from contextlib import asynccontextmanager
@@ -53,6 +54,12 @@ REPLIES = [
     '"result": 5',
     '"result": {',
 ]
+REPORTS = [
+    *({"progress": value} for value in (1, 0.5, True, "2", None, 10**400)),
+    {"progress": 2, "total": 4, "message": "half"},
+    {"progress": 3, "total": True, "message": 5},
+    *({"progress": 4, "progressToken": token} for token in ("other", True, None, [])),
+]
 FINE = f'"result": {{"resultType": "complete", {TEXT}}}'
 
 
@@ -74,8 +81,9 @@ def caller(heard, **capabilities):
     )
 
 
-async def fate(remote, arguments, on_progress=None):
+async def fate(remote, arguments, wants_progress=False):
     heard = []
+    on_progress = (lambda *report: heard.append(report)) if wants_progress else None
     dispatch = Dispatch("t", arguments, {"a/b": {"c": None}}, on_progress, caller(heard, elicitation={}))
     try:
         return json.dumps([await remote.call(dispatch), heard], sort_keys=True)  # since NaN != NaN
@@ -84,14 +92,21 @@ async def fate(remote, arguments, on_progress=None):
 
 
 @both_eras
-async def test_both_ways_send_and_accept_the_same(tmp_path, era):
+@pytest.mark.parametrize("wants_progress", [False, True])
+async def test_both_ways_send_and_accept_the_same(tmp_path, era, wants_progress):
+    odd = [{"quote_id": 1, "a": ["\udc00é", None, 10**30, 1e-7]}, {"reports": REPORTS}]
     async with connected(tmp_path, era) as remote:
-        for extra in [*({"say": reply} for reply in REPLIES), {"quote_id": 1, "a": ["\udc00é", None, 10**30, 1e-7]}]:
-            arguments = {"say": FINE} | extra
-            assert await fate(remote, arguments) == await fate(remote, arguments, print), extra
+        without_pipe = copy.copy(remote)
+        without_pipe._pipe = None
+        for extra in [*({"say": reply} for reply in REPLIES), *odd]:
+            fates = [await fate(way, {"say": FINE} | extra, wants_progress) for way in (remote, without_pipe)]
+            assert fates[0] == fates[1], extra
+        assert ("half" in fates[0]) == wants_progress
     calls = received(tmp_path)
     for direct, through_sdk in zip(calls[::2], calls[1::2], strict=True):
-        assert through_sdk["params"]["_meta"].pop("progressToken") == through_sdk["id"] < 1000 < direct["id"]
+        assert through_sdk["id"] < 1000 < direct["id"]
+        for call in (direct, through_sdk) if wants_progress else ():
+            assert call["params"]["_meta"].pop("progressToken") == call["id"]
         assert direct["params"] == through_sdk["params"]
 
 
