@@ -33,7 +33,7 @@ _STATE = re.compile(r"(node_[0-9a-f]{28})\.[\w-]{43}", re.ASCII)
 _LOST = "The gateway lost touch with this call, which may or may not take effect. Look the record up."
 _SPENT = (
     "This requestState is not valid: it has been used, has expired, or belongs to another request. "
-    "Nothing was sent this time, but its call may have ended. To learn how, make the call again without it."
+    "Nothing was sent this time, but its call may have had an effect. Check that, and then make the call without it."
 )
 
 
