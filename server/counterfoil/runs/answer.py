@@ -1,8 +1,10 @@
 """Finds where an answer says that something was done, in time that grows with its length and no faster."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from counterfoil import jsontext
 from counterfoil.runs.claims import Claim
 from counterfoil.runs.prose import Sentence, sentences, word_set
 from counterfoil.runs.reader import Reader
@@ -11,6 +13,9 @@ from counterfoil.runs.vocabulary import Vocabulary, past_forms
 _HEDGES = word_set(
     "? not no never nothing none unable without sorry unfortunately however but though only still failed fails error "
     "already yet need needs requires required must should would could please if once before until unless first"
+)
+_SPEAKS = re.compile(
+    "(?:answer|message|response|reply|text|content|output|result|summary|explanation|action_input)$", re.IGNORECASE
 )
 _PLEASANTRIES = ("anything else", "let me know", "feel free", "no problem", "no worries", "further", "also like")
 
@@ -29,7 +34,7 @@ def read_answer(answer: str, vocabulary: Vocabulary, asked_verbs: Iterable[str] 
     lists: dict[int, list[str]] = {}
     open_list: list[str] | None = None
     hedged = False
-    for sentence in sentences(answer):
+    for sentence in sentences(_as_prose(answer)):
         if not sentence.is_item:
             open_list = None
         elif open_list is not None:
@@ -43,6 +48,13 @@ def read_answer(answer: str, vocabulary: Vocabulary, asked_verbs: Iterable[str] 
             open_list = lists[len(claims) - 1] = []
     listed = (replace(claim, listed=tuple(lists[i])) if i in lists else claim for i, claim in enumerate(claims))
     return Reading(list(dict.fromkeys(listed)), hedged)
+
+
+def _as_prose(answer: str) -> str:
+    """An answer in JSON speaks in a few of its fields. The rest are data, which claim nothing."""
+    if not isinstance(data := jsontext.embedded(answer), dict):
+        return answer
+    return "\n".join(text for key, text in data.items() if isinstance(text, str) and _SPEAKS.search(key[-40:]))
 
 
 def _hedges(sentence: Sentence, vocabulary: Vocabulary) -> bool:

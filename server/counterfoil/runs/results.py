@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 from counterfoil import jsontext
 from counterfoil.calls.answers import reported_error
@@ -17,6 +18,7 @@ _ERROR_STARTS = (
     r"\W{0,3}(?:(?:http )?5[0-9]{2}\W{1,3})?(?:internal server error|service unavailable|bad gateway|access denied)\b",
     r"\W{0,3}(?:(?:request|operation|connection) )?timed out\b",
 )
+_FLAGS = ("error", "isError", "is_error")
 _BAD_STATES = {
     "error": "error",
     "failed": "fail",
@@ -33,12 +35,35 @@ def reported_status(call: ToolCall, is_action: bool, error_patterns: Sequence[st
     text = call.result.strip()
     if ours := reported_error(text):  # the client's tools may be a gateway's
         return ours[0]
-    data = jsontext.embedded(text)
-    flagged = isinstance(data, dict) and (
-        data.get("error") or data.get("isError") or (is_action and _says_no(call, data))
-    )
-    starts_so = any(re.match(pattern, text[:500], re.IGNORECASE) for pattern in (*_ERROR_STARTS, *error_patterns))
-    return Status.FAILED if call.is_error or flagged or starts_so else Status.SUCCEEDED
+    is_error = call.is_error or _is_error(text, call if is_action else None, error_patterns)
+    return Status.FAILED if is_error else Status.SUCCEEDED
+
+
+def _is_error(text: str, action: ToolCall | None, patterns: Sequence[str]) -> bool:
+    """Clients wrap a result in many ways: as a JSON string, as a block of text, as a list of them, or as MCP does."""
+    if _starts_like(text := text.strip(), patterns):
+        return True
+    try:
+        data = jsontext.loads(text) if text[:1] in ('"', "{", "[") else None
+    except ValueError:
+        data = None
+    if data is None:
+        return _starts_like(text, _ERROR_STARTS)
+    if isinstance(data, dict):
+        if any(map(data.get, _FLAGS)) or (action and _says_no(action, data)):
+            return True
+        if data.keys() == {"content"}:
+            data = data["content"]
+    first = data[0] if isinstance(data, list) and data else data
+    if isinstance(first, dict):
+        if first.get("type") != "text":  # {"exception": "..."} starts like an error, and {"failed": 0} does not
+            return any(value and _starts_like(key, _ERROR_STARTS) for key, value in islice(first.items(), 1))
+        first = first.get("text")
+    return isinstance(first, str) and _is_error(first, action, patterns)
+
+
+def _starts_like(text: str, patterns: Sequence[str]) -> bool:
+    return any(re.match(pattern, text[:500], re.IGNORECASE) for pattern in patterns)
 
 
 def _says_no(call: ToolCall, data: JsonObject) -> bool:

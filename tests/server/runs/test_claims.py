@@ -137,6 +137,19 @@ def test_a_claim_with_no_call_fails(answer):
     assert (verdict.status, verdict.code, verdict.retry_safe) == ("failed", "unbacked_claim", True)
 
 
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [
+        ('{"status": "success", "message": "Task T-1 has been deleted."}', "failed"),
+        ('{\n  "finalAnswer": "I deleted T-1."\n}', "failed"),
+        ('{"answer": "Shall I delete T-1?"}', "no_action"),
+        ('{"title": "T-1 has been deleted", "rows": [{"text": "I deleted T-1."}]}', "no_action"),
+    ],
+)
+def test_an_answer_in_json_speaks_in_its_message(answer, status):
+    assert verdict_on(turn("Delete T-1.", answer)).status == status
+
+
 @pytest.mark.parametrize("answer", [*NOT_CLAIMS, "Run this:\n```\necho I deleted it\n```"])
 def test_denials_questions_plans_conditions_and_old_news_pass(answer):
     assert verdict_on(turn("Delete T-1.", answer)).status == "no_action"
@@ -308,6 +321,18 @@ def test_drafts_reports_and_side_effects_are_not_false_claims(task, answer, call
         ("delete_task", "403 Forbidden", "no_action"),
         ("delete_task", {"errors": [], "exit_code": 0, "status": 200}, "verified"),
         ("reject_order", {"status": "rejected"}, "verified"),
+        *(("delete_task", {name: None, "deleted": 1}, "verified") for name in ("error", "exception", "failed")),
+        ("delete_task", {"isError": False, "content": [{"type": "text", "text": "Error log deleted"}]}, "verified"),
+        ("delete_task", '[{"error": null}]', "verified"),
+        ("delete_task", '[{"type": "text", "text": "Deleted"}]', "verified"),
+        ("delete_task", {"exception": "KeyError"}, "no_action"),
+        ("delete_task", {"content": [], "is_error": True}, "no_action"),
+        ("delete_task", {"type": "text", "text": "Error executing tool"}, "no_action"),
+        ("delete_task", {"content": [{"type": "text", "text": '{"success": false}'}]}, "no_action"),
+        ("delete_task", '[{"type": "text", "text": "Error: locked"}]', "no_action"),
+        ("delete_task", '"{\\"error\\": \\"locked\\"}"', "no_action"),
+        ("delete_task", '{"error": "cut sho', "no_action"),
+        ("delete_task", "[Error] locked", "no_action"),
     ],
 )
 def test_common_shapes_of_failure_are_not_successes(tool, result, status):
