@@ -4,7 +4,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from counterfoil.config import assistants
 from counterfoil.config.model import Config, ModelConfig, SourceConfig
 from counterfoil.config.secrets import secrets_in
 from counterfoil.config.variables import Variables
-from counterfoil.errors import ConfigError, Problem
+from counterfoil.errors import ConfigError, Problem, suggest
 from counterfoil.files import read_text
 from counterfoil.jsontext import JsonObject
 
 EXAMPLE = Path(__file__).parent.parent / "example" / "counterfoil.toml"
+_AMENDABLE = {"enabled", "prefix", "protocol", "questions", "transport"}
+_OFF = {"command": "false", "enabled": False}
 _COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?\*/|(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|["'\\/bfnrt\r\n]|(?P<unknown>.))""")
 
@@ -37,15 +40,23 @@ def find_config(given: Path | None) -> Path:
 
 def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> LoadedConfig:
     used: dict[str, str] = {}
-    config = _read(path, environment, used)
-    sources = dict(config.sources)
+    document = _read(path, environment, used)
+    amendments = _take_amendments(document)
+    config = _config_of(document, path)
+    sources, off = dict(config.sources), {name for name, entry in amendments.items() if _is_off(entry)}
     for name in config.imports:
-        imported = _read(_within(path.parent, name), environment, used)
+        document = _read(other := _within(path.parent, name), environment, used, off=off)
+        for source, entry in _sources_in(document).items():
+            entry |= amendments.pop(source, {})
+        imported = _config_of(document, other)
         if imported.model_fields_set - {"sources"}:
             raise ConfigError(f"{path}: {name} holds more than sources, and only sources can be imported.")
         if twice := sorted(imported.sources.keys() & sources.keys()):
             raise ConfigError(f"{path}: the source '{twice[0]}' is defined again in {name}. Remove one of them.")
         sources |= imported.sources
+    for name in amendments:
+        message = f"sources.{name} has no command, url or python, and no imported file serves a source of that name."
+        raise ConfigError(f"{path}: {message}{suggest(name, sources)}")
     sources = {name: source for name, source in sources.items() if source.enabled}
     return LoadedConfig(
         path, config.model_copy(update={"sources": sources}), secrets_in(sources.values(), config.model, used)
@@ -57,32 +68,66 @@ def load_rules(given: Path | None) -> Config:
     path = find_config(given)
     if path == EXAMPLE:
         return Config()
-    return _read(path, os.environ, {}, leave_out=("sources", "import", "model"))
+    return _config_of(_read(path, os.environ, {}, leave_out=("sources", "import", "model")), path)
 
 
-def _read(path: Path, environment: Mapping[str, str], used: dict[str, str], leave_out: tuple[str, ...] = ()) -> Config:
+def _read(
+    path: Path,
+    environment: Mapping[str, str],
+    used: dict[str, str],
+    leave_out: Collection[str] = (),
+    off: Collection[str] = (),
+) -> JsonObject:
+    """In our own shape, with its variables filled in. Those of a source that is off need not be set."""
     text, folder = read_text(path), path.absolute().parent
-    try:
+    with _naming(path):
         document = {key: value for key, value in _parse(text, path.suffix.lower()).items() if key not in leave_out}
         servers = assistants.servers_in(document)
         if servers is None or "sources" in document or (path.suffix == ".toml" and "mcp_servers" not in document):
-            document = Variables(environment, folder, used=used).fill(_with_disabled_sources_blank(document))
-        else:
-            document = {"sources": assistants.as_sources(servers, Variables(environment, folder, True, used))}
-        config = Config.parse(document, "invalid_config")
-    except Problem as problem:
-        raise ConfigError(f"{path}: {problem.message}") from None
+            for name, entry in _sources_in(document).items():
+                if name in off or _is_off(entry):  # its name stays, so that a clash with an import is still reported
+                    document["sources"][name] = {"enabled": False} if _amends(entry, document) else dict(_OFF)
+            filled: JsonObject = Variables(environment, folder, used=used).fill(document)
+            return filled
+        wanted = {name: entry for name, entry in servers.items() if name not in off}
+        sources = assistants.as_sources(wanted, Variables(environment, folder, True, used))
+        return {"sources": sources | {name: dict(_OFF) for name in servers if name in off}}
+
+
+def _config_of(document: JsonObject, path: Path) -> Config:
+    with _naming(path):
+        config, folder = Config.parse(document, "invalid_config"), path.absolute().parent
     anchored = {name: _anchor(source, folder) for name, source in config.sources.items()}
     model = {"model": _anchor_model(config.model, folder)} if config.model else {}
     return config.model_copy(update={"sources": anchored, **model})
 
 
-def _with_disabled_sources_blank(document: JsonObject) -> JsonObject:
-    """Their variables need not be set. Their names stay, so that a clash with an import is still reported."""
-    if not isinstance(sources := document.get("sources"), dict):
-        return document
-    off = [name for name, source in sources.items() if isinstance(source, dict) and source.get("enabled") is False]
-    return document | {"sources": sources | {name: {"command": "false", "enabled": False} for name in off}}
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Problem as problem:
+        raise ConfigError(f"{path}: {problem.message}") from None
+
+
+def _sources_in(document: JsonObject) -> dict[str, JsonObject]:
+    """Those that are tables. It is for validation to complain of the rest."""
+    sources = document["sources"] if isinstance(document.get("sources"), dict) else {}
+    return {name: entry for name, entry in sources.items() if isinstance(entry, dict)}
+
+
+def _is_off(entry: JsonObject) -> bool:
+    return entry.get("enabled") is False
+
+
+def _amends(entry: JsonObject, document: JsonObject) -> bool:
+    """Whether it sets, for an imported source, what an assistant's file has no way to say."""
+    return bool(document.get("import") and entry) and entry.keys() <= _AMENDABLE
+
+
+def _take_amendments(document: JsonObject) -> dict[str, JsonObject]:
+    names = [name for name, entry in _sources_in(document).items() if _amends(entry, document)]
+    return {name: document["sources"].pop(name) for name in names}
 
 
 def _parse(text: str, suffix: str) -> JsonObject:

@@ -32,6 +32,8 @@ def child_environment(config: SourceConfig) -> dict[str, str]:
 def why_unstartable(config: SourceConfig) -> str | None:
     if config.cwd and not Path(config.cwd).is_dir():
         return f"its folder {config.cwd} does not exist. Correct `cwd`"
+    if config.python and config.python.endswith(".py") and not Path(config.python).is_file():
+        return f"the file {config.python} does not exist. Correct `python`"
     if config.command and not shutil.which(config.command, path=child_environment(config)["PATH"]):
         if " " in config.command and not config.args:
             return f"the command '{config.command}' was not found. Put the program in `command` and the rest in `args`"

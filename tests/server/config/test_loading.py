@@ -6,6 +6,7 @@ import pytest
 from counterfoil.config.loading import load_config
 from counterfoil.errors import Problem
 from counterfoil.redaction import mask_echoes
+from counterfoil.sources.child import why_unstartable
 
 from tests.support.gateway import ROOT
 
@@ -169,6 +170,29 @@ def test_servers_are_read_from_every_root(tmp_path):
 def test_only_our_own_bridge_is_skipped(line, is_served, tmp_path):
     text = json.dumps({"mcp": {"a": {"command": line.split()}}})
     assert bool(load(tmp_path, text, "mcp.json").config.sources) == is_served
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("mcp.json", '{"servers": {"a": {"command": "${input:KEY}"}, "b": {"command": "x"}}}'),
+        ("more.toml", '[sources.a]\ncommand = "${UNSET}"\n[sources.b]\ncommand = "x"'),
+    ],
+)
+def test_an_imported_source_can_be_switched_off_or_given_a_prefix(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    ours = f'import = ["{name}"]\n[sources.a]\nenabled = false\n'
+    sources = load(tmp_path, f'{ours}[sources.b]\nprefix = "b_"').config.sources
+    assert {name: source.prefix for name, source in sources.items()} == {"b": "b_"}
+    with pytest.raises(Problem, match=r"sources\.bb has no command.* Did you mean 'b'"):
+        load(tmp_path, f'{ours}[sources.bb]\nprefix = "b_"')
+
+
+def test_a_python_file_that_is_missing_is_named_before_the_start(tmp_path):
+    source = load(tmp_path, '[sources.a]\npython = "tools.py"').config.sources["a"]
+    assert "tools.py does not exist" in why_unstartable(source)
+    (tmp_path / "tools.py").touch()
+    assert why_unstartable(source) is None
 
 
 def test_a_disabled_source_needs_no_variables(tmp_path):
