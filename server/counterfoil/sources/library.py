@@ -34,9 +34,12 @@ class Library:
 
     def open_to(self, principal: Principal) -> list[Source]:
         """A client that is limited to some tools must not read the same data another way."""
-        barred = {tool.source for tool in self._catalog.all() if not principal.may_use(tool.name)}
+        if principal.tools is None or "*" in principal.tools:
+            return list(self._sources.all())
+        tools = self._catalog.all()
+        usable = {tool.source for tool in tools} - {tool.source for tool in tools if not principal.may_use(tool.name)}
         # Until a source has listed its tools, nobody knows whether the client may use them all.
-        return [s for s in self._sources.all() if s.name not in barred and (s.state == "up" or principal.tools is None)]
+        return [s for s in self._sources.all() if s.name in usable and s.state == "up"]
 
     async def listing(self, principal: Principal, method: str) -> list[JsonObject]:
         await self._refresh(method)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 
 import anyio
 import pytest
@@ -200,6 +201,15 @@ async def test_a_limited_client_gets_them_only_where_it_may_use_every_tool(gatew
         for attempt in (client.read_resource("old://readme"), client.get_prompt("old_review", {"topic": "x"})):
             with pytest.raises(MCPError, match="Unknown"):
                 await attempt
+
+
+async def test_a_source_with_no_tools_is_closed_to_a_limited_client(serve):
+    program = "from mcp.server import MCPServer\ns = MCPServer()\ns.resource('hr://p', name='p')(lambda: '')\ns.run()"
+    gateway = serve(f"[sources.hr]\ncommand = '{sys.executable}'\nargs = ['hr.py']", files={"hr.py": program})
+    for name, tools, count in (("limited", ["git_log"], 0), ("unlimited", ["*"], 1)):
+        token = gateway.grant(gateway.new_client(name, "mcp", tools)).json()["access_token"]
+        async with gateway.client(token=token) as client:
+            assert len((await client.list_resources()).resources) == count
 
 
 def test_a_client_that_cannot_be_asked_is_told_so(gateway):
