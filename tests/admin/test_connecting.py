@@ -110,6 +110,26 @@ def test_connect_can_include_a_token_that_works(tasks):
     assert "act" in tasks.tool_names(entry["http_headers"]["Authorization"].removeprefix("Bearer "))
 
 
+def test_connect_takes_another_name_once_the_first_is_revoked(tasks):
+    tasks.cli("connect", "cursor", "--token")
+    tasks.ok("DELETE", "/clients/cursor")
+    assert tasks.cli("connect", "cursor", "--token").returncode == 1
+    printed = tasks.cli("connect", "cursor", "--token", "--stdio", "--client", "cursor-2").stdout
+    entry = json.loads(printed)["mcpServers"]["counterfoil"]
+    assert "cursor-2" in entry["args"]
+    assert tasks.trace(tasks.call("act", token=entry["env"]["COUNTERFOIL_TOKEN"]))["client"] == "cursor-2"
+
+
+def test_a_reload_says_which_policies_have_lost_their_tool(tasks):
+    before = tasks.config.read_text()
+    tasks.config.write_text(f"{before}\n[tools.old_act]\nrequire_approval = true")
+    try:
+        assert "[tools.old_act] matches no tool" in tasks.cli("sources", "reload").stderr
+    finally:
+        tasks.config.write_text(before)
+        tasks.ok("POST", "/sources/reload")
+
+
 def test_doctor_names_faults_and_drafts_policies(tasks, tmp_path):
     config = tmp_path / "c.toml"
     config.write_text(

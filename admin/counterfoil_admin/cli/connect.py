@@ -43,20 +43,23 @@ def connect(
     ] = False,
     as_program: Annotated[bool, typer.Option("--stdio", help="Have the assistant start `counterfoil stdio`.")] = False,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="For --stdio. Default: the server's.")] = None,
+    client: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For --token and --stdio. Default: the assistant's name.")
+    ] = None,
     home: HomeOption = None,
     url: UrlOption = None,
 ) -> None:
     """Print what to paste into an assistant's config. Everything else goes to stderr."""
-    located = Home.locate(home)
+    located, client = Home.locate(home), client or assistant.value
     if url and not origin_of(url):
         raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
     token = (
-        Remote(home, url).send("POST", "tokens", body={"scope": "mcp", "client": assistant})["token"]
+        Remote(home, url).send("POST", "tokens", body={"scope": "mcp", "client": client})["token"]
         if with_token
         else None
     )
     if as_program or assistant is Assistant.CLAUDE_DESKTOP:  # whose file can only start programs
-        entry = _program(assistant, located, config, url, token)
+        entry = _program(client, located, config, url, token)
         after = "It uses the running gateway, or serves in its own process if there is none."
         if located.database_url and not url:
             after += " For that, add COUNTERFOIL_DATABASE_URL to its env, and the variable for the keys if you use one."
@@ -82,14 +85,14 @@ def snippet(assistant: Assistant, entry: JsonObject) -> str:
     return json.dumps({"servers" if assistant is Assistant.VSCODE else "mcpServers": {"counterfoil": entry}}, indent=2)
 
 
-def _program(assistant: Assistant, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
+def _program(client: str, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
     """With whole paths: an assistant has its own PATH and working folder."""
     program = Path(sys.argv[0]).absolute()
     words = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
     config = config or _own_config(home)
     if not config and not url:
         note("There is no config, so with no server running it will serve the example task tracker. Give --config.")
-    words += ["stdio", "--client", assistant.value, "--home", str(home.path)]
+    words += ["stdio", "--client", client, "--home", str(home.path)]
     words += ["--url", url] if url else ["--config", str(config.absolute())] if config else []
     if url and not token and origin_of(url) not in running_servers(home):
         raise Problem("invalid_option", "A server elsewhere needs a token. Add --token, with COUNTERFOIL_TOKEN set.")

@@ -120,7 +120,10 @@ def list_sources(as_json: JsonOption = False, home: HomeOption = None, url: UrlO
 @sources.command()
 def reload(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Read the config again."""
-    print_list(Remote(home, url).send("POST", "sources", "reload"), _SOURCES, as_json, "The config names no sources.")
+    reloaded = Remote(home, url).send("POST", "sources", "reload")
+    print_list(reloaded, _SOURCES, as_json, "The config names no sources.")
+    for warning in reloaded["warnings"]:
+        note(f"Warning: {warning}")
 
 
 @sources.command()

@@ -19,6 +19,11 @@ class SourceView(View):
     tools: int
 
 
+class ReloadedView(Page[SourceView]):
+    warnings: list[str]
+    """Such as of a policy that no longer matches a tool."""
+
+
 class ForgottenView(View):
     source: str
     tools: list[str]
@@ -44,14 +49,15 @@ async def list_sources(context: Context, query: Paging) -> Page[SourceView]:
 
 
 @needs("tools:write")
-async def reload_sources(context: Context) -> Page[SourceView]:
+async def reload_sources(context: Context) -> ReloadedView:
     """Read the config again. Sources whose entries changed are restarted; a faulty config changes nothing."""
     node = context.node
     await node.reload(context.actor)
     if crew.parent:
         await crew.parent.ask("reload_others")
     await node.sources.settle_briefly()
-    return await list_sources(context, Paging(limit=1000))
+    page = await list_sources(context, Paging(limit=1000))
+    return ReloadedView(items=page.items, next_cursor=page.next_cursor, warnings=node.catalog.warnings())
 
 
 @needs("tools:write")

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from counterfoil import clock, logs
 from counterfoil.catalog.advice import warnings_about
-from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
+from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies, replaced_guards
 from counterfoil.catalog.policy import config_layer
 from counterfoil.catalog.store import ToolStore
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
@@ -66,7 +66,8 @@ class Catalog:
             yield
 
     def warnings(self) -> list[str]:
-        return [*idle_policies(self._tools, self._policies), *warnings_about(self.all())]
+        given = self._tools, self._policies
+        return [*idle_policies(*given), *replaced_guards(*given), *warnings_about(self.all())]
 
     def new_faults(self, sources: Collection[str], policies: Policies) -> list[str]:
         """What other policies would break among the tools of these sources."""

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from counterfoil.catalog.crosscheck import cross_checked, idle_policies
+from counterfoil.catalog.crosscheck import cross_checked, idle_policies, replaced_guards
 from counterfoil.catalog.names import choose_name, is_valid_name
 from counterfoil.catalog.policy import check_layer, patch_overrides
 from counterfoil.catalog.tool import Offer, accepted, build_tool, offered
@@ -25,6 +25,19 @@ def test_layers_merge_field_by_field_in_order():
     policy = build_tool(record, policies).policy
     assert (policy.pin, policy.rate_limit, policy.timeout_seconds) == (True, "1/day", 3)
     assert (policy.description, policy.enabled) == ("exact", False)
+
+
+@pytest.mark.parametrize(
+    ("exact", "lost"),
+    [
+        ({"fixed": {"b": 1}, "redact": ["b"]}, ["`fixed` for 'a'", "`redact` for 'ssn'"]),
+        ({"fixed": {"a": 2, "b": 1}, "redact": [], "grounded": ["b"]}, []),
+    ],
+)
+def test_a_layer_that_drops_an_earlier_guard_is_named(exact, lost):
+    policies = {"t": exact, "*": {"fixed": {"a": 1}, "redact": ["ssn"], "grounded": ["not_its_own"]}}
+    warnings = replaced_guards({"t": build_tool(make_record(SCHEMA), policies)}, policies)
+    assert [warning.removeprefix("t has lost ").partition(":")[0] for warning in warnings] == lost
 
 
 def test_a_patch_keeps_only_its_differences_from_the_file():
