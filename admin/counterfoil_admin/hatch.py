@@ -4,6 +4,7 @@ A worker says that it has a connection before it reads from it, so another can h
 """
 
 import asyncio
+import os
 import socket
 from contextlib import suppress
 
@@ -49,6 +50,8 @@ def take(end: socket.socket, *, is_wanted: bool) -> list[int] | None:
         if given and is_wanted:
             end.send(b".")
             return descriptors  # none, if this process may open no more
+        for descriptor in descriptors:
+            os.close(descriptor)
         end.shutdown(socket.SHUT_WR)
     except BlockingIOError:
         return []

@@ -71,11 +71,14 @@ class Lease:
                 for node, place, renewals in others:
                     has_lapsed = self._seen[node][1] * _TICK_SECONDS >= self._seconds()
                     if has_lapsed or (place == own["place"] and self._presence.saw_die(node)):
-                        connection.execute(leases.delete().where(leases.c.node == node, leases.c.renewals == renewals))
-                        log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
-                        del self._seen[node]  # if it wakes, it counts from 1 again, which may be where it stood
-                        self._end_writes(connection, node)
+                        self._bury(connection, node, renewals)
         except sa.exc.DBAPIError:
             self._seen = {}
             return False
         return True
+
+    def _bury(self, connection: sa.Connection, node: str, renewals: int) -> None:
+        del self._seen[node]  # if it wakes, it counts from 1 again, which may be where it stood
+        if connection.execute(leases.delete().where(leases.c.node == node, leases.c.renewals == renewals)).rowcount:
+            log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
+            self._end_writes(connection, node)

@@ -17,7 +17,19 @@ from counterfoil.errors import Problem
 from counterfoil_admin.limits.room import Room
 from counterfoil_admin.limits.sessions import Sessions
 
-from tests.support.gateway import ALL_SCOPES, NEW, ROOT, bare, code_of, eventually, receipt_of, text_of
+from tests.support.gateway import (
+    ALL_SCOPES,
+    NEW,
+    ROOT,
+    bare,
+    code_of,
+    eventually,
+    is_replay,
+    key,
+    receipt_of,
+    text_of,
+    within,
+)
 from tests.support.oauth import Visitor, settings
 from tests.support.wire import MCP, Wire, answer_on, call_of
 
@@ -301,13 +313,16 @@ def test_a_client_that_fills_a_source_shuts_no_other_out(gateway):
 
 @pytest.mark.sqlite
 def test_calls_are_refused_while_too_many_records_wait_for_the_database(gateway):
+    run, _ = gateway.open_run(), gateway.call("act", {"n": 0}, meta=key("before"))
     with limits(gateway, write_queue=5), closing(sqlite3.connect(gateway.home / "counterfoil.db")) as rival:
         rival.execute("BEGIN IMMEDIATE")
         eventually(lambda: code_of(gateway.call("look")) == "storage_unavailable", 4)
         assert "[limits] write_queue" in text_of(gateway.call("act"))
+        assert is_replay(gateway.call("act", {"n": 0}, meta=key("before") | within(run)))
         rival.rollback()
         eventually(lambda: receipt_of(gateway.call("act", {"n": 1})))
-    assert gateway.sent("act") == [{"n": 1}]
+    assert gateway.sent("act") == [{"n": 0}, {"n": 1}]
+    assert gateway.finish(run)["status"] == "verified"
 
 
 def test_a_page_of_large_traces_ends_early_and_none_is_lost(gateway):
@@ -338,4 +353,4 @@ def test_a_page_of_large_runs_ends_early_too(gateway):
 
 def test_every_key_is_documented():
     page = (ROOT / "docs/limits.md").read_text()
-    assert [key for key in LimitsConfig.model_fields if f"`{key}`" not in page] == []
+    assert [name for name in LimitsConfig.model_fields if f"`{name}`" not in page] == []

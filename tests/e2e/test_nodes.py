@@ -220,6 +220,15 @@ def test_a_decision_is_given_once_whichever_node_is_asked_next(pair):
         assert code_of(waiting) == "approval_pending"
 
 
+def test_a_key_cannot_go_to_a_held_call_on_one_node_and_a_new_call_on_the_other(pair):
+    a, b = pair
+    agreed(b, a.patch("act", require_approval=True))
+    a.call("act", {"n": 0})
+    for turn in range(1, 6):
+        raced = at_once(pair, 2, lambda node, n, turn=turn: node.call("act", {"n": n * turn}, meta=key(f"k{turn}")))
+        assert sorted(map(code_of, raced)) == ["approval_pending", "idempotency_conflict"]
+
+
 def test_what_one_node_has_shown_is_grounded_on_the_other(pair):
     a, b = pair
     agreed(b, a.patch("delete_task", grounded=["task_id"]))

@@ -102,7 +102,7 @@ class _Connection(HttpToolsProtocol):
         self.transport.abort()
 
     def once_written(self, then: Callable[[], None]) -> None:
-        """A large answer waits here for its reader, who may never get the end of it."""
+        """An answer waits here for the end of the loop's turn, and a large one for a reader who may never come."""
         self._once_written.append(then)
         if self._has_ended or not (self.transport.is_closing() or self.unsent):
             self._follow_up()

@@ -86,7 +86,8 @@ class Actions:
             if grounds and not passage.request.has_gone()
             else []
         )
-        lifetime = repeats.KEY_RESULT_KEPT_FOR if call.idempotency_key else repeats.UNDELIVERED_KEPT_FOR
+        may_have_key = call.idempotency_key or call.was_held  # a repeat may have bound one while it waited
+        lifetime = repeats.KEY_RESULT_KEPT_FOR if may_have_key else repeats.UNDELIVERED_KEPT_FOR
         copy = copy_row(parts.keys, call.id, {"result": result}, lifetime) if result and not call.code else None
 
         body = None if call.was_held else passage.body

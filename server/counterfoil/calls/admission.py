@@ -12,7 +12,7 @@ from counterfoil import clock
 from counterfoil.calls import answers, grounding, rates, repeats, store
 from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
-from counterfoil.calls.idempotency import bind_key
+from counterfoil.calls.idempotency import bind_key, find_by_key
 from counterfoil.calls.repeats import Repeat, Twin
 from counterfoil.calls.sightings import was_shown
 from counterfoil.calls.states import OUTCOMES, Event, Status
@@ -45,6 +45,8 @@ def admit(connection: sa.Connection, passage: Passage, *, patient: bool) -> Call
     With `patient`, None asks to be tried again in a moment.
     """
     request, policy, now = passage.request, passage.tool.policy, clock.now()
+    if request.key is not None and (holder := find_by_key(connection, request)):
+        return repeats.in_progress(holder)  # it has taken the key a moment ago, and the caller will look again
     if passage.rate and (too_soon := rates.why_too_soon(connection, passage.call, passage.rate, now)):
         return too_soon
     try:

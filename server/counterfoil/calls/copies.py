@@ -28,5 +28,12 @@ def find_copy(connection: sa.Connection, call_id: str) -> JsonObject | None:
     return content if content and content["call"] == call_id else None
 
 
+def keep_copy(connection: sa.Connection, call_id: str, at_least: timedelta) -> None:
+    until = clock.now() + at_least
+    connection.execute(
+        copies.update().where(copies.c.call == call_id, copies.c.expires_at < until), {"expires_at": until}
+    )
+
+
 def drop_copy(connection: sa.Connection, call_id: str) -> None:
     connection.execute(copies.delete().where(copies.c.call == call_id))

@@ -43,10 +43,12 @@ async def send(
 ) -> JsonObject | None:
     """The source's result, which it is the caller's to judge. If there is none, the call is ended here."""
 
+    first = [dispatch]
+
     async def send_round(params: JsonObject) -> JsonObject:
-        return await parts.sources.require(tool.source).call(
-            dispatch if params == dispatch.round else replace(dispatch, round=params), tool.policy.timeout_seconds
-        )
+        """Once a call has reached its source, nothing may pass it off as unsent."""
+        this = first.pop() if first else replace(dispatch, round=params, last_check=None)
+        return await parts.sources.require(tool.source).call(this, tool.policy.timeout_seconds)
 
     try:
         result = await through_rounds(send_round, dispatch.caller, dispatch.round.get("inputResponses"))

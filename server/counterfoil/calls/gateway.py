@@ -61,7 +61,8 @@ class Gateway:
         try:
             if request.run and not (request.subject or request.own_key):
                 call.subject = await self._run_subjects.get((call.client, request.run)) or ""
-                request = replace(request, subject=call.subject)
+                caller = request.caller and replace(request.caller, party=(call.client, call.subject))
+                request = replace(request, subject=call.subject, caller=caller)
             async with self._turn(request):
                 return await self._call(call, request)
         except StorageError as error:

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from counterfoil import clock
 from counterfoil.calls import store
 from counterfoil.calls.call import Call, CallRequest
+from counterfoil.calls.copies import keep_copy
+from counterfoil.calls.repeats import KEY_RESULT_KEPT_FOR
 from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import calls, steps
@@ -32,9 +34,14 @@ def find_by_key(connection: sa.Connection, request: CallRequest) -> Call | None:
 
 def bind_key(connection: sa.Connection, request: CallRequest, call: Call) -> None:
     """From now on, the request's key leads to the call that has answered it."""
-    if request.own_key or request.key not in (None, call.idempotency_key):
-        row = {"key": _bound_name(connection, request), "call": call.id, "expires_at": clock.now() + _BOUND_FOR}
-        connection.execute(steps.insert() if request.own_key else upsert(connection, steps, "call", "expires_at"), row)
+    if request.key is None or (request.key == call.idempotency_key and not request.own_key):
+        return
+    row = {"key": _bound_name(connection, request), "call": call.id, "expires_at": clock.now() + _BOUND_FOR}
+    if request.own_key:
+        connection.execute(steps.insert(), row)
+    elif request.arguments_sha256 == call.arguments_sha256:  # or the key would conflict with its own request
+        connection.execute(upsert(connection, steps, "call", "expires_at"), row)
+        keep_copy(connection, call.id, KEY_RESULT_KEPT_FOR)
 
 
 def _bound_name(connection: sa.Connection, request: CallRequest) -> str | None:

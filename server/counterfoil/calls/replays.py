@@ -84,7 +84,7 @@ async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -
             connection.execute(told.values(replays=calls.c.replays + 1))
 
     # Trouble here must not hide an earlier success.
-    if not parts.is_backed_up:
+    if run_id or seen or not parts.is_backed_up:  # a mere count does not join a queue that is full
         await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
     if waiting:
         return answers.answer(earlier, None)

@@ -1,6 +1,7 @@
 """The way back to a caller. Messages go in order, and a slow caller never holds up a source."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -43,7 +44,7 @@ class Line:
             requests.once_answered(self.context, then)
 
     def progress(self, progress: float, total: float | None, message: str | None) -> None:
-        if self.is_open:
+        if self.is_open and math.isfinite(progress):  # as JSON it would be null, which no client takes
             self._queue(lambda: self.context.session.report_progress(progress, total, message))
 
     def notify(self, method: str, params: JsonObject) -> None:

@@ -1,6 +1,5 @@
 """Reads a call out of an MCP request."""
 
-import asyncio
 import operator
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -75,8 +74,7 @@ def following_up(scope: Scope, send: Send) -> Send:
     async def send_then(message: Message) -> None:
         await send(message)
         while waiting and _is_answer(message) and not scope.get(_GONE):
-            # uvloop writes to sockets at the end of this turn
-            asyncio.get_running_loop().call_soon(scope.get(ONCE_WRITTEN, operator.call), waiting.pop())
+            scope.get(ONCE_WRITTEN, operator.call)(waiting.pop())
 
     return send_then
 

@@ -6,7 +6,7 @@ import anyio
 
 from counterfoil.jsontext import JsonObject
 from counterfoil.sources.caller import Caller, Unanswered, check_askable
-from counterfoil.sources.connection import NotSent
+from counterfoil.sources.connection import NoAnswer, NotSent
 
 _MOST_ROUNDS = 50
 
@@ -14,7 +14,7 @@ _MOST_ROUNDS = 50
 async def through_rounds(
     send: Callable[[JsonObject], Awaitable[JsonObject]], caller: Caller | None, responses: JsonObject | None
 ) -> JsonObject:
-    """`send` takes the round's own params. Raises Unanswered where the source has said that it is not done."""
+    """`send` takes the round's own params. Raises Unanswered where the source waits for an answer."""
     result = await send({"inputResponses": responses} if responses else {})
     for _ in range(_MOST_ROUNDS):
         if result.get("resultType") != "input_required":
@@ -27,5 +27,10 @@ async def through_rounds(
         try:
             result = await send(params)
         except NotSent as fault:
-            raise Unanswered(f"the answer could not be sent: {fault}") from None
-    raise Unanswered(f"it was still asking after {_MOST_ROUNDS} rounds")
+            raise _unfinished(result, f"the next round could not be sent: {fault}") from None
+    raise _unfinished(result, f"it was still asking after {_MOST_ROUNDS} rounds")
+
+
+def _unfinished(result: JsonObject, reason: str) -> Exception:
+    """A source that has a question is waiting. One that only wants to be asked again may be at work."""
+    return Unanswered(reason) if result.get("inputRequests") else NoAnswer(reason)

@@ -162,6 +162,12 @@ def test_a_new_key_stays_with_the_held_call_that_answered_it(approvals, is_refus
     assert (later[0] == later[1], later[0] == id_of(waiting)) == (True, not is_refused)
 
 
+def test_a_key_that_came_with_other_words_for_a_held_call_never_conflicts_with_itself(approvals):
+    approvals.patch("delete_task", defaults=T1)
+    waiting = approvals.call("delete_task", {})
+    assert [id_of(approvals.call("delete_task", T1, meta=key("k"))) for _ in range(2)] == [id_of(waiting)] * 2
+
+
 @pytest.mark.parametrize("task_id", ["X-1", "Z-1"])
 def test_a_record_that_cannot_be_fetched_is_a_warning(approvals, task_id):
     preview = approvals.trace(approvals.call("delete_task", {"task_id": task_id}))["preview"]

@@ -1,6 +1,8 @@
 """The repeats table, judged by the source's own log."""
 
 import asyncio
+import socket
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -138,6 +140,15 @@ def test_a_large_answer_is_delivered_only_once_it_has_all_left(tasks, connection
         assert "counterfoil/replayed" in answer_on(send()).text
         assert "counterfoil/replayed" not in answer_on(send()).text
     assert tasks.sent("act") == [large] * 2
+
+
+def test_an_answer_that_was_read_is_delivered_although_the_connection_is_then_reset(tasks):
+    with Wire(tasks) as wire:
+        for _ in range(40):
+            with wire.send("/mcp", *call_of("act", {})) as connection:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                answer_on(connection)
+    assert len(tasks.received()) == 40
 
 
 @pytest.mark.parametrize("why", ["another action", "ten minutes", "a key"])
