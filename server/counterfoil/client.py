@@ -162,7 +162,7 @@ class Run:
         """For the `_meta` of each MCP call, where headers cannot be set."""
         self.headers = {**client._authorization, "Counterfoil-Run": run_id}
         """For the agent's MCP client."""
-        if subject and subject.isascii():  # the run implies it, and HTTP clients refuse other text
+        if subject and all("!" <= c <= "~" for c in subject):  # the run implies it, and HTTP clients refuse much else
             self.headers["Counterfoil-Subject"] = subject
         self.answer = ""
         """What the agent said. Set it, or pass it to `finish`."""
