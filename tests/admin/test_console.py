@@ -187,6 +187,7 @@ def test_an_approver_is_told_when_something_is_hidden(gateway, admin):
 
 
 @pytest.mark.sqlite
+@pytest.mark.slow
 def test_tallies_agree_with_the_traces(gateway):
     showcase.invent_history(gateway, 6000, days=3)  # more than one batch
     eventually(lambda: gateway.sql("SELECT coalesce(sum(count), 0) FROM tallies")[0][0] >= 6000)

@@ -45,6 +45,7 @@ def test_trying_the_example_leaves_its_names_free(serve):
     assert gateway.restart().tool_names() == ["delete_task"]
 
 
+@pytest.mark.slow
 def test_credentials_made_before_the_first_start_work(tmp_path):
     token = run("token", "create", "--scope", "mcp", "--home", tmp_path / "home").stdout
     client = json.loads(run("client", "create", "ci", "--scope", "mcp", "--json", "--home", tmp_path / "home").stdout)

@@ -104,6 +104,7 @@ def test_without_storage_an_action_is_not_sent_but_a_look_up_is_answered(gateway
     assert gateway.trace(refused)["status"] == "refused"
 
 
+@pytest.mark.slow
 def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
     with ThreadPoolExecutor() as pool:
         calling = pool.submit(gateway.call, "act", {"wait_for": "locked"})
