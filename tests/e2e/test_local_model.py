@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.chat import function, user
 from tests.support.gateway import ROOT, Gateway
-from tests.support.installing import COMPILING, install
+from tests.support.installing import install
 
 pytestmark = pytest.mark.packaging
 MODEL = '[model]\nlocal = "HuggingFaceTB/SmolLM2-135M-Instruct"\n'
@@ -17,7 +17,6 @@ def test_a_local_model_sees_tools_or_says_that_it_cannot(tmp_path):
 
     programs = install(tmp_path / "env", "torch==2.13.0", f"{ROOT}[local]")
     gateway = Gateway(tmp_path, MODEL, program=programs / "counterfoil")
-    gateway.env |= COMPILING
     tools = [function("get_task", "Gets a task.", task_id={"type": "string"})]
     try:
         gateway.start().http.timeout = 300

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.support.gateway import ROOT, Gateway, bare, receipt_of
-from tests.support.installing import COMPILING, install
+from tests.support.installing import install
 
 pytestmark = pytest.mark.packaging
 
@@ -33,7 +33,6 @@ def environment(tmp_path_factory):
 def test_an_installed_copy_serves_signs_and_traces(distribution, environment, tmp_path):
     programs = install(environment, distribution(tmp_path))
     gateway = Gateway(tmp_path, None, program=programs / "counterfoil")
-    gateway.env |= COMPILING
     try:
         gateway.start()
         where = "from counterfoil.storage.migrate import MIGRATIONS; print(MIGRATIONS)"

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -12,6 +11,7 @@ from starlette.routing import compile_path
 from counterfoil_admin.api.endpoints import ENDPOINTS
 
 from tests.support.gateway import bare, environment, within
+from tests.support.installing import install
 
 pytestmark = pytest.mark.packaging
 SCHEMATHESIS = "schemathesis==4.32.5"
@@ -25,8 +25,7 @@ def operation_of(request):
 
 
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(serve, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
-    subprocess.run([tmp_path / "env/bin/pip", "install", "-q", SCHEMATHESIS], check=True)
+    programs = install(tmp_path / "env", SCHEMATHESIS, pinned=False)
     gateway = serve(bare("bare", "--tasks") + "[tools.delete_task]\nrequire_approval = true")
     run = gateway.open_run()
     for n in range(3):
@@ -48,7 +47,7 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(serve, tmp_pat
     else:  # by count, so that a busy machine tries as much
         options |= {"--phases": "fuzzing", "--max-examples": "15"}
     document = f"{gateway.url}/admin/v1/openapi.json"
-    command = [tmp_path / "env/bin/st", "run", document, "--no-shrink", *(f"{k}={v}" for k, v in options.items())]
+    command = [programs / "st", "run", document, "--no-shrink", *(f"{k}={v}" for k, v in options.items())]
     done = subprocess.run(command, cwd=tmp_path, env=environment(NO_PROXY="*"), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr + gateway.log
     assert "Traceback" not in gateway.log

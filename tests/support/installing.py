@@ -5,15 +5,14 @@ import sys
 
 from tests.support.gateway import ROOT
 
-COMPILING = {"PYTHONDONTWRITEBYTECODE": ""}
-"""For a program from such an environment. Compiling only what is imported halves the time of an install."""
 
-
-def install(environment, *requirements):
-    """Returns the folder of its programs."""
-    if not environment.exists():
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+def install(environment, *requirements, pinned=True):
+    """Returns the folder of its programs. Compiling only what is imported halves the time that it takes."""
     pip = [sys.executable, "-m", "pip", "--quiet", "--python", environment / "bin/python"]
-    subprocess.run([*pip, "uninstall", "--yes", "counterfoil"], check=True)
-    subprocess.run([*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", *requirements], check=True)
+    if environment.exists():
+        subprocess.run([*pip, "uninstall", "--yes", "counterfoil"], check=True)
+    else:
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    pins = ["--constraint", ROOT / "constraints.txt"] if pinned else []
+    subprocess.run([*pip, "install", "--no-compile", *pins, *requirements], check=True)
     return environment / "bin"

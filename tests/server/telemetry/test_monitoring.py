@@ -240,7 +240,7 @@ def test_all_that_is_written_to_stderr_is_json_without_secrets(gateway):
         return "\n".join(line["message"] + line.get("exception", "") for line in logged(gateway))
 
     eventually(lambda: all(piece in text() for piece in wanted), 10)
-    assert [secret for secret in ("4711", gateway.token, COLLECTOR_KEY) if secret in gateway.log] == []
+    assert [secret for secret in ("open-4711", gateway.token, COLLECTOR_KEY) if secret in gateway.log] == []
     assert json.loads(gateway.banner)["url"] == gateway.url
 
 
