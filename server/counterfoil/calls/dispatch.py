@@ -43,11 +43,13 @@ async def send(
 ) -> JsonObject | None:
     """The source's result, which it is the caller's to judge. If there is none, the call is ended here."""
 
-    first = [dispatch]
+    is_first = True
 
     async def send_round(params: JsonObject) -> JsonObject:
         """Once a call has reached its source, nothing may pass it off as unsent."""
-        this = first.pop() if first else replace(dispatch, round=params, last_check=None)
+        nonlocal is_first
+        this = dispatch if is_first else replace(dispatch, round=params, last_check=None)
+        is_first = False
         return await parts.sources.require(tool.source).call(this, tool.policy.timeout_seconds)
 
     try:

@@ -54,7 +54,8 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
         if twice := sorted(imported.sources.keys() & sources.keys()):
             raise ConfigError(f"{path}: the source '{twice[0]}' is defined again in {name}. Remove one of them.")
         sources |= imported.sources
-    for name in amendments:
+    if amendments:
+        name = next(iter(amendments))
         message = f"sources.{name} has no command, url or python, and no imported file serves a source of that name."
         raise ConfigError(f"{path}: {message}{suggest(name, sources)}")
     sources = {name: source for name, source in sources.items() if source.enabled}

@@ -105,17 +105,15 @@ def _parameters(url: str) -> dict[str, str]:
 
 
 def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None, patient: bool) -> None:
-    driver, node = (
-        cast(Pipeline, connection.connection.dbapi_connection),
-        connection.get_execution_options().get("node"),
-    )
+    driver = cast(Pipeline, connection.connection.dbapi_connection)
+    node = connection.get_execution_options().get("node")
     driver.is_patient = patient and writes
     connection.exec_driver_sql(_begin_writing(node, locks, patient) if writes else _BEGIN_READING)
     driver.is_patient = patient
 
 
 def _begin_writing(node: str | None, locks: Collection[str] | None, patient: bool) -> str:
-    taken = [f"pg_advisory_xact_lock_shared({_number(f'node {node}')})"] if node else []
+    taken = [f"pg_advisory_xact_lock_shared({_mark_of(node)})"] if node else []
     taken += [f"pg_advisory_xact_lock{'' if locks is None else '_shared'}({_number('')})"]
     taken += [f"pg_advisory_xact_lock({number})" for number in sorted(map(_number, locks or ()))]
     return f"BEGIN ISOLATION LEVEL READ COMMITTED; {'' if patient else _TIMEOUTS} SELECT {_DURABLE}, {', '.join(taken)}"
@@ -128,7 +126,7 @@ def mark_writes(engine: sa.Engine, node: str) -> None:
 
 def end_writes(connection: sa.Connection, node: str) -> None:
     """No timeout ends a write whose node stopped in the middle of a message, and its locks would stop the others."""
-    held = f"locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = {_number(f'node {node}')}"
+    held = f"locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = {_mark_of(node)}"
     connection.exec_driver_sql(f"SELECT pg_terminate_backend(pid) FROM pg_locks WHERE {held}")
 
 
@@ -139,6 +137,10 @@ def is_outage(error: BaseException | None) -> bool:
 
 def fault(error: BaseException | None, message: str) -> StorageError:
     return Unreachable(message) if isinstance(error, _NotConnected) else StorageError(message)
+
+
+def _mark_of(node: str) -> int:
+    return _number(f"node {node}")
 
 
 def _number(lock: str) -> int:
