@@ -9,8 +9,8 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+from counterfoil.cluster.presence import running_servers
 from counterfoil.home import Home
-from counterfoil.presence import running_servers
 
 PROGRAM = Path(sys.executable).with_name("counterfoil")
 ROUNDS = 7

@@ -8,13 +8,13 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from counterfoil import clock
 from counterfoil.calls.call import Call
-from counterfoil.calls.sightings import sighting_rows, store_sightings, was_shown
+from counterfoil.calls.store.seen_values import sighting_rows, store_sightings, was_shown
+from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.home import Home
-from counterfoil.runs.answer import read_answer
-from counterfoil.runs.vocabulary import Vocabulary
 from counterfoil.storage.database import Database
+from counterfoil.util import clock
+from counterfoil.verdicts.claims.english import read_answer
 
 CALL = Call("call", "node", "client", "", "tool", clock.now())
 ANSWERS = {

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import openai
 
-from counterfoil import clock
-from counterfoil.calls.states import Status
+from counterfoil.outcomes.states import Status
 from counterfoil.storage.backup import LASTING_TABLES
+from counterfoil.util import clock
 from counterfoil_admin.console.signin import SIGN_IN
 
 from tests.support.chat import Chat

@@ -11,7 +11,7 @@ import pytest
 import typer
 
 import counterfoil
-from counterfoil.catalog.policy import Policy
+from counterfoil.catalog.policy.model import Policy
 from counterfoil.config.model import Config, ModelConfig
 from counterfoil_admin.cli.main import app
 

@@ -6,15 +6,15 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.principal import ANONYMOUS, OWNER, Principal
 from counterfoil.auth.scopes import format_scope, parse_scope
 from counterfoil.auth.tokens import new_client_secret, new_token, secret_digest
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.storage import paging
 from counterfoil.storage.tables import clients, operators, tokens
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]{1,100}")

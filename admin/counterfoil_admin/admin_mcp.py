@@ -15,13 +15,14 @@ from starlette.requests import Request
 from starlette.routing import compile_path
 from starlette.types import Receive, Scope, Send
 
-from counterfoil import jsontext, logs
 from counterfoil.errors import Problem, suggest
-from counterfoil.jsontext import JsonObject
 from counterfoil.mcp import requests
-from counterfoil.mcp.line import Context as McpContext
-from counterfoil.models import Input
+from counterfoil.mcp.backchannel import Context as McpContext
 from counterfoil.node import Node
+from counterfoil.telemetry import logs
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin.api.endpoint import Endpoint
 from counterfoil_admin.api.endpoints import ENDPOINTS
 from counterfoil_admin.bodies import read_json, replaying

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from counterfoil.errors import Problem
-from counterfoil.mcp.door import McpDoor
+from counterfoil.mcp.endpoint import McpDoor
 from counterfoil.node import Node
 from counterfoil_admin.admin_mcp import ADMIN_SCOPES, AdminDoor
 from counterfoil_admin.api.endpoints import ENDPOINTS

@@ -6,8 +6,8 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from counterfoil import jsontext
 from counterfoil.errors import Problem
+from counterfoil.util import jsontext
 
 _MAY_HOLD_SURROGATES = re.compile(rb"\\u[dD]|[\x00\xed]")  # escaped, raw, or in UTF-16
 

@@ -10,7 +10,7 @@ from typing import Any
 import httpx2
 
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 _LASTING = (

@@ -11,9 +11,9 @@ from starlette.types import Receive, Scope, Send
 
 from counterfoil.chat.request import read_request
 from counterfoil.errors import Problem
-from counterfoil.headers import header_text
-from counterfoil.jsontext import JsonObject
 from counterfoil.node import Node
+from counterfoil.util.headers import header_text
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
 from counterfoil_admin.problems import INTERNAL, json_response, openai_error, openai_error_response

@@ -12,12 +12,10 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from counterfoil import logs
-from counterfoil.catalog.advice import suggested_policies
+from counterfoil.catalog.policy.advice import suggested_policies
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_config
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
 from counterfoil.node import Node
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
@@ -25,6 +23,8 @@ from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import missing_keys
 from counterfoil.storage.migrate import known_revisions, stored_revision
 from counterfoil.storage.tables import keyring, tool_names, tools
+from counterfoil.telemetry import logs
+from counterfoil.util.jsontext import JsonObject
 
 _Rows = dict[sa.Table, list[JsonObject]]
 

@@ -4,15 +4,15 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.operators import clients_behind
 from counterfoil.auth.principal import Principal
 from counterfoil.auth.scopes import format_scope
 from counterfoil.auth.tokens import secret_digest
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.storage import paging
 from counterfoil.storage.tables import clients, grants, refresh_tokens, tokens
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import access
 
 CODE_LASTS = timedelta(minutes=5)

@@ -4,14 +4,14 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.principal import OWNER, Principal
 from counterfoil.auth.scopes import parse_scope
 from counterfoil.auth.tokens import new_secret, secret_digest
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.storage.tables import links, operators, sessions
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import access, grants
 
 LINK_PATH = "/console/link"

@@ -10,12 +10,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil import jsontext, logs
 from counterfoil.auth.scopes import MCP_SCOPES
 from counterfoil.chat.output import ModelError
 from counterfoil.chat.replies import ChatError
 from counterfoil.errors import Problem, StorageError
-from counterfoil.jsontext import JsonObject
+from counterfoil.telemetry import logs
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 MEDIA_TYPE = "application/problem+json"
 _STATUS = {

@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from counterfoil import jsontext
 from counterfoil.client import Client, Run, VerdictError
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.values import text_of
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import text_of
 
 
 def play(client: Client) -> None:

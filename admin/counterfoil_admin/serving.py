@@ -15,7 +15,7 @@ from sse_starlette.sse import AppStatus
 
 from counterfoil.config.loading import LoadedConfig
 from counterfoil.home import Home
-from counterfoil.mcp.door import McpDoor
+from counterfoil.mcp.endpoint import McpDoor
 from counterfoil.node import DRAIN_SECONDS, Node
 from counterfoil.telemetry.printing import logging_prints
 from counterfoil_admin.app import create_app

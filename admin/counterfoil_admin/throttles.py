@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.storage.engine import upsert
 from counterfoil.storage.tables import throttles
+from counterfoil.util import clock
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from counterfoil import logs
 from counterfoil.errors import Problem
+from counterfoil.telemetry import logs
 from counterfoil_admin import crew, garbage, hatch
 from counterfoil_admin.link import Handlers, Link
 

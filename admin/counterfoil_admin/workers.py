@@ -14,10 +14,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from counterfoil import logs
 from counterfoil.config.loading import LoadedConfig
 from counterfoil.errors import Problem
 from counterfoil.home import Home
+from counterfoil.telemetry import logs
 from counterfoil.telemetry.samples import Samples, combined, process_samples
 from counterfoil_admin.hatch import Hatch
 from counterfoil_admin.link import Handlers, Link

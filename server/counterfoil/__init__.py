@@ -20,9 +20,9 @@ if TYPE_CHECKING:
         VerdictError,
         WrongArguments,
     )
-    from counterfoil.marking import ToolError, tool
+    from counterfoil.decorator import ToolError, tool
     from counterfoil.receipts.verify import ReceiptError, verify_receipt, verify_verdict
-    from counterfoil.runs.verdict import Verdict
+    from counterfoil.verdicts.judge import Verdict
 
 __all__ = [
     "ApprovalPending",
@@ -49,7 +49,7 @@ __all__ = [
 
 _MODULES = {
     **dict.fromkeys(__all__, "client"),
-    **dict.fromkeys(("ToolError", "tool"), "marking"),
+    **dict.fromkeys(("ToolError", "tool"), "decorator"),
     **dict.fromkeys(("ReceiptError", "verify_receipt", "verify_verdict"), "receipts.verify"),
 }
 

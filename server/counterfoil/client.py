@@ -8,8 +8,8 @@ from typing import Any, Self
 import httpx2
 
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.verdict import Mode, Verdict
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.judge import Mode, Verdict
 
 _PROTOCOL = "2026-07-28"
 

@@ -8,32 +8,32 @@ from functools import partial
 
 import anyio
 
-from counterfoil import logs
 from counterfoil.auth.tokens import Tokens
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.decisions import Decisions
 from counterfoil.calls.gateway import Gateway
+from counterfoil.calls.observer import Observer
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads
 from counterfoil.chat.chat import Chat
+from counterfoil.cluster.leases import Lease, has_lease
+from counterfoil.cluster.presence import Presence
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
-from counterfoil.leases import Lease, has_lease
 from counterfoil.ledger.sealing import BATCH, is_due, seal
-from counterfoil.presence import Presence
 from counterfoil.retention import drop_bodies, drop_expired
-from counterfoil.runs.keeper import RunKeeper
+from counterfoil.runs.lifecycle import RunKeeper
 from counterfoil.sources.child import why_unstartable
-from counterfoil.sources.library import Library
+from counterfoil.sources.resources import Library
 from counterfoil.sources.sources import Sources
 from counterfoil.storage import keyring, tallies
 from counterfoil.storage.database import Database
-from counterfoil.telemetry.observer import Observer
+from counterfoil.telemetry import logs
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

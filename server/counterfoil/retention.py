@@ -4,15 +4,15 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls.states import OPEN
+from counterfoil.calls.store.runs import IDLE_LIMIT
 from counterfoil.ledger.audit import BODIES_EXPIRED
 from counterfoil.ledger.changes import record_change
 from counterfoil.ledger.entries import expire_messages
-from counterfoil.runs.quotes import NOT_KEPT, without_quotes
-from counterfoil.runs.store import IDLE_LIMIT
+from counterfoil.outcomes.states import OPEN
 from counterfoil.storage import paging, tables
 from counterfoil.storage.tables import bodies, calls, copies, memories, originals, runs, sightings, steps, tokens, turns
+from counterfoil.util import clock
+from counterfoil.verdicts.quotes import NOT_KEPT, without_quotes
 
 _AT_ONCE = 500
 

@@ -11,7 +11,7 @@ from counterfoil.auth.principal import Principal
 from counterfoil.auth.scopes import SCOPES
 from counterfoil.config.loading import EXAMPLE, load_config
 from counterfoil.home import Home
-from counterfoil.mcp.door import McpDoor
+from counterfoil.mcp.endpoint import McpDoor
 from counterfoil.node import Node
 from counterfoil_admin.app import create_app
 from counterfoil_admin.site import Site

@@ -12,10 +12,10 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from counterfoil import clock
 from counterfoil.config.access import OAuthConfig
 from counterfoil.config.model import Config
 from counterfoil.errors import Problem
+from counterfoil.util import clock
 from counterfoil_admin.console.signin import safe_next
 from counterfoil_admin.oauth import addresses, documents, fetching, redirects
 from counterfoil_admin.oauth.claims import principal_from

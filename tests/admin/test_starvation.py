@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from counterfoil.lanes import compute
+from counterfoil.util.concurrency import compute
 
 from tests.support.chat import chat_config, user
 from tests.support.gateway import eventually, receipt_of

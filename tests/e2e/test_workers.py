@@ -13,8 +13,8 @@ import httpx2
 import pytest
 from mcp import MCPError
 
+from counterfoil.cluster.presence import running_servers
 from counterfoil.home import Home
-from counterfoil.presence import running_servers
 
 from tests.support.gateway import bare, calling, code_of, eventually, is_replay, is_running, key, run
 from tests.support.monitoring import Scrape

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic_core import from_json, to_json
 
-from counterfoil import jsontext
+from counterfoil.util import jsontext
 
 awkward = st.lists(st.sampled_from(["\ud800", "\udc00", "\\", "ud800", "\U0001f600", "é", "\0", '"', "a"])).map("".join)
 

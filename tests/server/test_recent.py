@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from counterfoil.recent import Recent
+from counterfoil.util.cache import Recent
 
 pytestmark = pytest.mark.anyio
 

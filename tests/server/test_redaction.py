@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.auth.tokens import new_token
-from counterfoil.calls.bodies import Masker
-from counterfoil.redaction import Redaction, is_secret_name, mask_echoes
+from counterfoil.calls.masking import Masker
+from counterfoil.util.redaction import Redaction, is_secret_name, mask_echoes
 
 from tests.support.tools import make_tool, obj
 

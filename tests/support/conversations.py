@@ -1,9 +1,9 @@
 import json
 
-from counterfoil.catalog.policy import config_layers
+from counterfoil.catalog.policy.model import config_layers
 from counterfoil.config.model import Config
-from counterfoil.runs.conversation import check_conversation
-from counterfoil.runs.saved import as_conversation
+from counterfoil.verdicts.transcripts.conversation import check_conversation
+from counterfoil.verdicts.transcripts.saved import as_conversation
 
 TOOLS = (
     "get_task list_tasks delete_task create_task update_task delete_user send_email search_mail write_file read_file "

@@ -5,7 +5,7 @@ import shutil
 import sys
 from datetime import datetime, timedelta
 
-from counterfoil import clock
+from counterfoil.util import clock
 
 from tests.support.gateway import ROOT, Gateway, bare
 

@@ -19,8 +19,8 @@ import psycopg
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
+from counterfoil.cluster.presence import running_servers
 from counterfoil.home import Home
-from counterfoil.presence import running_servers
 
 BIN = Path(sys.executable).parent
 SUPPORT = Path(__file__).parent

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 from datetime import timedelta
 
-from counterfoil import clock
+from counterfoil.util import clock
 
 from tests.support.gateway import bare, eventually, id_of, key, within
 

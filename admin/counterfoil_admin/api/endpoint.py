@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
-from counterfoil.headers import header_text
-from counterfoil.models import Input
+from counterfoil.util.headers import header_text
+from counterfoil.util.models import Input
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
 from counterfoil_admin.operations.base import SCOPES_OF, Context, checked_name

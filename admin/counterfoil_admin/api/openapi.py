@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from starlette.routing import compile_path
 
 from counterfoil.auth.scopes import SCOPES
-from counterfoil.catalog.policy import Policy
-from counterfoil.jsontext import JsonObject
+from counterfoil.catalog.policy.model import Policy
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import problems
 from counterfoil_admin.api.endpoint import HEADERS, Endpoint
 from counterfoil_admin.operations.export import MEDIA_TYPES

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil import clock
 from counterfoil.auth.scopes import parse_scope
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, ScopeOption, UrlOption, group
 from counterfoil_admin.cli.output import Columns, note, print_list, print_record, when
 from counterfoil_admin.cli.remote import Remote

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil import jsontext
-from counterfoil.files import read_text
 from counterfoil.home import Home
-from counterfoil.logs import printable
+from counterfoil.telemetry.logs import printable
+from counterfoil.util import jsontext
+from counterfoil.util.files import read_text
 from counterfoil_admin.cli.options import HomeOption, JsonOption, group
 from counterfoil_admin.cli.output import print_json
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, UrlOption, group
 from counterfoil_admin.cli.output import (
     Columns,

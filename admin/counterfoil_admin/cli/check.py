@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.errors import Problem
-from counterfoil.files import decode, read_text
+from counterfoil.util.files import decode, read_text
 from counterfoil_admin.cli.options import HomeOption, JsonOption
 from counterfoil_admin.cli.output import cell, note, print_table
 
@@ -25,10 +25,10 @@ def check(
 
     Exits 1 unless every verdict is `verified` or `no_action`.
     """
-    from counterfoil.catalog.policy import config_layers
+    from counterfoil.catalog.policy.model import config_layers
     from counterfoil.config.loading import load_rules
-    from counterfoil.runs.conversation import check_conversation
-    from counterfoil.runs.saved import read_conversations
+    from counterfoil.verdicts.transcripts.conversation import check_conversation
+    from counterfoil.verdicts.transcripts.saved import read_conversations
 
     rules = load_rules(config)
     policies = rules.policies

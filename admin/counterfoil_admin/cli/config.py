@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.jsontext import JsonObject
-from counterfoil.redaction import mask_echoes
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import mask_echoes
 from counterfoil_admin.cli.options import HomeOption, JsonOption, group
 from counterfoil_admin.cli.output import cell, note, print_json, print_table
 

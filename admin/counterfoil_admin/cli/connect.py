@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
+from counterfoil.cluster.presence import public_url_of, running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
-from counterfoil.presence import public_url_of, running_configs, running_servers
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
 from counterfoil_admin.cli.remote import Remote

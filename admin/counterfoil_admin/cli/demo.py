@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from counterfoil.cluster.presence import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.presence import running_servers
 from counterfoil_admin.cli.options import HomeOption
 from counterfoil_admin.cli.remote import Remote
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from counterfoil.auth.scopes import SCOPES, parse_scope
+from counterfoil.cluster.presence import public_url_of, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
-from counterfoil.presence import public_url_of, running_servers
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.access import write_home
 from counterfoil_admin.cli.options import HomeOption, JsonOption, UrlOption, group
 from counterfoil_admin.cli.output import Columns, note, print_json, print_list, print_record, when

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from counterfoil.jsontext import JsonObject, scrub_text
-from counterfoil.logs import printable
+from counterfoil.telemetry.logs import printable
+from counterfoil.util.jsontext import JsonObject, scrub_text
 
 Columns = Mapping[str, str | Callable[[JsonObject], Any]]
 """Each heading, and the field or the function that fills it."""

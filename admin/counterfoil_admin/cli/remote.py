@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+from counterfoil.cluster.presence import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.jsontext import JsonObject
-from counterfoil.presence import running_servers
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.site import is_loopback, origin_of
 
 if TYPE_CHECKING:

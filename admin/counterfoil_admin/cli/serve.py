@@ -15,9 +15,9 @@ from typing import Annotated
 
 import typer
 
-from counterfoil import logs
 from counterfoil.errors import Problem
 from counterfoil.home import Home
+from counterfoil.telemetry import logs
 from counterfoil_admin import garbage
 from counterfoil_admin.cli.options import HomeOption
 from counterfoil_admin.site import Site, check_public_url, is_loopback

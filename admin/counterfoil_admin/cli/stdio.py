@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
+from counterfoil.cluster.presence import running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.presence import running_configs, running_servers
 from counterfoil_admin.cli.access import write_home
 from counterfoil_admin.cli.options import HomeOption, UrlOption
 from counterfoil_admin.cli.output import note
@@ -69,8 +69,8 @@ def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
 
 
 def _serve(home: Home, config: Path | None) -> None:
-    from counterfoil import logs
     from counterfoil.config.loading import find_config, load_config
+    from counterfoil.telemetry import logs
     from counterfoil_admin import serving
 
     logs.configure()

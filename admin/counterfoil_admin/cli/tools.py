@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 import typer
 
-from counterfoil import jsontext
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.options import HomeOption, JsonOption, UrlOption, group
 from counterfoil_admin.cli.output import Columns, note, print_json, print_list, print_record, when
 from counterfoil_admin.cli.remote import Remote

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, UrlOption, group
 from counterfoil_admin.cli.output import Columns, cell, note, print_list, print_record, print_table, row_of, when
 from counterfoil_admin.cli.remote import Remote

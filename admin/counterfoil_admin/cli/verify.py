@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from counterfoil import jsontext
 from counterfoil.errors import Problem
-from counterfoil.files import decode, read_text
+from counterfoil.util import jsontext
+from counterfoil.util.files import decode, read_text
 from counterfoil_admin.cli.options import HomeOption, JsonOption
 from counterfoil_admin.cli.output import print_json
 

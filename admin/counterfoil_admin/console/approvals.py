@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from counterfoil.calls.states import UNDER_WAY, Status
 from counterfoil.errors import Problem
+from counterfoil.outcomes.states import UNDER_WAY, Status
 from counterfoil_admin.console import pages
 from counterfoil_admin.console.visits import Visit, visit
 from counterfoil_admin.operations import calls

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-from counterfoil import clock
+from counterfoil.util import clock
 
 _LONGEST = 100_000
 # Fillers and variation selectors: Python calls them printable, but they show nothing.

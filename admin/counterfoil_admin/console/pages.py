@@ -10,8 +10,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from counterfoil import logs
 from counterfoil.errors import Problem
+from counterfoil.telemetry import logs
 from counterfoil_admin.console.formats import FILTERS
 from counterfoil_admin.console.sessions import csrf_token
 from counterfoil_admin.problems import status_of

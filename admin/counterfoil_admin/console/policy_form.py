@@ -4,13 +4,13 @@ from typing import Any
 
 from starlette.datastructures import ImmutableMultiDict
 
-from counterfoil import jsontext
 from counterfoil.catalog import schemas
-from counterfoil.catalog.policy import difference
+from counterfoil.catalog.policy.model import difference
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.paths import format_path
-from counterfoil.redaction import MASK
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import format_path
+from counterfoil.util.redaction import MASK
 from counterfoil_admin.console.formats import pretty
 from counterfoil_admin.operations.tools import ToolView
 

@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
-from counterfoil.calls.states import Status
 from counterfoil.errors import Problem
+from counterfoil.outcomes.states import Status
 from counterfoil_admin.console.visits import Visit, visit
 from counterfoil_admin.operations import calls, export, proofs, runs, traces
 from counterfoil_admin.problems import status_of

@@ -9,7 +9,6 @@ from starlette.datastructures import ImmutableMultiDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil import clock
 from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import Principal
 from counterfoil.auth.tokens import new_secret, secret_digest
@@ -18,6 +17,7 @@ from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.digest import digest
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import sessions
+from counterfoil.util import clock
 from counterfoil_admin.console import cookies
 
 SESSION_LASTS = timedelta(hours=12)

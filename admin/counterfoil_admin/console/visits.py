@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
-from counterfoil.models import Input
+from counterfoil.util.models import Input
 from counterfoil_admin.console import pages, sessions
 from counterfoil_admin.operations import submissions
 from counterfoil_admin.operations.base import SCOPES_OF, Context, checked_name

@@ -6,7 +6,7 @@ from typing import Any
 from counterfoil.auth.principal import OUTSIDE, OWNER, Principal
 from counterfoil.config.access import SCOPE_NAME, IdentityConfig
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _SCOPE_CLAIMS = ("scope", "scp")
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from counterfoil.auth.principal import Principal
 from counterfoil.auth.scopes import SCOPES, format_scope
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.console import sessions
 from counterfoil_admin.console.pages import page, render, render_error
 from counterfoil_admin.console.signin import AUTHORIZE, to_sign_in

@@ -8,7 +8,7 @@ from authlib.oauth2 import OAuth2Error
 
 from counterfoil.config.access import OAuthConfig
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.oauth import addresses
 from counterfoil_admin.oauth.fetching import SECONDS, FetchError, fetch_json
 from counterfoil_admin.oauth.registration import MetadataRequest, MetadataRules, supported_methods

@@ -6,8 +6,8 @@ from urllib.parse import parse_qsl
 
 from starlette.requests import Request
 
-from counterfoil.lanes import lane
 from counterfoil.node import Node
+from counterfoil.util.concurrency import lane
 from counterfoil_admin.oauth.models import FormRequest
 from counterfoil_admin.oauth.server import OAuthServer
 from counterfoil_admin.site import Site

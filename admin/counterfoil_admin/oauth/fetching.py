@@ -5,8 +5,8 @@ import asyncio
 import httpx2
 from starlette.concurrency import run_in_threadpool
 
-from counterfoil import jsontext
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.site import is_loopback
 
 SECONDS = 5

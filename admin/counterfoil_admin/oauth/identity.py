@@ -14,7 +14,7 @@ from joserfc.errors import JoseError
 
 from counterfoil.config.access import IdentityConfig, check_secure_url
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.oauth.fetching import FetchError, fetch_json
 from counterfoil_admin.oauth.token_types import why_not_access_token
 

@@ -7,12 +7,12 @@ from authlib.oauth2.rfc6749 import OAuth2Request
 from authlib.oauth2.rfc7009 import RevocationEndpoint
 from authlib.oauth2.rfc7662 import IntrospectionEndpoint
 
-from counterfoil import clock
 from counterfoil.auth.principal import Principal
 from counterfoil.auth.scopes import format_scope
 from counterfoil.auth.tokens import look_up, secret_digest
 from counterfoil.storage import paging
 from counterfoil.storage.tables import tokens
+from counterfoil.util import clock
 from counterfoil_admin import access, grants
 from counterfoil_admin.oauth.models import AUTH_METHODS, SECRET_METHODS, Client, Credential
 

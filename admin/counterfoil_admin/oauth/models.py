@@ -11,7 +11,7 @@ from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 
 from counterfoil.auth.scopes import CALLER_SCOPES, SCOPES, format_scope
 from counterfoil.auth.tokens import secret_digest
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.oauth import redirects
 
 SECRET_METHODS = ["client_secret_basic", "client_secret_post"]

@@ -9,13 +9,13 @@ from authlib.oauth2 import OAuth2Error
 from authlib.oauth2.rfc6749.requests import JsonPayload, JsonRequest
 from authlib.oauth2.rfc7591 import ClientRegistrationEndpoint, InvalidClientMetadataError, InvalidRedirectURIError
 
-from counterfoil import clock
 from counterfoil.auth.principal import OWNER
 from counterfoil.auth.scopes import format_scope
 from counterfoil.auth.tokens import new_client_secret, secret_digest
-from counterfoil.jsontext import JsonObject
 from counterfoil.storage.engine import upsert
 from counterfoil.storage.tables import clients
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import throttles
 from counterfoil_admin.oauth.models import AUTH_METHODS, CODE_GRANTS, Client
 from counterfoil_admin.oauth.redirects import why_not_a_redirect

@@ -10,11 +10,11 @@ from authlib.oauth2.rfc6750 import BearerTokenGenerator
 from authlib.oauth2.rfc9207 import IssuerParameter
 from starlette.responses import Response
 
-from counterfoil import clock
 from counterfoil.auth.principal import Principal
 from counterfoil.auth.scopes import parse_scope
 from counterfoil.auth.tokens import new_secret, new_token
 from counterfoil.config.access import OAuthConfig
+from counterfoil.util import clock
 from counterfoil_admin import access, grants
 from counterfoil_admin.console.pages import redirect
 from counterfoil_admin.grants import is_document_url

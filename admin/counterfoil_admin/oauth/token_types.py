@@ -4,7 +4,7 @@ An ID token's audience is a client id, and some providers use that same id for t
 so the type is read from whatever the token has. A token that shows nothing either way is refused.
 """
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _TYPE_CLAIMS = ("typ", "token_use", "token_type", "tokenName")  # Keycloak, Cognito and others
 _ACCESS_TYPES = {"access", "access_token", "bearer", "dpop"}

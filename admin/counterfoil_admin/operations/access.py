@@ -7,11 +7,11 @@ import sqlalchemy as sa
 from pydantic import Field, WithJsonSchema
 
 from counterfoil.config.model import Duration
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
-from counterfoil.models import Input
 from counterfoil.storage import keyring
 from counterfoil.storage.tables import clients, tokens
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin import access, crew, grants
 from counterfoil_admin.operations.base import Context, Label, View, needs
 from counterfoil_admin.operations.pages import Page, Paging, page_from, page_of

@@ -7,12 +7,12 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.ledger import sealing
-from counterfoil.models import Input
 from counterfoil.receipts.verify import ReceiptError, verified_claims
 from counterfoil.storage import tallies
 from counterfoil.storage.tables import calls, ledger
+from counterfoil.util import clock
+from counterfoil.util.models import Input
 from counterfoil_admin.operations.base import Context, View, needs
 
 _STEPS = {"24h": (24, timedelta(hours=1)), "7d": (28, timedelta(hours=6)), "30d": (30, timedelta(days=1))}

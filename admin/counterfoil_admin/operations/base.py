@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.auth.principal import Principal
 from counterfoil.errors import Problem
-from counterfoil.lanes import lane
-from counterfoil.models import describe_fields
 from counterfoil.node import Node
 from counterfoil.storage.writer import Job
+from counterfoil.util.concurrency import lane
+from counterfoil.util.models import describe_fields
 from counterfoil_admin import crew
 
 _Thing = TypeVar("_Thing")

@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from counterfoil.calls.states import Status
 from counterfoil.errors import Problem
-from counterfoil.models import Input
+from counterfoil.outcomes.states import Status
 from counterfoil.storage import paging, traces
+from counterfoil.util.models import Input
 from counterfoil_admin.operations.base import Context, View, needs
 from counterfoil_admin.operations.pages import Page, fetch_page
 from counterfoil_admin.operations.stored import RowProblem, StoredView

@@ -1,10 +1,10 @@
 """Compares a stored trace or verdict with what the gateway signed. Each check holds, fails, or cannot be made."""
 
-from counterfoil.calls.states import Event, Status
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes.states import Event, Status
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE, ReceiptError, verified_claims, verify_receipt
-from counterfoil.runs.verdict import SIGNED_FIELDS, Verdict
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.judge import SIGNED_FIELDS, Verdict
 from counterfoil_admin.operations.base import View
 from counterfoil_admin.operations.traces import TraceView
 

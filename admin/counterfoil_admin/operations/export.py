@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from starlette.responses import StreamingResponse
 
-from counterfoil import jsontext
-from counterfoil.calls.bodies import column_text
+from counterfoil.calls.masking import column_text
+from counterfoil.util import jsontext
 from counterfoil_admin.operations.base import Context, needs
 from counterfoil_admin.operations.traces import TraceFilter, TraceView, all_traces
 

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 from pydantic import BeforeValidator, Field
 
 from counterfoil.auth.scopes import parse_scope
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import Input
 from counterfoil.storage import tables
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin import operators
 from counterfoil_admin.operations.base import Context, View, needs
 from counterfoil_admin.operations.pages import Page, Paging, page_from

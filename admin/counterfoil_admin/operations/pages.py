@@ -9,9 +9,9 @@ from typing import Any, Generic, TypeVar
 import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import Input
 from counterfoil.storage import paging
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin.operations.base import Context, Label, View
 
 _Item = TypeVar("_Item", bound=BaseModel)

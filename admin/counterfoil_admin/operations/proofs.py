@@ -2,8 +2,8 @@
 
 import sqlalchemy as sa
 
-from counterfoil.calls.states import OPEN, Status
 from counterfoil.ledger import audit, entries
+from counterfoil.outcomes.states import OPEN, Status
 from counterfoil.storage import keyring, paging, traces
 from counterfoil.storage.engine import keys_of
 from counterfoil_admin.operations import checks

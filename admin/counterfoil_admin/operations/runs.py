@@ -7,19 +7,19 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import Field, StrictInt, StrictStr
 
+from counterfoil.calls.store.runs import is_open
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.lanes import compute, lane
-from counterfoil.models import Input
-from counterfoil.runs.conversation import Conversation, check_conversation
-from counterfoil.runs.saved import as_conversation
-from counterfoil.runs.store import is_open
-from counterfoil.runs.tasks import TaskClass
-from counterfoil.runs.terms import RunTerms
-from counterfoil.runs.verdict import Verdict
 from counterfoil.storage import keyring, paging, traces
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import bodies, run_calls, runs
+from counterfoil.util.concurrency import compute, lane
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
+from counterfoil.verdicts.judge import Verdict
+from counterfoil.verdicts.tasks import TaskClass
+from counterfoil.verdicts.terms import RunTerms
+from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
+from counterfoil.verdicts.transcripts.saved import as_conversation
 from counterfoil_admin.operations.base import Context, Label, View, needs
 from counterfoil_admin.operations.checks import check_verdict
 from counterfoil_admin.operations.pages import Page, Paging, fetch_page

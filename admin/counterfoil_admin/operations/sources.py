@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from counterfoil.errors import Problem
-from counterfoil.sources.source import Source, State
+from counterfoil.sources.supervisor import Source, State
 from counterfoil_admin import crew
 from counterfoil_admin.operations.base import Context, View, needs
 from counterfoil_admin.operations.pages import Page, Paging, page_of

@@ -9,11 +9,11 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.tokens import new_secret, secret_digest, secret_from
 from counterfoil.errors import StorageError
-from counterfoil.jsontext import JsonObject
 from counterfoil.storage.tables import clients, links, tokens
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import throttles
 from counterfoil_admin.operations.base import Context
 from counterfoil_admin.throttles import Throttle

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from counterfoil.catalog.policy import Policy, patch_overrides
+from counterfoil.catalog.policy.model import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
+from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import Input
-from counterfoil.runs.vocabulary import Vocabulary
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin import crew
 from counterfoil_admin.operations.base import Context, Label, View, needs
 from counterfoil_admin.operations.pages import Page, Paging, page_of

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, StrictFloat, StrictStr, WithJsonSchema
 
-from counterfoil import clock
-from counterfoil.calls.states import Status
 from counterfoil.errors import Problem
-from counterfoil.models import Input
+from counterfoil.outcomes.states import Status
 from counterfoil.storage import traces
 from counterfoil.storage.tables import changes
+from counterfoil.util import clock
+from counterfoil.util.models import Input
 from counterfoil_admin.operations.base import Context, Label, View, needs
 from counterfoil_admin.operations.pages import Fetch, Page, Paging, fetch_all, fetch_page, page_from
 from counterfoil_admin.operations.stored import RowProblem, StoredView, shaped_like

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from counterfoil.auth.scopes import SCOPES
-from counterfoil.catalog.policy import is_glob
+from counterfoil.util.values import is_glob
 
 OUTSIDE = "idp:"
 """Starts the name of a caller whom an outside provider vouches for."""

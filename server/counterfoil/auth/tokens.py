@@ -11,14 +11,14 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import OWNER, Principal
 from counterfoil.errors import StorageError
-from counterfoil.recent import Recent
 from counterfoil.storage import paging
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import clients, grants, tokens
+from counterfoil.util import clock
+from counterfoil.util.cache import Recent
 
 _TRUST_SECONDS = 1  # how long another process's revocation can go unnoticed
 _PATIENCE_SECONDS = 20

@@ -9,18 +9,19 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, settlements, store, twins
+from counterfoil.calls import answers, confirmation, dispatch, rates, repeats, settlements, twins
 from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
-from counterfoil.calls.originals import store_original
-from counterfoil.calls.outcomes import read_outcome
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import add_salt, salt_of, sign_receipt
-from counterfoil.calls.sightings import store_sightings
-from counterfoil.calls.states import OUTCOMES, Event, Status
-from counterfoil.jsontext import JsonObject
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store.originals import store_original
+from counterfoil.calls.store.seen_values import store_sightings
+from counterfoil.outcomes.reader import read_outcome
+from counterfoil.outcomes.states import OUTCOMES, Event, Status
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

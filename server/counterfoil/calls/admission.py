@@ -8,21 +8,23 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import answers, grounding, rates, repeats, store, twins
+from counterfoil.calls import answers, rates, repeats, twins
 from counterfoil.calls.call import Call, Passage
 from counterfoil.calls.copies import copy_row, store_copy
 from counterfoil.calls.idempotency import bind_key, find_by_key
-from counterfoil.calls.originals import original_row, store_original
 from counterfoil.calls.repeats import Repeat, Twin
-from counterfoil.calls.sightings import was_shown
-from counterfoil.calls.states import Event
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store import runs as runs
+from counterfoil.calls.store.originals import original_row, store_original
+from counterfoil.calls.store.runs import OpenRun
+from counterfoil.calls.store.seen_values import was_shown
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal
-from counterfoil.runs import store as runs
-from counterfoil.runs.store import OpenRun
+from counterfoil.grounding import values
+from counterfoil.outcomes.states import Event
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls
+from counterfoil.util import clock
 
 
 def admit(connection: sa.Connection, passage: Passage, *, patient: bool) -> Call | Repeat | Refusal | None:
@@ -130,7 +132,7 @@ def _outside_contract(connection: sa.Connection, run: OpenRun | None, passage: P
 
 def _ungrounded(connection: sa.Connection, call: Call, run: OpenRun | None, passage: Passage) -> Refusal | None:
     tool, vouched = passage.tool, passage.request.vouched
-    needed = grounding.needed(tool.applied, passage.arguments)
+    needed = values.needed(tool.applied, passage.arguments)
     if vouched is None:
         return why_ungrounded(connection, call, run, tool, needed)
     # The policy may have changed since the model wrote the call.
@@ -141,7 +143,7 @@ def _ungrounded(connection: sa.Connection, call: Call, run: OpenRun | None, pass
 def why_ungrounded(
     connection: sa.Connection, call: Call, run: OpenRun | None, tool: Tool, needed: list[tuple[str, str]]
 ) -> Refusal | None:
-    given = run.terms.given(run.terms.task or "") if run else grounding.Given()
+    given = run.terms.given(run.terms.task or "") if run else values.Given()
     for path, value in dict.fromkeys(needed):
         if not was_shown(connection, call, value) and value not in given:
             return answers.ungrounded(tool.advertised_path(path), value)

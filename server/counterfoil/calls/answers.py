@@ -3,22 +3,16 @@
 from dataclasses import replace
 from datetime import datetime
 
-from counterfoil import clock, jsontext
 from counterfoil.calls.call import Call
-from counterfoil.calls.states import Status
 from counterfoil.errors import Problem, Refusal
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes.gateway_errors import EARLIER_RESULT, error_text, status_of_code
+from counterfoil.outcomes.states import Status
 from counterfoil.receipts.verify import approval_notice_start, receipt_block
-from counterfoil.sources.connection import error_result
-from counterfoil.values import text_of
+from counterfoil.sources.base import error_result
+from counterfoil.util import clock, jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import text_of
 
-_STATUS_OF_CODE = {
-    **dict.fromkeys(("outcome_unknown", "effect_not_confirmed"), Status.UNKNOWN),
-    "approval_pending": Status.AWAITING_APPROVAL,
-    "call_in_progress": Status.RUNNING,
-    **dict.fromkeys(("approval_denied", "approval_expired"), Status.DENIED),
-}
-EARLIER_RESULT = "\n\nThe earlier call's result:\n"
 _LONGEST_EARLIER_RESULT = 20_000
 _UNANSWERED = "did not finish: it asked for input, but"
 _RESERVED = ("counterfoil/", "io.modelcontextprotocol/")
@@ -55,15 +49,6 @@ def answer(call: Call, result: JsonObject | None, salt: str | None = None, *, sh
         if show_receipt:
             result = result | {"content": [*result["content"], receipt_block(call.id)]}
     return result | {"_meta": result.get("_meta", {}) | meta}
-
-
-def error_text(code: str, message: str) -> str:
-    """A transcript keeps only a result's text, so the code goes there too."""
-    return f"[counterfoil: {code}] {message}"
-
-
-def status_of_code(code: str) -> Status:
-    return _STATUS_OF_CODE.get(code, Status.REFUSED)
 
 
 def status_of(answer: JsonObject) -> Status:

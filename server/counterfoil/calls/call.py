@@ -5,18 +5,17 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from counterfoil import clock
 from counterfoil.auth.principal import Principal
-from counterfoil.calls import states
-from counterfoil.calls.bodies import Masker
-from counterfoil.calls.states import Event, Status
+from counterfoil.calls.masking import Masker
 from counterfoil.catalog.tool import Tool
+from counterfoil.catalog.vocabulary import READ
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes import states
+from counterfoil.outcomes.states import Event, Status
 from counterfoil.receipts.digest import digest
-from counterfoil.runs.vocabulary import READ
-from counterfoil.sources.caller import Caller
-from counterfoil.sources.connection import OnProgress
+from counterfoil.sources.base import Caller, OnProgress
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 TRACE_CONTEXT = ("traceparent", "tracestate")
 

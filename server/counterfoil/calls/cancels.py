@@ -8,11 +8,11 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.calls.call import RequestName
 from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import cancels
+from counterfoil.util import clock
 
 _KEPT_FOR = timedelta(hours=25)  # past any call's timeout
 _CLOCKS_DIFFER_BY = timedelta(seconds=1)

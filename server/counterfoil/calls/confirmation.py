@@ -5,14 +5,14 @@ from typing import Any
 
 from counterfoil.calls import answers
 from counterfoil.calls.call import Call
-from counterfoil.calls.grounding import says_not_found
-from counterfoil.calls.outcomes import read_outcome
-from counterfoil.calls.states import Event, Status
-from counterfoil.catalog.expressions import evaluate, holds, references
-from counterfoil.catalog.policy import Confirm, Preview
+from counterfoil.catalog.policy.model import Confirm, Preview
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.values import data_of, scalars
+from counterfoil.grounding.values import says_not_found
+from counterfoil.outcomes.reader import read_outcome
+from counterfoil.outcomes.states import Event, Status
+from counterfoil.util.expressions import evaluate, holds, references
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import data_of, scalars
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import upserting
 from counterfoil.storage.tables import copies
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 _STORE = upserting(copies, "content", "expires_at")
 

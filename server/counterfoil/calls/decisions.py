@@ -5,25 +5,27 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.auth.operators import clients_behind, find_operator
 from counterfoil.auth.principal import OWNER, Principal, split_actor
-from counterfoil.calls import answers, dispatch, grounding, settlements, store
+from counterfoil.calls import answers, dispatch, settlements
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import why_ungrounded
-from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call, CallRequest, Passage
 from counterfoil.calls.copies import drop_copy, find_copy
+from counterfoil.calls.masking import column_text
+from counterfoil.calls.observer import Observer
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.repeats import APPROVAL_LASTS
-from counterfoil.calls.states import Event, Status
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store import runs as runs
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import CommitInDoubt, Problem, Refusal
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs import store as runs
+from counterfoil.grounding import values
+from counterfoil.outcomes.states import Event, Status
 from counterfoil.storage import paging
 from counterfoil.storage.tables import bodies, calls, clients
-from counterfoil.telemetry.observer import Observer
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 _WAITING = calls.c.status == Status.AWAITING_APPROVAL
 
@@ -116,7 +118,7 @@ class Decisions:
             runs.check_not_closed(connection, call.run)
             # What was grounded when it was held stays so, although an approval may take longer than a sighting lasts.
             needed = [
-                each for each in grounding.needed(tool.applied, copy["arguments"]) if each[0] not in copy["grounded"]
+                each for each in values.needed(tool.applied, copy["arguments"]) if each[0] not in copy["grounded"]
             ]
             if ungrounded := why_ungrounded(
                 connection, call, runs.run_if_open(connection, call, call.run), tool, needed

@@ -9,23 +9,24 @@ from typing import TypeVar
 
 import anyio
 
-from counterfoil import clock
-from counterfoil.calls import answers, grounding, store, targets
-from counterfoil.calls.bodies import Masker
+from counterfoil.calls import answers
 from counterfoil.calls.call import TRACE_CONTEXT, Call, Passage, locks_for
 from counterfoil.calls.confirmation import Fetched
-from counterfoil.calls.originals import original_row
+from counterfoil.calls.masking import Masker
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.sightings import sighting_rows
-from counterfoil.calls.states import UNDER_WAY, Event, Status, advance
-from counterfoil.catalog.reshape import as_advertised
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store.originals import original_row
+from counterfoil.calls.store.seen_values import sighting_rows
+from counterfoil.catalog.policy.reshape import as_advertised
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal, StorageError
-from counterfoil.jsontext import JsonObject
-from counterfoil.sources.caller import Caller, Unanswered
-from counterfoil.sources.connection import Dispatch, NoAnswer, NotSent
-from counterfoil.sources.rounds import through_rounds
+from counterfoil.grounding import targets
+from counterfoil.grounding import values as grounding
+from counterfoil.outcomes.states import UNDER_WAY, Event, Status, advance
+from counterfoil.sources.base import Caller, Dispatch, NoAnswer, NotSent, Unanswered, through_rounds
 from counterfoil.storage.tables import calls
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

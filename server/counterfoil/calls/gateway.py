@@ -10,27 +10,29 @@ from weakref import WeakValueDictionary
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import answers, dispatch, previews, replays, store, targets
+from counterfoil.calls import answers, dispatch, previews, replays
 from counterfoil.calls.actions import Actions
 from counterfoil.calls.admission import admit
-from counterfoil.calls.bodies import column_text
 from counterfoil.calls.call import Call, CallRequest, Passage, locks_for
 from counterfoil.calls.capacity import Capacity
 from counterfoil.calls.hindsight import Hindsight
 from counterfoil.calls.lookups import LookUps
-from counterfoil.calls.originals import original_row, store_original
+from counterfoil.calls.masking import column_text
+from counterfoil.calls.observer import Observer
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import add_salt
 from counterfoil.calls.repeats import Repeat
-from counterfoil.calls.states import Event, Status
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store import runs as runs
+from counterfoil.calls.store.originals import original_row, store_original
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import CommitInDoubt, Refusal, StorageError, suggest
-from counterfoil.jsontext import JsonObject
-from counterfoil.recent import Recent
-from counterfoil.runs import store as runs
+from counterfoil.grounding import targets
+from counterfoil.outcomes.states import Event, Status
 from counterfoil.storage.tables import bodies, calls
-from counterfoil.telemetry.observer import Observer
+from counterfoil.util import clock
+from counterfoil.util.cache import Recent
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

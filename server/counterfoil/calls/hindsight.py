@@ -7,14 +7,14 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import grounding
 from counterfoil.calls.call import Call
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.sightings import OUTSIDE_A_RUN, sighting_rows, store_sightings
-from counterfoil.calls.states import Status
+from counterfoil.calls.store.seen_values import OUTSIDE_A_RUN, sighting_rows, store_sightings
+from counterfoil.grounding import values as grounding
+from counterfoil.outcomes.states import Status
 from counterfoil.storage import paging
 from counterfoil.storage.tables import bodies, calls
+from counterfoil.util import clock
 
 _MOST_TRACES = 500
 

@@ -8,15 +8,15 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import store
 from counterfoil.calls.call import Call, CallRequest
 from counterfoil.calls.copies import keep_copy
 from counterfoil.calls.receipts import had_arguments
 from counterfoil.calls.repeats import KEY_RESULT_KEPT_FOR
+from counterfoil.calls.store import calls as store
 from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import calls, steps
+from counterfoil.util import clock
 
 _BOUND_FOR = timedelta(days=30)
 _OWN = sa.select(calls.c.id).where(*(calls.c[n] == sa.bindparam(n) for n in ("client", "subject", "idempotency_key")))

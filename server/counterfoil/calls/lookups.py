@@ -5,18 +5,19 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import answers, dispatch, rates, store
+from counterfoil.calls import answers, dispatch, rates
 from counterfoil.calls.call import Passage
-from counterfoil.calls.originals import store_original
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.sightings import store_sightings
-from counterfoil.calls.states import Event, Status
+from counterfoil.calls.store import calls
+from counterfoil.calls.store import runs as runs
+from counterfoil.calls.store.originals import store_original
+from counterfoil.calls.store.runs import Captures
+from counterfoil.calls.store.seen_values import store_sightings
 from counterfoil.errors import Refusal
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs import store as runs
-from counterfoil.runs.captures import Captures
+from counterfoil.outcomes.states import Event, Status
 from counterfoil.storage.writer import Job
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 
 class LookUps:
@@ -46,9 +47,9 @@ class LookUps:
             parts.database.write_behind(_record(passage, None, [], None), passage.locks)
             raise
         record = _record(passage, stored, seen, original)
-        size = store.size_of(stored, original["content"] if original else None, *passage.body.values())
+        size = calls.size_of(stored, original["content"] if original else None, *passage.body.values())
         if run or seen:  # the next call may depend on it
-            await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, passage.locks, size=size)
+            await parts.database.write_insisting(record, calls.RECORD_WAIT_SECONDS, passage.locks, size=size)
         else:
             parts.database.write_behind(record, (), size=size, lingers=True)
         return answers.answer(call, result)
@@ -71,7 +72,7 @@ def _record(
     sent, is_refunded = passage.request.arguments if call.run else {}, passage.rate and call.status is Status.REFUSED
 
     def record(connection: sa.Connection) -> None:
-        store.insert_call(connection, call, body)
+        calls.insert_call(connection, call, body)
         store_sightings(connection, seen)
         store_original(connection, original)
         if is_refunded:

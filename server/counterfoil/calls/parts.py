@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from counterfoil.calls.bodies import Masker
+from counterfoil.calls.masking import Masker
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
 from counterfoil.config.loading import LoadedConfig

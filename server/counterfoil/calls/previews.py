@@ -1,12 +1,13 @@
 """Fetches the real record for an approver, so that they need not take the agent's word for it."""
 
-from counterfoil import clock, jsontext
-from counterfoil.calls import confirmation, dispatch, grounding
+from counterfoil.calls import confirmation, dispatch
 from counterfoil.calls.call import Passage
 from counterfoil.calls.parts import Parts
-from counterfoil.catalog.policy import Preview
-from counterfoil.jsontext import JsonObject
-from counterfoil.values import data_of, text_of
+from counterfoil.catalog.policy.model import Preview
+from counterfoil.grounding import values
+from counterfoil.util import clock, jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import data_of, text_of
 
 
 def not_fetched(preview: Preview) -> str:
@@ -25,7 +26,7 @@ async def fetch_preview(parts: Parts, passage: Passage, preview: Preview) -> str
         warning = masker.text(f"The record could not be found: {text_of(fetched.result)[:500]}")
     else:
         record = masker.data(data_of(fetched.result))
-        if record == "" or grounding.says_not_found(record):
+        if record == "" or values.says_not_found(record):
             warning = "The look-up's answer suggests that there is no such record."
     return jsontext.dumps(_preview(preview, fetched.call, record, warning))
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import sqlalchemy as sa
 
 from counterfoil.calls.call import Call
-from counterfoil.catalog.policy import parse_rate
+from counterfoil.catalog.policy.model import parse_rate
 from counterfoil.errors import Refusal
 from counterfoil.storage.tables import hits
 

@@ -1,12 +1,12 @@
 """Signs the receipt for a call's outcome, and salts its digests where they would give away a masked value."""
 
-from counterfoil import clock
 from counterfoil.calls.call import Call
-from counterfoil.calls.states import OUTCOMES
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes.states import OUTCOMES
 from counterfoil.receipts.digest import digest, result_digest
 from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import RECEIPT_TYPE
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 
 def salt_of(keys: Keys, call: Call) -> str | None:

@@ -6,11 +6,12 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, store
+from counterfoil.calls import answers
 from counterfoil.calls.call import Call
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import sign_receipt
-from counterfoil.calls.states import UNDER_WAY, Event, Status
+from counterfoil.calls.store import calls as store
+from counterfoil.outcomes.states import UNDER_WAY, Event, Status
 from counterfoil.storage.tables import calls
 
 log = logging.getLogger(__name__)

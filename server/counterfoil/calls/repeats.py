@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from counterfoil.calls.call import Call, CallRequest
-from counterfoil.calls.states import OPEN, Status
 from counterfoil.errors import Refusal
+from counterfoil.outcomes.states import OPEN, Status
 
 UNKNOWN_BLOCKS_FOR = timedelta(hours=1)
 UNDELIVERED_KEPT_FOR = timedelta(minutes=10)

@@ -9,22 +9,23 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import answers, cancels, dispatch, repeats, store, twins
+from counterfoil.calls import answers, cancels, dispatch, repeats, twins
 from counterfoil.calls.call import Call, CallRequest, locks_for
 from counterfoil.calls.copies import find_copy
 from counterfoil.calls.idempotency import find_by_key
-from counterfoil.calls.originals import original_row, store_original
 from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import had_arguments, salt_of
-from counterfoil.calls.sightings import store_sightings
-from counterfoil.calls.states import UNDER_WAY, Status
+from counterfoil.calls.store import calls as store
+from counterfoil.calls.store import runs as runs
+from counterfoil.calls.store.originals import original_row, store_original
+from counterfoil.calls.store.seen_values import store_sightings
 from counterfoil.errors import StorageError
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.entries import has_expired
-from counterfoil.runs import store as runs
+from counterfoil.outcomes.states import UNDER_WAY, Status
 from counterfoil.storage.tables import calls
 from counterfoil.storage.writer import Job
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 _PATIENCE_SECONDS = 30  # beyond the tool's own timeout
 

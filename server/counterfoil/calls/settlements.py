@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from counterfoil.calls import store
 from counterfoil.calls.call import Call
 from counterfoil.calls.receipts import sign_receipt
-from counterfoil.calls.states import Status
+from counterfoil.calls.store import calls as store
+from counterfoil.outcomes.states import Status
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls
 

@@ -4,17 +4,18 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls import repeats, store
+from counterfoil.calls import repeats
 from counterfoil.calls.call import Call
 from counterfoil.calls.repeats import Done, Twin
-from counterfoil.calls.states import OUTCOMES, UNDER_WAY, Status
-from counterfoil.calls.targets import sets_a_state
-from counterfoil.runs.vocabulary import READ
+from counterfoil.calls.store import calls as store
+from counterfoil.catalog.vocabulary import READ
+from counterfoil.grounding.targets import sets_a_state
+from counterfoil.outcomes.states import OUTCOMES, UNDER_WAY, Status
 from counterfoil.storage import paging
 from counterfoil.storage.prepared import prepare, upserting
 from counterfoil.storage.rows.calls import TWINS
 from counterfoil.storage.tables import calls, decisions, duplicates
+from counterfoil.util import clock
 
 _FINGERPRINT = sa.bindparam("fingerprint", type_=sa.String())
 _TWINS = prepare(

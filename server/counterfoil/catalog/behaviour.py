@@ -6,9 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from counterfoil.catalog import schemas
-from counterfoil.jsontext import JsonObject
-from counterfoil.redaction import words
-from counterfoil.runs.vocabulary import built_in_vocabulary, singular
+from counterfoil.catalog.vocabulary import built_in_vocabulary, singular
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import words
 
 # The vocabulary's other look-up verbs can also act: git_pull, report_spam, verify_email.
 _READING_VERBS = frozenset(

@@ -11,22 +11,23 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil import clock, logs
 from counterfoil.catalog import mismatch
-from counterfoil.catalog.advice import warnings_about
-from counterfoil.catalog.crosscheck import cross_checked, helper_misfits, idle_policies
 from counterfoil.catalog.mismatch import Listing
-from counterfoil.catalog.policy import config_layers
+from counterfoil.catalog.policy.advice import warnings_about
+from counterfoil.catalog.policy.crosscheck import cross_checked, helper_misfits, idle_policies
+from counterfoil.catalog.policy.model import config_layers
 from counterfoil.catalog.rivals import Lineup
 from counterfoil.catalog.store import Added, ToolStore, count_reloads
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
 from counterfoil.errors import Problem, suggest
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import tools
 from counterfoil.storage.writer import Job
+from counterfoil.telemetry import logs
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

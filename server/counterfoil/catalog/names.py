@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterable, Iterator
 from itertools import count
 
-from counterfoil import jsontext
+from counterfoil.util import jsontext
 
 _VALID = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _LONGEST_MADE = 48  # leaves room for the prefix that an assistant adds

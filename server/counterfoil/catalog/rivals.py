@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from counterfoil.catalog.names import made_name
-from counterfoil.catalog.policy import Policy, config_layers
+from counterfoil.catalog.policy.model import Policy, config_layers
 from counterfoil.catalog.tool import Policies, Tool, ToolRecord, build_tool
 
 

@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any
 from urllib.parse import quote, unquote
 
-from counterfoil.jsontext import JsonObject
-from counterfoil.paths import EACH, ParameterPath, Step
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import EACH, ParameterPath, Step
 
 DEFINITIONS = ("$defs", "definitions")
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "if", "then", "else", "not", "dependentSchemas", "dependencies")

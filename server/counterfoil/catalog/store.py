@@ -8,15 +8,15 @@ import sqlalchemy as sa
 from counterfoil.catalog import mismatch, rivals
 from counterfoil.catalog.mismatch import Listing
 from counterfoil.catalog.names import choose_names, kept_name
-from counterfoil.catalog.policy import merge_layers
+from counterfoil.catalog.policy.model import merge_layers
 from counterfoil.catalog.rivals import Lineup
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool, loosening_hints, offered
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.tables import changes, tool_names, tools
+from counterfoil.util.jsontext import JsonObject
 
 _LAYERS = ("declared", "overrides")
 _ENCRYPTED = {"fixed", "defaults"}  # often credentials

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from counterfoil.catalog import arguments, behaviour, fitting, schemas, validation
-from counterfoil.catalog.fitting import Misfit
-from counterfoil.catalog.policy import (
+from counterfoil.catalog import behaviour, schemas, validation
+from counterfoil.catalog.policy import arguments, checks
+from counterfoil.catalog.policy.checks import Misfit
+from counterfoil.catalog.policy.model import (
     Policy,
     glob_layers,
     keeps_default_grounding,
@@ -14,12 +15,12 @@ from counterfoil.catalog.policy import (
     merge_patch,
     resolve_policy,
 )
-from counterfoil.catalog.reshape import Edit, as_advertised, edits_of, reshape
+from counterfoil.catalog.policy.reshape import Edit, as_advertised, edits_of, reshape
+from counterfoil.catalog.vocabulary import READ
 from counterfoil.errors import Problem, Refusal
-from counterfoil.jsontext import JsonObject
-from counterfoil.paths import format_path, parse_path, values_at
-from counterfoil.redaction import MASK, Redaction
-from counterfoil.runs.vocabulary import READ
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import format_path, parse_path, values_at
+from counterfoil.util.redaction import MASK, Redaction
 
 Policies = Mapping[str, JsonObject]
 """The config's `[tools]` tables, in file order."""
@@ -192,10 +193,10 @@ def _fitted(layer: JsonObject, record: ToolRecord) -> JsonObject:
     """A glob covers tools of many shapes, so it applies only where the parameter exists, or did until a change."""
     shapes = [record.definition["inputSchema"], record.accepted["inputSchema"]]
     fitted = dict(layer)
-    for name in fitting.PATH_FIELDS:
+    for name in checks.PATH_FIELDS:
         missing = {path for path in layer.get(name, ()) if not any(schemas.locate(s, parse_path(path)) for s in shapes)}
         if missing:
-            fitted[name] = fitting.drop(layer[name], missing)
+            fitted[name] = checks.drop(layer[name], missing)
             if not fitted[name]:  # an empty value would clear the earlier layers
                 del fitted[name]
     return fitted
@@ -221,7 +222,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
     schema = definition["inputSchema"]
     try:
         validators: tuple[validation.Validator, ...] = (validation.compile_schema(schema),)
-        applied, misfits = fitting.fit(schema, policy)
+        applied, misfits = checks.fit(schema, policy)
         reshaped, edit = reshape(schema, applied, redaction_of(applied))
         if reshaped is not schema:
             schema, validators = reshaped, (validation.compile_schema(reshaped), *validators)

@@ -6,10 +6,10 @@ from typing import Any
 
 import jsonschema_rs
 
-from counterfoil import jsontext
 from counterfoil.catalog import schemas
-from counterfoil.jsontext import JsonObject
-from counterfoil.paths import ParameterPath
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import ParameterPath
 
 Validator = jsonschema_rs.Validator
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from counterfoil import jsontext
 from counterfoil.chat.fragments import CallFragments, merge_delta, whole_characters
 from counterfoil.chat.output import ModelError, Output, malformed, only_reasoning, truncated
 from counterfoil.chat.text_calls import TextReader
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 REASONING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks", "extra_content")
 _FINISHED = frozenset(

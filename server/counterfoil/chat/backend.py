@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Protocol
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 
 class Backend(Protocol):

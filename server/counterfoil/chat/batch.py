@@ -9,15 +9,16 @@ from counterfoil.auth.principal import Principal
 from counterfoil.calls import answers
 from counterfoil.calls.call import CallRequest
 from counterfoil.calls.gateway import Gateway, UnknownTool
-from counterfoil.calls.states import Status
 from counterfoil.catalog.tool import redaction_of
 from counterfoil.chat import prompt
 from counterfoil.chat.checkpoint import Step
 from counterfoil.chat.history import History
 from counterfoil.chat.journal import Journal
 from counterfoil.errors import Refusal
-from counterfoil.jsontext import JsonObject
-from counterfoil.sources.connection import error_result
+from counterfoil.outcomes.gateway_errors import error_text
+from counterfoil.outcomes.states import Status
+from counterfoil.sources.base import error_result
+from counterfoil.util.jsontext import JsonObject
 
 _SIDE_BY_SIDE = 16
 
@@ -62,7 +63,7 @@ class Batch:
             try:
                 result = await self.gateway.call(request)
             except UnknownTool as gone:
-                step.status, step.result = Status.REFUSED, answers.error_text(gone.code, gone.message)
+                step.status, step.result = Status.REFUSED, error_text(gone.code, gone.message)
                 return
         step.call, step.status, step.result = (
             result["_meta"]["counterfoil/call"],

@@ -9,10 +9,8 @@ import anyio
 import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
-from counterfoil.calls.default_grounding import DefaultGrounding
 from counterfoil.calls.gateway import Gateway
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.states import NEVER_SENT, Status
 from counterfoil.chat import guard
 from counterfoil.chat.backend import Backend
 from counterfoil.chat.backends import Backends
@@ -27,13 +25,15 @@ from counterfoil.chat.toolbox import Toolbox, toolbox_for
 from counterfoil.chat.turn import Turn
 from counterfoil.config.model import ModelConfig
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.conversation import Transcript
-from counterfoil.runs.facts import Fact
-from counterfoil.runs.keeper import RunKeeper, check_contract
-from counterfoil.runs.messages import read_messages
-from counterfoil.runs.tasks import Task, classify
-from counterfoil.runs.terms import RunTerms
+from counterfoil.grounding.default import DefaultGrounding
+from counterfoil.outcomes.states import NEVER_SENT, Status
+from counterfoil.runs.lifecycle import RunKeeper, check_contract
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.tasks import Task, classify
+from counterfoil.verdicts.terms import RunTerms
+from counterfoil.verdicts.transcripts.conversation import Transcript
+from counterfoil.verdicts.transcripts.messages import read_messages
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from counterfoil.calls.answers import error_text
-from counterfoil.calls.states import Status
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes.gateway_errors import error_text
+from counterfoil.outcomes.states import Status
 from counterfoil.receipts.digest import canonical
+from counterfoil.util.jsontext import JsonObject
 
 FORMAT = 1
 """Stored beside each checkpoint. A change that old ones do not fit needs a new number, and a reader for them."""

@@ -7,21 +7,21 @@ from typing import Any
 import anyio
 import sqlalchemy as sa
 
-from counterfoil.calls.bodies import Masker
-from counterfoil.calls.originals import secrets_in
-from counterfoil.calls.states import OPEN, Status
+from counterfoil.calls.masking import Masker
+from counterfoil.calls.store.originals import secrets_in
 from counterfoil.catalog.tool import redaction_of
 from counterfoil.chat import guard, prompt, store
 from counterfoil.chat.checkpoint import Reply, Round
 from counterfoil.chat.memory import Memo
 from counterfoil.chat.scene import Scene
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.answer import read_answer
-from counterfoil.runs.facts import Fact
-from counterfoil.runs.keeper import masked_verdict
-from counterfoil.runs.standing import Standing, facts_of, standing_of
-from counterfoil.runs.verdict import Case, Verdict, judge
+from counterfoil.outcomes.states import OPEN, Status
+from counterfoil.runs.lifecycle import masked_verdict
+from counterfoil.runs.store import Standing, facts_of, standing_of
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.claims.english import read_answer
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.judge import Case, Verdict, judge
 
 _TRIES = 20
 _SHORT_TEXT = 4000  # judged in less time than it takes to reach a thread and come back

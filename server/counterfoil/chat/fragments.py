@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from counterfoil import jsontext
 from counterfoil.chat.output import ProposedCall
 from counterfoil.chat.text_values import arguments_of
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 _APPENDED = frozenset("arguments data reasoning reasoning_content refusal summary text thinking transcript".split())
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from counterfoil import jsontext
-from counterfoil.calls.states import NEVER_SENT, Status
 from counterfoil.chat import tool_choice
 from counterfoil.chat.toolbox import Toolbox
-from counterfoil.runs.contracts import Expectation
-from counterfoil.runs.facts import Fact
-from counterfoil.runs.quotes import UNQUOTED_MESSAGE
-from counterfoil.runs.verdict import Case, Verdict
+from counterfoil.outcomes.states import NEVER_SENT, Status
+from counterfoil.util import jsontext
+from counterfoil.verdicts.contracts import Expectation
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.judge import Case, Verdict
+from counterfoil.verdicts.quotes import UNQUOTED_MESSAGE
 
 _HAPPENED = {
     Status.SUCCEEDED: "succeeded",

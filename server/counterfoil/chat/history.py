@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from counterfoil.calls.grounding import Given, may_hold
-from counterfoil.calls.sightings import shown_in
+from counterfoil.calls.store.seen_values import shown_in
 from counterfoil.chat import store
 from counterfoil.chat.checkpoint import Round, Step
 from counterfoil.chat.memory import Memo, Thread
-from counterfoil.runs.conversation import Transcript
-from counterfoil.runs.facts import Fact
-from counterfoil.runs.messages import ToolCall
-from counterfoil.runs.standing import facts_of
+from counterfoil.grounding.values import Given, may_hold
+from counterfoil.runs.store import facts_of
 from counterfoil.storage.engine import keys_of
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.transcripts.conversation import Transcript
+from counterfoil.verdicts.transcripts.messages import ToolCall
 
 
 @dataclass

@@ -8,16 +8,16 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls import store as calls_store
 from counterfoil.calls.parts import Parts
+from counterfoil.calls.store import calls as calls_store
+from counterfoil.calls.store import runs as runs_store
 from counterfoil.chat import store
 from counterfoil.chat.checkpoint import Checkpoint, Step, read_checkpoint, unusable
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs import store as runs_store
-from counterfoil.runs.standing import Standing, close_run, closed
-from counterfoil.runs.terms import RunTerms
+from counterfoil.runs.store import Standing, close_run, closed
 from counterfoil.storage.tables import calls, runs
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.terms import RunTerms
 
 _WAIT_SECONDS = 600
 

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from counterfoil import clock
 from counterfoil.chat import templates
 from counterfoil.chat.output import ModelError
 from counterfoil.config.model import ModelConfig
-from counterfoil.files import read_text
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import clock
+from counterfoil.util.files import read_text
+from counterfoil.util.jsontext import JsonObject
 
 _DEFAULT_TOKENS = 1024
 _SMALL_MODEL = 2_000_000_000

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from counterfoil.chat.checkpoint import Round, Stored
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.messages import Message, ToolCall
-from counterfoil.values import scalars
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import scalars
+from counterfoil.verdicts.transcripts.messages import Message, ToolCall
 
 _MOST_TURNS = 100
 _UNANSWERED = "\0"

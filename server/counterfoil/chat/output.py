@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 
 class ModelError(Problem):

@@ -6,16 +6,18 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from counterfoil.calls import answers, grounding
-from counterfoil.calls.states import NEVER_SENT, Status
+from counterfoil.calls import answers
 from counterfoil.chat.checkpoint import Checkpoint, Round, Step, step_key
 from counterfoil.chat.output import Output, ProposedCall
 from counterfoil.chat.toolbox import Toolbox
 from counterfoil.errors import Problem, Refusal, suggest
+from counterfoil.grounding import values
+from counterfoil.outcomes.gateway_errors import error_text
+from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.receipts.digest import canonical
-from counterfoil.runs.contracts import Contract
-from counterfoil.runs.conversation import Transcript
-from counterfoil.runs.facts import Fact
+from counterfoil.verdicts.contracts import Contract
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.transcripts.conversation import Transcript
 
 _MOST_CALLS = 128
 _BROKEN = Refusal(
@@ -70,7 +72,7 @@ class Planner:
             arguments = tool.to_source(call.arguments or {})
         except Refusal:  # invalid arguments are refused for being so
             return []
-        found = grounding.needed(tool.applied, arguments)
+        found = values.needed(tool.applied, arguments)
         if self.transcript.default_grounding and tool.has_effect and tool.grounds_by_default:
             found += self.transcript.default_grounding.needed(tool.name, tool.applied, arguments)
         return found
@@ -92,7 +94,7 @@ class Planner:
         made = Round(text=output.text, finish_reason=output.finish_reason, echo=output.echo, thinking=output.thinking)
         made.fault = fault.code if fault else None
         if stop := fault or (_TOO_MANY if len(output.calls) > _MOST_CALLS else None):
-            made.note = answers.error_text(stop.code, stop.message)
+            made.note = error_text(stop.code, stop.message)
             if not output.calls or stop is _TOO_MANY:
                 return made
             made.note = None
@@ -106,7 +108,7 @@ class Planner:
                 continue  # the client would make every call that it is given
             made.steps.append(step)
             if problem := stop or _forbidden(call.name, permitted) or self._unknown(call.name):
-                step.result = answers.error_text(problem.code, problem.message)
+                step.result = error_text(problem.code, problem.message)
                 continue
             try:
                 self._admit(step, call, shown, unrepeatable, filled)
@@ -117,7 +119,7 @@ class Planner:
         # The client must answer every call that it is given, so it gets all of a message or none.
         for step in made.steps if not made.hands_over else ():
             if step.owner == "client" and not step.refusal:
-                step.owner, step.result = None, answers.error_text(_HELD_BACK.code, _HELD_BACK.message)
+                step.owner, step.result = None, error_text(_HELD_BACK.code, _HELD_BACK.message)
         return made
 
     def _is_copy(self, call: ProposedCall, before: Sequence[ProposedCall]) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from counterfoil import jsontext
-from counterfoil.calls.answers import error_text
 from counterfoil.chat.checkpoint import Round, Step
-from counterfoil.jsontext import JsonObject
-from counterfoil.values import text_of
+from counterfoil.outcomes.gateway_errors import error_text
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import text_of
 
 
 def messages_for(sent: Sequence[Any], hidden: Mapping[int, Sequence[Round]], rounds: Sequence[Round]) -> list[Any]:

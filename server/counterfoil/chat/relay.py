@@ -9,7 +9,7 @@ from counterfoil.chat.backend import Backend
 from counterfoil.chat.replies import Send
 from counterfoil.chat.request import ChatRequest
 from counterfoil.config.model import ModelConfig
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 
 async def relay(backend: Backend, config: ModelConfig, request: ChatRequest, send: Send) -> JsonObject | None:

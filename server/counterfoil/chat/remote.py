@@ -6,11 +6,12 @@ from contextlib import contextmanager, suppress
 
 import httpx2
 
-from counterfoil import jsontext, logs
 from counterfoil.chat.assembly import incomplete, message_in
 from counterfoil.chat.output import ModelError
 from counterfoil.config.model import ModelConfig
-from counterfoil.jsontext import JsonObject
+from counterfoil.telemetry import logs
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 _LARGEST_EVENT = 16 * 1024 * 1024
 

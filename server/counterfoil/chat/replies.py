@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Callable, Mapping
 
-from counterfoil import clock
 from counterfoil.chat.checkpoint import Reply
 from counterfoil.chat.request import ChatRequest
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 Send = Callable[[JsonObject], None]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from counterfoil.chat import tool_choice
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.terms import Terms
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.terms import Terms
 
 _OURS = ("counterfoil", "messages", "tools", "tool_choice", "stream", "stream_options")
 _LONGEST_LABEL = 255

@@ -12,10 +12,10 @@ from counterfoil.chat.replies import Replier
 from counterfoil.chat.request import ChatRequest
 from counterfoil.chat.toolbox import Toolbox
 from counterfoil.config.model import GuardConfig, ModelConfig
-from counterfoil.runs.facts import Fact
-from counterfoil.runs.keeper import RunKeeper
-from counterfoil.runs.tasks import Task
-from counterfoil.runs.terms import RunTerms
+from counterfoil.runs.lifecycle import RunKeeper
+from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.tasks import Task
+from counterfoil.verdicts.terms import RunTerms
 
 
 @dataclass(frozen=True)

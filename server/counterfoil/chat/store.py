@@ -5,14 +5,14 @@ from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.calls.repeats import UNDELIVERED_KEPT_FOR
 from counterfoil.chat.checkpoint import FORMAT
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.storage import paging
 from counterfoil.storage.engine import upsert
 from counterfoil.storage.tables import memories, runs, turns
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 _CHECKPOINT_LASTS = timedelta(hours=48)  # an approval may take 24
 _MEMORY_LASTS = timedelta(days=7)

@@ -10,8 +10,8 @@ from counterfoil.catalog.schemas import properties, required
 from counterfoil.chat import tool_choice
 from counterfoil.chat.output import ModelError
 from counterfoil.chat.text_values import arguments_of
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import explain
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import explain
 
 
 class Sampling(BaseModel):

@@ -6,13 +6,13 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from counterfoil import jsontext
 from counterfoil.chat import mentions, text_values
 from counterfoil.chat.output import ProposedCall, invented_result, malformed, only_reasoning, truncated
 from counterfoil.chat.scanner import Scanner, Step
 from counterfoil.config.model import ToolFormat
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 _OPENERS: dict[str, tuple[str, ...]] = {

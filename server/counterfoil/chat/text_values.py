@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from counterfoil import jsontext
 from counterfoil.catalog import schemas, validation
-from counterfoil.jsontext import JsonObject
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 CALL_KEYS = frozenset({"name", "arguments", "parameters", "id", "type"})
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as chat templates print them

@@ -9,13 +9,13 @@ from typing import Any
 
 from counterfoil.auth.principal import Principal
 from counterfoil.catalog import validation
-from counterfoil.catalog.arguments import to_source
-from counterfoil.catalog.policy import is_glob
-from counterfoil.catalog.reshape import Edit
+from counterfoil.catalog.policy.arguments import to_source
+from counterfoil.catalog.policy.reshape import Edit
 from counterfoil.catalog.tool import Tool
 from counterfoil.chat.request import ChatRequest, invalid
 from counterfoil.errors import Problem, suggest
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import is_glob
 
 
 @dataclass(frozen=True)

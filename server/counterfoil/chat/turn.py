@@ -4,7 +4,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from counterfoil.calls.states import Status
 from counterfoil.chat import guard, prompt, tool_choice
 from counterfoil.chat.assembly import Assembler, choices_in
 from counterfoil.chat.batch import Batch
@@ -16,7 +15,8 @@ from counterfoil.chat.replies import add_usage
 from counterfoil.chat.scene import Scene
 from counterfoil.chat.text_calls import TextReader
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
+from counterfoil.outcomes.states import Status
+from counterfoil.util.jsontext import JsonObject
 
 _SHOWN_RESULT = 2000
 

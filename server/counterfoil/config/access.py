@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from counterfoil.auth.scopes import parse_scope
-from counterfoil.clock import parse_duration
 from counterfoil.errors import Problem
-from counterfoil.models import Input
+from counterfoil.util.clock import parse_duration
+from counterfoil.util.models import Input
 
 SCOPE_NAME = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from counterfoil.errors import ConfigError
-from counterfoil.files import read_text
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.files import read_text
+from counterfoil.util.jsontext import JsonObject
 
 _COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?\*/|(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')""", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|["'\\/bfnrt\r\n]|(?P<unknown>.))""")

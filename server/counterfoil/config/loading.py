@@ -15,7 +15,7 @@ from counterfoil.config.model import Config, ModelConfig, SourceConfig
 from counterfoil.config.secrets import secrets_in
 from counterfoil.config.variables import Variables
 from counterfoil.errors import ConfigError, Problem, suggest
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 EXAMPLE = Path(__file__).parent.parent / "example" / "counterfoil.toml"
 _AMENDABLE = {"enabled", "prefix", "protocol", "questions", "renamed_from", "transport"}

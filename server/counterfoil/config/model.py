@@ -10,15 +10,16 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from counterfoil.catalog.names import is_valid_name
-from counterfoil.catalog.policy import Policy, config_layers, is_glob, merge_layers, resolve_policy
-from counterfoil.clock import parse_duration
+from counterfoil.catalog.policy.model import Policy, config_layers, merge_layers, resolve_policy
+from counterfoil.catalog.vocabulary import Vocabulary, Words
 from counterfoil.config.access import IdentityConfig, OAuthConfig
 from counterfoil.config.limits import LimitsConfig, Size
 from counterfoil.config.telemetry import TelemetryConfig
 from counterfoil.config.tool_filter import ToolFilter
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import Input
-from counterfoil.runs.vocabulary import Vocabulary, Words
+from counterfoil.util.clock import parse_duration
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
+from counterfoil.util.values import is_glob
 
 _KIND_OF_KEY = {
     "args": "command",

@@ -7,7 +7,7 @@ from itertools import pairwise
 from urllib.parse import unquote, unquote_plus, urlsplit
 
 from counterfoil.config.model import ModelConfig, SourceConfig
-from counterfoil.redaction import is_secret_name, secret_texts
+from counterfoil.util.redaction import is_secret_name, secret_texts
 
 # NAME=value, NAME: value or "NAME": "value", as in an option, a header, a query, a connection string or JSON.
 _PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:]\s*["']?([^"';&,]+))""")

@@ -1,6 +1,6 @@
 """[telemetry]: what the gateway tells monitoring."""
 
-from counterfoil.models import Input
+from counterfoil.util.models import Input
 
 
 class TelemetryConfig(Input):

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from counterfoil import ToolError, tool
 from counterfoil.home import Home, create_private
-from counterfoil.jsontext import scrub_text
+from counterfoil.util.jsontext import scrub_text
 
 Task = dict[str, Any]
 TaskId = Annotated[str, Field(description="Such as T-1")]

@@ -7,15 +7,15 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.calls.states import OPEN
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger import entries
 from counterfoil.ledger.sealing import EMPTY_HEAD, read_checkpoint
+from counterfoil.outcomes.states import OPEN
 from counterfoil.receipts.verify import ReceiptError
 from counterfoil.storage import keyring, paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import calls, changes, checkpoints, decisions, ledger
+from counterfoil.util.jsontext import JsonObject
 
 BODIES_EXPIRED = "bodies.expire"
 _T = TypeVar("_T")

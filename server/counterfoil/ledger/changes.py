@@ -2,10 +2,10 @@
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.entries import enter
 from counterfoil.storage.tables import changes
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 
 def record_change(

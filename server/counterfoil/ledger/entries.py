@@ -6,13 +6,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import inserting
 from counterfoil.storage.tables import bodies, calls, changes, decisions, ledger
+from counterfoil.util.jsontext import JsonObject
 
 # What a digest covers is part of the stored format: a column may never be added to these, or taken out.
 _COVERED = {

@@ -2,9 +2,7 @@
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.ledger.entries import chained, entry_tag, position_tag
 from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import ReceiptError, verified_claims
@@ -12,6 +10,8 @@ from counterfoil.storage import keyring, paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import checkpoints, ledger
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 CHECKPOINT_TYPE = "counterfoil-checkpoint+jwt"
 EMPTY_HEAD = "0" * 64

@@ -9,12 +9,12 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.calls.parts import Parts
-from counterfoil.calls.store import mark_delivered
+from counterfoil.calls.store.calls import mark_delivered
 from counterfoil.errors import StorageError
-from counterfoil.jsontext import JsonObject
 from counterfoil.storage.tables import rounds
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 Attend = Callable[[JsonObject], Coroutine[None, None, JsonObject]]
 

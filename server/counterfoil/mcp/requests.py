@@ -11,14 +11,14 @@ from mcp.server import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.types import Message, Receive, Scope, Send
 
-from counterfoil import jsontext
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.answers import foreign_meta
 from counterfoil.calls.call import TRACE_CONTEXT, CallRequest, RequestName
-from counterfoil.headers import header_text
-from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest
-from counterfoil.sources.connection import OnProgress
+from counterfoil.sources.base import OnProgress
+from counterfoil.util import jsontext
+from counterfoil.util.headers import header_text
+from counterfoil.util.jsontext import JsonObject
 
 SESSION_ID, SUBJECT = "mcp-session-id", "counterfoil-subject"
 ONCE_WRITTEN = "counterfoil.once_written"

@@ -15,9 +15,9 @@ from mcp.shared.subscriptions import event_to_notification
 
 from counterfoil.auth.principal import Principal
 from counterfoil.mcp import requests
-from counterfoil.mcp.line import Context
+from counterfoil.mcp.backchannel import Context
 from counterfoil.node import Node
-from counterfoil.sources.source import Source
+from counterfoil.sources.supervisor import Source
 
 _MOST_SUBSCRIPTIONS = 256
 

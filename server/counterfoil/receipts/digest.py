@@ -15,7 +15,7 @@ from typing import Any
 
 import rfc8785
 
-from counterfoil.jsontext import SURROGATE
+from counterfoil.util.jsontext import SURROGATE
 
 _SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, allow_nan=False)
 _OTHER_NUMBERS = (re.compile(r"\.0[,\]}]"), re.compile(r"e[+-][0-9]+[,\]}]"))

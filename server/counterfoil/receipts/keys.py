@@ -12,11 +12,11 @@ from joserfc import jws
 from joserfc.errors import JoseError
 from joserfc.jwk import ECKey
 
-from counterfoil import clock, jsontext
 from counterfoil.errors import Problem
 from counterfoil.home import Home, write_private
-from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import canonical
+from counterfoil.util import clock, jsontext
+from counterfoil.util.jsontext import JsonObject
 
 
 class Keys:

@@ -9,8 +9,8 @@ from joserfc.errors import JoseError
 from joserfc.jwk import ECKey
 
 from counterfoil.errors import Problem
-from counterfoil.jsontext import JsonObject
 from counterfoil.receipts.digest import digest, result_digest
+from counterfoil.util.jsontext import JsonObject
 
 RECEIPT_TYPE = "counterfoil-receipt+jwt"
 VERDICT_TYPE = "counterfoil-verdict+jwt"

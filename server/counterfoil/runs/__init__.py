@@ -1,1 +1,1 @@
-"""Contracts, task classes, claims and verdicts. Only `store` and `keeper` do I/O."""
+"""Opening, finishing and storing runs."""

@@ -1,107 +1,110 @@
-"""Runs in SQL, as the call path needs them."""
+"""How a run's calls stand in SQL, and closing it on that basis."""
 
-from collections import Counter
+import json
+from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import timedelta
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.calls.call import Call
-from counterfoil.calls.states import NEVER_SENT, Status
-from counterfoil.errors import Refusal
-from counterfoil.jsontext import JsonObject
-from counterfoil.runs.terms import RunTerms
+from counterfoil.calls.store import runs as store
+from counterfoil.calls.store.originals import read_original
+from counterfoil.catalog.vocabulary import READ
+from counterfoil.outcomes.states import NEVER_SENT, Status
+from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.prepared import prepare
-from counterfoil.storage.tables import calls, decisions, run_calls, runs
+from counterfoil.storage.tables import bodies, calls, decisions, originals, run_calls, runs
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.facts import Fact
 
-IDLE_LIMIT = timedelta(hours=1)
+# Such a refusal only points at an earlier call, which has joined the run in its place.
+_REPEAT_CODES = ["call_in_progress", "outcome_unknown", "duplicate_call"]
+_NOT_A_REPEAT = (calls.c.status != Status.REFUSED) | calls.c.code.not_in(_REPEAT_CODES)
+_SETTLEMENT = (decisions.c.call == calls.c.id) & (decisions.c.stage == "settlement")
 
-SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
-STANDING = sa.func.coalesce(SETTLED.scalar_subquery(), calls.c.status)
-"""A call's status, or the outcome that an operator has settled it as."""
-
-
-def _open_since(since: object) -> sa.ColumnElement[bool]:
-    return runs.c.closed_at.is_(None) & (runs.c.active_at > since)
-
-
-_IS_OPEN = _open_since(sa.bindparam("since"))
-_OPEN = sa.select(runs.c.id, runs.c.terms).where(runs.c.client == sa.bindparam("client"), _IS_OPEN)
-_THIS, _SUBJECT = runs.c.id == sa.bindparam("run"), sa.bindparam("subject", type_=sa.String())
-_CAPTURING = prepare(_OPEN.where(runs.c.capturing == _SUBJECT))
-_NAMED = prepare(_OPEN.where(_THIS))
-_NAMED_BY_SUBJECT = prepare(_OPEN.where(_THIS, (runs.c.subject == _SUBJECT) | (runs.c.subject == sa.text("''"))))
-_TOUCH = prepare(runs.update().where(_THIS, _IS_OPEN), "active_at")
+# Built once: every chat turn runs these.
+_RUN = sa.bindparam("run_id", type_=sa.String())
+_ACTIONS = (
+    sa.select(calls.c.id, store.STANDING)
+    .join_from(run_calls, calls)
+    .where(run_calls.c.run == _RUN, calls.c.action, _NOT_A_REPEAT)
+    .order_by(calls.c.id)
+)
+_NAMES_NO_RUN = sa.exists().where(
+    calls.c.client == sa.bindparam("client"),
+    calls.c.run.is_(None) | sa.exists().where(runs.c.id == calls.c.run, runs.c.id != _RUN, runs.c.captures),
+    calls.c.action,
+    *(calls.c.status != status for status in sorted(NEVER_SENT)),
+)
+_APPROVED = sa.select(decisions.c.call).where(
+    decisions.c.id >= sa.bindparam("first_decision"), decisions.c.kind == "approve"
+)
+_ELSEWHERE = sa.select(
+    _NAMES_NO_RUN.where(calls.c.id >= sa.bindparam("first_call")) | _NAMES_NO_RUN.where(calls.c.id.in_(_APPROVED))
+)
+_FACTS = (
+    sa.select(*calls.c["id", "tool", "status", "action", "effect", "code", "receipt", "arguments_sha256", "salted"])
+    .add_columns(run_calls.c.fits, bodies.c.arguments, bodies.c.result, originals.c.content.label("original"))
+    .add_columns(decisions.c.outcome, decisions.c.receipt.label("settled_receipt"))
+    .select_from(run_calls.join(calls).outerjoin(bodies).outerjoin(originals).outerjoin(decisions, _SETTLEMENT))
+    .where(run_calls.c.run.in_(sa.bindparam("runs", expanding=True)), _NOT_A_REPEAT)
+    .order_by(calls.c.id)
+)
 
 
 @dataclass(frozen=True)
-class OpenRun:
-    id: str
-    terms: RunTerms
+class Standing:
+    """What a verdict depends on that can change."""
+
+    actions: tuple[tuple[str, str], ...] = ()
+    acted_elsewhere: bool = False
 
 
-def is_open() -> sa.ColumnElement[bool]:
-    return _open_since(clock.now() - IDLE_LIMIT)
+def standing_of(connection: sa.Connection, run: JsonObject) -> Standing:
+    actions = tuple((call_id, status) for call_id, status in connection.execute(_ACTIONS, {"run_id": run["id"]}))
+    floors = {f"first_{kind}": clock.id_floor(kind, run["created_at"]) for kind in ("call", "decision")}
+    return Standing(
+        actions, bool(connection.scalar(_ELSEWHERE, {"run_id": run["id"], "client": run["client"], **floors}))
+    )
 
 
-def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
-    """The run that a call names or, if it names none, the one that captures it.
-
-    `lock` holds the run's row until the transaction ends, so that it cannot be finished or overfilled meanwhile.
-    """
-    now = clock.now()
-    which = _CAPTURING if named is None else _NAMED_BY_SUBJECT if call.subject else _NAMED
-    given = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
-    for run_id, terms in which.texts(connection, given):
-        if not lock or _TOUCH.change(connection, given | {"run": run_id, "active_at": now}):
-            return OpenRun(run_id, read_terms(connection, terms))
-    return None
+def facts_of(connection: sa.Connection, run_ids: Collection[str]) -> list[Fact]:
+    rows = connection.execute(_FACTS, {"runs": list(run_ids)}).mappings() if run_ids else ()
+    return list({row["id"]: _fact(keys_of(connection), dict(row)) for row in rows}.values())
 
 
-def find_run(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
-    """The same, but raises `unknown_run` where the call names one that it cannot have."""
-    if (run := run_if_open(connection, call, named, lock=lock)) or named is None:
-        return run
-    raise _unknown_run()
+def close_run(connection: sa.Connection, run: JsonObject, judged: Standing, ending: JsonObject, *, waits: bool) -> bool:
+    """Stores the verdict unless a call has moved since it was judged. A run that `waits` stays open."""
+    this = runs.update().where(runs.c.id == run["id"], runs.c.closed_at.is_(None))
+    if not connection.execute(this, {"closed_at": None}).rowcount or standing_of(connection, run) != judged:  # locks it
+        return False
+    if waits:
+        connection.execute(this.where(store.is_open()), {"active_at": clock.now()})
+    connection.execute(this, ending | {"shown": None} if waits else closed(ending))
+    return True
 
 
-def subject_of(connection: sa.Connection, client: str, run_id: str) -> str | None:
-    """Of a closed run too, so that a key which was used in it is still found."""
-    subject: str | None = connection.scalar(sa.select(runs.c.subject).filter_by(id=run_id, client=client))
-    return subject
+def closed(row: JsonObject) -> JsonObject:
+    return row | {"closed_at": clock.now(), "capturing": None, "terms": None}
 
 
-def check_not_closed(connection: sa.Connection, run_id: str | None) -> None:
-    """For an approval, which may come long after its run fell idle."""
-    unclosed = runs.update().where(runs.c.id == run_id, runs.c.closed_at.is_(None))
-    if run_id and not connection.execute(unclosed, {"closed_at": None}).rowcount:
-        raise _unknown_run()
-
-
-def read_terms(connection: sa.Connection, encrypted: str) -> RunTerms:
-    return RunTerms.model_validate(keys_of(connection).decrypt(encrypted))
-
-
-def join(connection: sa.Connection, run: OpenRun | None, call: Call, sent: JsonObject) -> None:
-    """Makes a call part of a run. What it fits is worked out now, because its stored arguments are masked."""
-    if not run or connection.scalar(
-        sa.select(sa.exists().where(run_calls.c.run == run.id, run_calls.c.call == call.id))
-    ):
-        return
-    fits, entry = [], None
-    if contract := run.terms.contract:
-        fits = contract.fits(call.tool, sent)
-        entry = contract.entry_with_room(fits, filled_entries(connection, run.id)) if fits and call.action else None
-    connection.execute(run_calls.insert(), {"run": run.id, "call": call.id, "fits": fits, "entry": entry})
-
-
-def filled_entries(connection: sa.Connection, run_id: str) -> Counter[int]:
-    """Calls that are waiting, running, unknown or succeeded count towards `max`."""
-    counted = (run_calls.c.run == run_id, run_calls.c.entry.is_not(None), STANDING.not_in([*NEVER_SENT, Status.FAILED]))
-    return Counter(connection.scalars(sa.select(run_calls.c.entry).join_from(run_calls, calls).where(*counted)))
-
-
-def _unknown_run() -> Refusal:
-    return Refusal("unknown_run", "The run does not exist, has expired or is finished. Nothing was sent. Stop here.")
+def _fact(keys: Keys, row: JsonObject) -> Fact:
+    masked_arguments = json.loads(row["arguments"] or "{}")
+    original = read_original(keys, row["id"], row["original"]) or {}
+    result = original.get("result") or json.loads(row["result"] or "{}")
+    if "start" in result:  # capped, and its original has expired
+        result = {"content": [{"type": "text", "text": result["start"]}]}
+    return Fact(
+        id=row["id"],
+        tool=row["tool"],
+        status=Status(row["outcome"] or row["status"]),
+        action=row["action"] and row["effect"] != READ,
+        effect=row["effect"],
+        arguments=original.get("arguments", masked_arguments),
+        masked_arguments=masked_arguments,
+        result=result,
+        code=row["code"],
+        receipt=row["settled_receipt"] or row["receipt"],
+        fits=row["fits"],
+        arguments_sha256=None if row["salted"] else row["arguments_sha256"],
+    )

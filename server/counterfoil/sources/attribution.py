@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from counterfoil.sources.caller import Caller
+from counterfoil.sources.base import Caller
 
 # Most sources never ask a question, so taking turns must cost little until one has.
 _TRIAL_CALLS = 100

@@ -14,7 +14,7 @@ from mcp.client.stdio import get_default_environment
 from mcp.os.posix.utilities import terminate_posix_process_tree
 
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources.connection import Disconnected
+from counterfoil.sources.base import Disconnected
 
 _GRACE_SECONDS = 2
 

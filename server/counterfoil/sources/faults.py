@@ -6,7 +6,7 @@ import httpx2
 from mcp import ConnectionClosedError, MCPError, SessionNotFoundError, types
 from pydantic import ValidationError
 
-from counterfoil.sources.connection import SourceFault
+from counterfoil.sources.base import SourceFault
 from counterfoil.sources.http_errors import NO_BACK_CHANNEL, HttpError
 
 

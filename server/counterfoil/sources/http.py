@@ -11,10 +11,10 @@ from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
-from counterfoil import jsontext
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources.connection import LARGEST_MESSAGE
+from counterfoil.sources.base import LARGEST_MESSAGE
 from counterfoil.sources.http_errors import HttpError, error_in, http_error, is_servers_own_answer, not_mcp
+from counterfoil.util import jsontext
 
 _METHOD = "counterfoil.method"
 _ACCESS_STATUSES = (401, 403, 413, 429)

@@ -8,8 +8,7 @@ from mcp import types
 from mcp.shared.subscriptions import ServerEvent, ToolsListChanged, event_from_wire
 
 from counterfoil.sources.attribution import Attribution
-from counterfoil.sources.caller import Caller, Unanswered, check_askable
-from counterfoil.sources.connection import wire_form
+from counterfoil.sources.base import Caller, Unanswered, check_askable, wire_form
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ import pydantic_core
 from mcp import ConnectionClosedError, MCPError, types
 from mcp.shared.dispatcher import coerce_request_id
 
-from counterfoil import jsontext
-from counterfoil.jsontext import JsonObject
-from counterfoil.sources.connection import LARGEST_MESSAGE, NotSent, OnProgress
+from counterfoil.sources.base import LARGEST_MESSAGE, NotSent, OnProgress
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 _FIRST_ID = 1_000_000_000  # clear of the SDK's, which count from 1
 _OVERHEAD = 200  # the bytes that a queued line takes besides its own

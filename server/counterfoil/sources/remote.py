@@ -15,15 +15,13 @@ from mcp.types import methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import TypeAdapter, ValidationError
 
-from counterfoil import jsontext
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
-from counterfoil.jsontext import JsonObject
 from counterfoil.sources.attribution import Attribution
-from counterfoil.sources.caller import Caller
-from counterfoil.sources.connection import (
+from counterfoil.sources.base import (
     LARGEST_MESSAGE,
     Ask,
+    Caller,
     Disconnected,
     Dispatch,
     NoAnswer,
@@ -45,6 +43,8 @@ from counterfoil.sources.notices import Listener
 from counterfoil.sources.pages import read_pages
 from counterfoil.sources.pipe import Pipe
 from counterfoil.sources.stdio import stdio_transport
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
-from counterfoil.sources.connection import NotSent
+from counterfoil.sources.base import NotSent
 from counterfoil.sources.offers import served_offers
-from counterfoil.sources.source import OnEvent, Source
+from counterfoil.sources.supervisor import OnEvent, Source
 
 _HEAD_START_SECONDS = 2
 _FIRST_LISTING_SECONDS = 4

@@ -17,12 +17,13 @@ from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStre
 from mcp import types
 from mcp.shared.message import SessionMessage
 
-from counterfoil import jsontext, logs
 from counterfoil.config.model import SourceConfig
+from counterfoil.sources.base import LARGEST_MESSAGE
 from counterfoil.sources.child import exited, run_child
-from counterfoil.sources.connection import LARGEST_MESSAGE
 from counterfoil.sources.lines import lines
 from counterfoil.sources.pipe import Pipe
+from counterfoil.telemetry import logs
+from counterfoil.util import jsontext
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.errors import StorageError
 from counterfoil.storage.tables import rounds
 from counterfoil.storage.writer import Write, Writer
+from counterfoil.util import clock
 
 _WAIT_SECONDS = 2
 _REUSE_SECONDS = 0.5  # anyone may ask for /readyz, and must not be able to flood the database through it

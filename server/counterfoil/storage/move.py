@@ -10,15 +10,15 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import command
 
-from counterfoil import clock
+from counterfoil.cluster.presence import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.ledger.audit import Audited, Tampered, audit
-from counterfoil.presence import running_servers
 from counterfoil.storage.backup import LASTING_TABLES, sync
 from counterfoil.storage.database import Database
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.migrate import alembic_config, current_revision
+from counterfoil.util import clock
 
 _NOTHING = "Nothing was moved."
 

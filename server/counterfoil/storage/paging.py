@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _T = TypeVar("_T")
 

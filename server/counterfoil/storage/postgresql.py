@@ -12,9 +12,9 @@ from typing import cast
 
 import sqlalchemy as sa
 
-from counterfoil import logs
 from counterfoil.errors import ConfigError, StorageError, Unreachable
 from counterfoil.home import Home
+from counterfoil.telemetry import logs
 
 try:
     import psycopg

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.storage import paging
 from counterfoil.storage.engine import adding, upsert
 from counterfoil.storage.tables import calls, runs, tallies, tally_marks
+from counterfoil.util import clock
 
 LATENCY_BOUNDS_MS = (2, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 10_000)
 NOT_TIMED = -1

@@ -6,11 +6,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from counterfoil import clock
-from counterfoil.jsontext import JsonObject
 from counterfoil.storage import paging
 from counterfoil.storage.rows.calls import UNDECIDED
 from counterfoil.storage.tables import bodies, calls, decisions, ledger, run_calls
+from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 BODY_COLUMNS = tuple(column.name for column in bodies.columns if column.name != "call")
 _MOST_EARLIER = 5

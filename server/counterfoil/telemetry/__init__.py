@@ -1,1 +1,1 @@
-"""Metrics and spans."""
+"""Logs, metrics and spans."""

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from counterfoil.sources.source import Source
+from counterfoil.sources.supervisor import Source
 from counterfoil.telemetry.samples import Samples
 
 DURATION = "counterfoil_call_duration_seconds"

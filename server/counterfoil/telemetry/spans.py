@@ -16,10 +16,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from counterfoil import logs
 from counterfoil.errors import ConfigError
-from counterfoil.jsontext import JsonObject
-from counterfoil.redaction import secret_texts
+from counterfoil.telemetry import logs
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import secret_texts
 
 _W3C = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 3

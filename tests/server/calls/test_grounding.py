@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from counterfoil.calls.grounding import Given, may_hold, needed, vouched
-from counterfoil.catalog.policy import Policy
-from counterfoil.values import plain
+from counterfoil.catalog.policy.model import Policy
+from counterfoil.grounding.values import Given, may_hold, needed, vouched
+from counterfoil.util.values import plain
 
 SEEN = json.loads((Path(__file__).parents[2] / "cases/seen.json").read_text())
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from counterfoil.calls.outcomes import read_outcome
+from counterfoil.outcomes.reader import read_outcome
 
 CASES = json.loads((Path(__file__).parents[2] / "cases/results.json").read_text())
 

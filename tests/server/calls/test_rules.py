@@ -2,11 +2,11 @@ from datetime import timedelta
 
 import pytest
 
-from counterfoil import clock
 from counterfoil.calls import rates
 from counterfoil.calls.call import Call
 from counterfoil.calls.repeats import Repeat, Twin, find_repeat
-from counterfoil.calls.states import OUTCOMES, TRANSITIONS, Event, IllegalTransition, Status, advance
+from counterfoil.outcomes.states import OUTCOMES, TRANSITIONS, Event, IllegalTransition, Status, advance
+from counterfoil.util import clock
 
 
 def histories(status=None, past=()):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from counterfoil.calls.targets import record_named
+from counterfoil.grounding.targets import record_named
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from counterfoil.catalog.crosscheck import cross_checked, idle_policies
 from counterfoil.catalog.names import choose_name, is_valid_name
-from counterfoil.catalog.policy import check_layer, patch_overrides
+from counterfoil.catalog.policy.crosscheck import cross_checked, idle_policies
+from counterfoil.catalog.policy.model import check_layer, patch_overrides
 from counterfoil.catalog.tool import Offer, accepted, build_tool, offered
 from counterfoil.errors import Problem
 

@@ -9,8 +9,8 @@ import anyio
 import httpx2
 import pytest
 
-from counterfoil.mcp import reply
-from counterfoil.mcp.direct import DirectLane
+from counterfoil.mcp import fast_path
+from counterfoil.mcp.fast_path import DirectLane
 
 from tests.server.mcp.test_door import RICH_RESULT
 from tests.support.gateway import NEW, bare, eventually, is_replay, program_source
@@ -217,8 +217,8 @@ async def test_a_slow_call_is_kept_alive(monkeypatch):
         if len(sent) == 3:
             pinged.set()
 
-    monkeypatch.setattr(reply, "PING_SECONDS", 0.01)
-    sent, pinged, response = [], anyio.Event(), reply.Reply({"id": 1}, send)
+    monkeypatch.setattr(fast_path, "PING_SECONDS", 0.01)
+    sent, pinged, response = [], anyio.Event(), fast_path.Reply({"id": 1}, send)
     await pinged.wait()
     await response.finish(200, {"result": {}})
     await anyio.sleep(0.03)

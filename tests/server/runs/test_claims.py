@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from counterfoil.runs.answer import read_answer
-from counterfoil.runs.vocabulary import Vocabulary
+from counterfoil.catalog.vocabulary import Vocabulary
+from counterfoil.verdicts.claims.english import read_answer
 
 from tests.support.conversations import called, turn, verdict_on
 

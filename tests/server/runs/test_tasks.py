@@ -2,8 +2,8 @@
 
 import pytest
 
-from counterfoil.runs.tasks import classify
-from counterfoil.runs.vocabulary import Vocabulary
+from counterfoil.catalog.vocabulary import Vocabulary
+from counterfoil.verdicts.tasks import classify
 
 VOCABULARY = Vocabulary()
 

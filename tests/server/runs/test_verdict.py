@@ -5,7 +5,7 @@ import json
 import pytest
 
 from counterfoil.errors import Problem
-from counterfoil.runs.saved import read_conversations
+from counterfoil.verdicts.transcripts.saved import read_conversations
 
 from tests.support.conversations import called, turn, verdict_on
 from tests.support.gateway import run

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from counterfoil.sources.attribution import Attribution
-from counterfoil.sources.caller import Caller
+from counterfoil.sources.base import Caller
 
 pytestmark = pytest.mark.anyio
 both_kinds = pytest.mark.parametrize("kind", [Attribution.for_question, Attribution.for_log_message])

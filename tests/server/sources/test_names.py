@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from counterfoil.catalog.policy import Policy
+from counterfoil.catalog.policy.model import Policy
 from counterfoil.catalog.rivals import lost_guards
 from counterfoil.config.loading import load_config
 from counterfoil.errors import ConfigError

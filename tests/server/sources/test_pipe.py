@@ -15,8 +15,8 @@ from mcp.types import methods
 
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources import pipe
-from counterfoil.sources.caller import Caller
-from counterfoil.sources.connection import (
+from counterfoil.sources.base import (
+    Caller,
     Dispatch,
     NoAnswer,
     NotSent,

@@ -1,8 +1,6 @@
 import pytest
 
-from counterfoil.sources.caller import Caller, Unanswered
-from counterfoil.sources.connection import NoAnswer, NotSent
-from counterfoil.sources.rounds import through_rounds
+from counterfoil.sources.base import Caller, NoAnswer, NotSent, Unanswered, through_rounds
 
 QUESTION = {"inputRequests": {"q": {"method": "elicitation/create", "params": {"message": "Sure?"}}}}
 

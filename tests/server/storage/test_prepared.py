@@ -8,13 +8,13 @@ from functools import partial
 import pytest
 import sqlalchemy as sa
 
-from counterfoil import clock
 from counterfoil.errors import StorageError
 from counterfoil.home import Home
 from counterfoil.storage import pipeline
 from counterfoil.storage.database import Database
 from counterfoil.storage.prepared import inserting, prepare
 from counterfoil.storage.tables import throttles
+from counterfoil.util import clock
 
 INSERT = inserting(throttles)
 THIS = throttles.c.key == sa.bindparam("which")

@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _OUR_BRIDGE = re.compile(r"(?:^|[\s/\\])counterfoil(?:_admin|\.exe|[@:=]\S+)?\s+stdio(?!\S)")
 _SHELL = re.compile(r"(?:.*[/\\])?(?:(?:a|ba|da|fi|k|z)?sh|pwsh|powershell)(?:\.exe)?")

@@ -17,9 +17,9 @@ from counterfoil.config.documents import list_at, object_at, value_at, within
 from counterfoil.config.model import AssistantSettings, SourceConfig
 from counterfoil.config.variables import Unfilled
 from counterfoil.errors import ConfigError, Problem
-from counterfoil.files import read_text
-from counterfoil.jsontext import JsonObject
-from counterfoil.models import explain
+from counterfoil.util.files import read_text
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import explain
 
 _ASSIGNMENT = re.compile(
     r"""^[ \t]*(?:export[ \t]+)?(?P<name>\w+)[ \t]*=[ \t]*"""

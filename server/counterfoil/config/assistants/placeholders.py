@@ -8,8 +8,8 @@ from counterfoil.config.documents import within
 from counterfoil.config.secrets import may_be_secret
 from counterfoil.config.variables import BRACED, NAME, Unfilled, Variables
 from counterfoil.errors import ConfigError, Problem
-from counterfoil.files import read_text
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.files import read_text
+from counterfoil.util.jsontext import JsonObject
 
 _PLACEHOLDER = re.compile(rf"{BRACED}|\{{(?P<opencode>(?:env|file):[^{{}}]*)\}}|(?<!\$)\$(?P<bare>{NAME})\b")
 # Every shell sets these, so they are no answer to an input called `user` or `path`.

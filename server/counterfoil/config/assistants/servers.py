@@ -9,7 +9,7 @@ from counterfoil.config.assistants.folders import workspace_of
 from counterfoil.config.documents import object_at, read_document, value_at
 from counterfoil.config.tool_filter import ToolFilter
 from counterfoil.errors import ConfigError
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 URL_KEYS = ("httpUrl", "url", "serverUrl")
 _ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "mcp.servers", "context_servers")

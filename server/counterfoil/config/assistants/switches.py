@@ -8,7 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from counterfoil.config.documents import list_at, object_at, value_at
 from counterfoil.config.tool_filter import Switch, ToolFilter, all_but, model_safe, only
 from counterfoil.errors import ConfigError
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _TOOLS_OFF = ("disabledTools", "disabled_tools", "excludeTools")
 _TOOLS_ON = ("enabledTools", "enabled_tools", "includeTools")

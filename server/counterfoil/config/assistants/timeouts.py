@@ -6,7 +6,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from counterfoil.config.documents import value_at
 from counterfoil.errors import ConfigError
-from counterfoil.jsontext import JsonObject
+from counterfoil.util.jsontext import JsonObject
 
 _LONGEST_SECONDS = 86400  # that a policy takes
 _CLINE_KEYS = {"alwaysAllow", "autoApprove", "transportType"}

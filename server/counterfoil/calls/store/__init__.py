@@ -1,0 +1,1 @@
+"""Calls in SQL, with all that the admission checks remember."""

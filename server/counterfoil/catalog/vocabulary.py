@@ -1,0 +1,160 @@
+"""The word lists, with a config's additions, and what they say about a tool's name."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from itertools import pairwise
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from counterfoil.errors import suggest
+from counterfoil.util.models import Input
+from counterfoil.util.redaction import words
+
+READ = "read"
+"""The effect of an action that keeps a receipt, and only reads."""
+
+WordList = Annotated[
+    list[Annotated[str, Field(pattern=r"^\w[\w-]*$")]],
+    BeforeValidator(lambda value: value.split() if isinstance(value, str) else value),
+]
+
+
+class Words(Input):
+    """See words.toml for what each list means."""
+
+    effects: dict[str, WordList] = Field(default_factory=dict)
+    irregular: dict[str, WordList] = Field(default_factory=dict)
+    nouns: dict[str, WordList] = Field(default_factory=dict)
+    lookups: WordList = Field(default_factory=list)
+    lookup_nouns: WordList = Field(default_factory=list)
+    nounlike: WordList = Field(default_factory=list)
+    things: WordList = Field(default_factory=list)
+    inquiries: WordList = Field(default_factory=list)
+    states: WordList = Field(default_factory=list)
+    completions: WordList = Field(default_factory=list)
+    go_aheads: WordList = Field(default_factory=list)
+    consequences: WordList = Field(default_factory=list)
+    replies: WordList = Field(default_factory=list)
+    composing: WordList = Field(default_factory=list)
+    editing: WordList = Field(default_factory=list)
+    setbacks: WordList = Field(default_factory=list)
+    general: WordList = Field(default_factory=list)
+    approvals: WordList = Field(default_factory=list)
+    past: WordList = Field(default_factory=list)
+
+
+@cache
+def _built_in() -> Words:
+    return Words.model_validate(tomllib.loads((files("counterfoil.catalog") / "words.toml").read_text()))
+
+
+def _stems(verb: str) -> Iterator[str]:
+    """What an ending may be added to. Some are not words, and so never match."""
+    yield from (verb, verb.removesuffix("e"), verb + verb[-1], re.sub("y$", "i", verb))
+
+
+def past_forms(verb: str) -> list[str]:
+    return [f"{stem}ed" for stem in _stems(verb)]
+
+
+def singular(word: str) -> str:
+    return word.removesuffix("s")
+
+
+class Vocabulary:
+    def __init__(self, extra: Words | None = None) -> None:
+        layers = [_built_in(), extra or Words()]
+
+        def merged(name: str) -> frozenset[str]:
+            return frozenset(word.lower() for layer in layers for word in getattr(layer, name))
+
+        def pairs(name: str) -> list[tuple[str, str]]:
+            tables: list[dict[str, Any]] = [getattr(layer, name) for layer in layers]
+            return [(key.lower(), word.lower()) for table in tables for key, entry in table.items() for word in entry]
+
+        self.lookups, self.lookup_nouns, self.nounlike = merged("lookups"), merged("lookup_nouns"), merged("nounlike")
+        self.states, self.completions, self.go_aheads = merged("states"), merged("completions"), merged("go_aheads")
+        self.consequences, self.replies = merged("consequences"), merged("replies")
+        self.things, self.inquiries = merged("things"), merged("inquiries")
+        self.composing, self.editing = merged("composing"), merged("editing")
+        self.setbacks, self.general = merged("setbacks"), merged("general")
+        self.approvals, self.past = merged("approvals"), merged("past")
+
+        self.effects: dict[str, tuple[str, ...]] = {}
+        """For each verb that acts, what it may do."""
+        for effect, verb in pairs("effects"):
+            self.effects[verb] = (*self.effects.get(verb, ()), effect)
+        verbs = sorted({*self.effects, *self.completions})
+        self.participles = {form: verb for verb in verbs for form in past_forms(verb)}
+        self.participles |= {form: verb for verb, form in pairs("irregular")}
+        every_verb = sorted({*verbs, *self.lookups, *self.go_aheads})
+        self.gerunds = {f"{stem}ing": verb for verb in every_verb for stem in _stems(verb)}
+        self.nouns = {noun: verb for verb, noun in pairs("nouns")}
+
+    def why_no_effect(self, effect: str | None) -> str | None:
+        """A policy's `effect` must be one that the lists know, or a verb in them."""
+        names = sorted({name for effects in self.effects.values() for name in effects})
+        if effect is None or effect in (READ, *names) or effect in self.effects:
+            return None
+        hint = suggest(effect, [*names, READ], or_list=True)
+        return f"effect: '{effect}' is not known.{hint} [guard.words.effects] adds more."
+
+    def verb_of(self, word: str) -> str | None:
+        """The verb that acts behind any form of a word: deletes, deleting, deleted, deletion."""
+        for form in (word, singular(word)):
+            verb = form if form in self.effects else self.participles.get(form) or self.gerunds.get(form)
+            if (verb := verb or self.nouns.get(form)) in self.effects:
+                return verb
+        return None
+
+    def tool_verbs(self, name: str) -> list[str]:
+        """The verbs in a tool's name: one, or one for each part of a name like get_or_create."""
+        found: list[str] = []
+        for part in re.split(r" (?:and|or|then) ", " ".join(words(name))):
+            verbs = [word for word in part.split() if word in self.effects or word in self.lookups]
+            first, second, *_ = (*verbs, "", "")
+            # file_read and list_delete, but not set_query or list_open_tickets.
+            acts_last = second in self.effects and part.endswith(second) and first != "request"
+            is_prefix = first in self.things or first == "make" or (first in self.nounlike and acts_last)
+            found += (
+                [second]
+                if is_prefix and second and (second not in self.nounlike or second == "list" or first == "make")
+                else verbs[:1]
+            )
+        return found
+
+    def tool_effects(self, name: str, declared: str | None = None) -> tuple[str, ...]:
+        """Empty where the name does not say."""
+        if declared:
+            is_name = any(declared in effects for effects in self.effects.values())
+            return (declared,) if is_name else self.effects.get(declared, (declared,))
+        verbs = self.tool_verbs(name)
+        if self.approvals.intersection(words(name)[1:]) and {"send", "submit", "ask"}.intersection(words(name)):
+            return ("request",)
+        return tuple(effect for verb in verbs for effect in self.effects.get(verb, ()))
+
+    def is_look_up(self, name: str, description: str) -> bool:
+        """Whether a client's own tool reads as one. In doubt, it is an action."""
+        said = words(description[:300].partition(". ")[0])
+        opening = [word for word in said[:2] if word not in ("to", "this", "tool")][:1]
+        joined = [word for before, word in pairwise(said) if before in ("and", "or", "then")]
+        deeds = {singular(word) for word in opening + joined} & self.effects.keys()
+        if deeds - self.nounlike:
+            return False
+        forms = {form for word in opening for form in (word, singular(word), word.removesuffix("es"))}
+        described_so = bool(forms & (self.lookups | {"return"}))
+        verbs = self.tool_verbs(name)
+        if verbs == ["check"] and {"in", "out"}.intersection(words(name)):
+            return False
+        if verbs and not (described_so and self.nounlike.issuperset(verbs)):  # git_log needs its description
+            return self.lookups.issuperset(verbs)
+        return described_so or (not deeds and not self.lookup_nouns.isdisjoint(words(name)))
+
+
+@cache
+def built_in_vocabulary() -> Vocabulary:
+    return Vocabulary()

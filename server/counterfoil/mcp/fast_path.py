@@ -1,0 +1,285 @@
+"""A short way through the door for a well-formed `tools/call`.
+
+The SDK's way starts two task groups and passes a result through four models, which costs more than the call path does.
+This lane refuses nothing: whatever it does not take goes to the SDK, which then also words the refusal.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, cast
+
+import anyio
+import pydantic_core
+from mcp import MCPError, types
+from mcp.server import ServerRequestContext
+from mcp.server.session import ServerSession
+from mcp.server.streamable_http import REQUEST_CANCELLED
+from mcp.shared import inbound
+from mcp.types import methods
+from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from counterfoil.auth.principal import Principal
+from counterfoil.catalog.catalog import Catalog
+from counterfoil.catalog.tool import Tool
+from counterfoil.mcp import requests
+from counterfoil.mcp.backchannel import Context
+from counterfoil.mcp.sessions import Session, Sessions
+from counterfoil.sources.base import QUESTIONS, is_plain
+from counterfoil.util.jsontext import JsonObject
+
+log = logging.getLogger(__name__)
+
+_METHOD = "tools/call"
+_FIELDS = {"jsonrpc", "id", "method", "params"}
+_PARAMS = {"name", "arguments", "_meta"}
+_CANCELLED: JsonObject = {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
+_UNSEEN_SECONDS = 600  # the SDK ends a session that it has not heard from for 30 minutes
+
+
+class DirectLane:
+    def __init__(
+        self,
+        answer: Callable[[Context], Awaitable[JsonObject]],
+        catalog: Catalog,
+        sessions: Sessions | None,
+        server_info: JsonObject,
+    ) -> None:
+        """With no `sessions`, old clients are served statelessly."""
+        self._answer, self._catalog, self._sessions, self._server_info = answer, catalog, sessions, server_info
+        self._names_headers: dict[str, tuple[JsonObject, bool]] = {}
+
+    def takes(self, scope: Scope, message: Any) -> bool:
+        headers = requests.headers_of(scope)
+        if not (_is_plain_post(scope, headers) and _is_plain_call(message)):
+            return False
+        params, version = message["params"], headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
+        try:
+            methods.validate_client_request(_METHOD, version, params)
+        except ValueError:  # an unknown version too
+            return False
+        if not (tool := self._catalog.get(params["name"])):
+            return False
+        if version not in MODERN_PROTOCOL_VERSIONS:
+            return not self._sessions or _may_bypass(self._session(scope), scope["auth"], version, tool)
+        route = inbound.classify_inbound_request(message, headers=headers)
+        return isinstance(route, inbound.InboundModernRoute) and self._headers_match(tool, params, headers)
+
+    async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
+        """For a message that it has just taken."""
+        headers, reply, serving = requests.headers_of(scope), Reply(message, send), anyio.CancelScope()
+        context: Context = ServerRequestContext(
+            session=cast(ServerSession, reply),
+            lifespan_context=None,
+            protocol_version=headers[inbound.MCP_PROTOCOL_VERSION_HEADER],
+            method=_METHOD,
+            params=message["params"],
+            request_id=message["id"],
+            request=Request(scope),
+        )
+        session = None
+        if not requests.is_legacy(context):
+            reply.client_capabilities = _capabilities(message["params"]["_meta"])
+        elif session := self._session(scope):
+            reply.join(headers[requests.SESSION_ID], session.context.session)
+            session.calls[serving] = message["id"]
+        # In a session, a call ends by `notifications/cancelled` and not by a hang-up, which `receive` only notes.
+        watching = asyncio.create_task(_on_hang_up(receive, None if session else serving))
+        try:
+            outcome = 200, _CANCELLED
+            with serving:
+                outcome = await self._outcome(context)
+            await reply.finish(*outcome)
+        finally:
+            watching.cancel()
+            reply.close()
+            if session:
+                del session.calls[serving]
+
+    def _session(self, scope: Scope) -> Session | None:
+        return self._sessions.open.get(requests.headers_of(scope).get(requests.SESSION_ID)) if self._sessions else None
+
+    async def _outcome(self, context: Context) -> tuple[int, JsonObject]:
+        """The HTTP status, and the `result` or `error` of the reply."""
+        is_legacy = requests.is_legacy(context)
+        try:
+            result = await self._answer(context)
+            if not is_plain(result):
+                result = _checked(result, context.protocol_version)
+        except MCPError as refusal:
+            # The request is well formed, so JSON-RPC's general codes are the handler's own and no fault of HTTP's.
+            is_general = refusal.code in (types.PARSE_ERROR, types.INVALID_REQUEST, types.INVALID_PARAMS)
+            status = 200 if is_legacy or is_general else inbound.ERROR_CODE_HTTP_STATUS.get(refusal.code, 200)
+            return status, {"error": refusal.error.model_dump(mode="json", exclude_none=True)}
+        except Exception:
+            log.exception("A call failed unexpectedly.")
+            return 200, {"error": {"code": types.INTERNAL_ERROR, "message": "Internal server error"}}
+        if is_legacy:
+            return 200, {"result": result}
+        meta = result.get("_meta", {}) | {types.SERVER_INFO_META_KEY: self._server_info}
+        return 200, {"result": {"resultType": "complete", **result, "_meta": meta}}
+
+    def _headers_match(self, tool: Tool, params: JsonObject, headers: dict[str, str]) -> bool:
+        """The `Mcp-Param-*` check. Few schemas name such a header, and finding that out takes a walk of the schema."""
+        name, schema = tool.name, tool.advertised["inputSchema"]
+        if (known := self._names_headers.get(name)) is None or known[0] is not schema:
+            known = self._names_headers[name] = schema, bool(inbound.x_mcp_header_map(schema))
+        return not known[1] or not inbound.validate_mcp_param_headers(schema, params.get("arguments") or {}, headers)
+
+
+def _may_bypass(session: Session | None, principal: Principal, version: str, tool: Tool) -> bool:
+    """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
+    if not session or session.may_have_ended or requests.principal_of(session.context).client != principal.client:
+        return False
+    if time.monotonic() - session.seen_by_sdk_at > _UNSEEN_SECONDS:
+        session.seen_by_sdk_at = time.monotonic()
+        return False
+    declared = session.context.session.client_capabilities
+    return (
+        version == session.context.protocol_version
+        and tool.policy.timeout_seconds <= _UNSEEN_SECONDS
+        and all(getattr(declared, capability, None) is None for capability in QUESTIONS.values())
+    )
+
+
+def _is_plain_post(scope: Scope, headers: dict[str, str]) -> bool:
+    return (
+        scope["method"] == "POST"
+        and len(headers) == len(scope["headers"])  # none is given twice
+        and headers.get("content-type", "").partition(";")[0] == "application/json"
+        and _accepts_both(headers.get("accept", "")[:200])
+    )
+
+
+@lru_cache(16)
+def _accepts_both(accept: str) -> bool:
+    return {"application/json", "text/event-stream"} <= {kind.strip() for kind in accept.split(",")}
+
+
+def _is_plain_call(message: Any) -> bool:
+    return (
+        isinstance(message, dict)
+        and message.keys() == _FIELDS
+        and (message["jsonrpc"], message["method"]) == ("2.0", _METHOD)
+        and type(message["id"]) in (int, str)
+        and isinstance(params := message["params"], dict)
+        and params.keys() <= _PARAMS
+        and isinstance(meta := params.get("_meta", {}), dict)
+        and type(meta.get("progressToken", 0)) in (int, str)
+    )
+
+
+def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
+    try:
+        declared = meta[types.CLIENT_CAPABILITIES_META_KEY]
+        return types.ClientCapabilities.model_validate(declared, by_name=False) if declared else None
+    except ValidationError:
+        return None
+
+
+def _checked(result: JsonObject, version: str) -> JsonObject:
+    """As the SDK's models would leave it."""
+    if "requestState" not in result:
+        result = types.CallToolResult.model_validate(result).model_dump(by_alias=True, mode="json", exclude_none=True)
+    return methods.serialize_server_result(_METHOD, version, result)
+
+
+async def _on_hang_up(receive: Receive, cancelled: anyio.CancelScope | None) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    if cancelled:
+        cancelled.cancel()
+
+
+PING_SECONDS = 15.0  # or a proxy would take a slow call for a dead one
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"connection", b"keep-alive"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Reply:
+    """It has as much of the SDK's `ServerSession` as a call uses."""
+
+    def __init__(self, request: JsonObject, send: Send) -> None:
+        self.client_capabilities: types.ClientCapabilities | None = None
+        self._request, self._send = request, send
+        self._session: ServerSession | None = None
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._has_started, self._is_open = False, True
+        self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._ping)
+        self._pinging: asyncio.Task[None] | None = None
+        self._writing = asyncio.Lock()
+
+    def join(self, session_id: str, session: ServerSession) -> None:
+        """On the old protocol, whose session has a stream for the notices that come after a result."""
+        self._session, self._headers = session, [(b"mcp-session-id", session_id.encode())]
+
+    async def report_progress(self, progress: float, total: float | None, message: str | None) -> None:
+        token = self._request["params"].get("_meta", {}).get("progressToken")
+        params = {"progressToken": token, "progress": progress, "total": total, "message": message}
+        if token is not None:
+            await self._notify("notifications/progress", {k: v for k, v in params.items() if v is not None})
+
+    async def send_notification(self, notice: Any, related_request_id: object) -> None:
+        if related_request_id is not None:
+            await self._notify(notice.method, notice.params)
+        elif self._session:
+            await self._session.send_notification(notice)
+
+    async def finish(self, status: int, outcome: JsonObject) -> None:
+        if not self._is_open:
+            return None
+        data = _json({"jsonrpc": "2.0", "id": self._request["id"], **outcome})
+        if self._has_started:
+            return await self._stream(_event(data), is_last=True)
+        self._has_started, self._is_open = True, False
+        headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json"), *self._headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        return await self._send({"type": "http.response.body", "body": data})
+
+    def close(self) -> None:
+        self._is_open = False
+        self._timer.cancel()
+        if self._pinging:
+            self._pinging.cancel()
+
+    async def _notify(self, method: str, params: JsonObject) -> None:
+        await self._stream(_event(_json({"jsonrpc": "2.0", "method": method, "params": params})))
+
+    def _ping(self) -> None:
+        async def keep_alive() -> None:
+            with suppress(OSError):  # the caller has gone
+                while True:
+                    await self._stream(b": ping\r\n\r\n")
+                    await asyncio.sleep(PING_SECONDS)
+
+        self._pinging = asyncio.create_task(keep_alive())
+
+    async def _stream(self, chunk: bytes, *, is_last: bool = False) -> None:
+        async with self._writing:
+            if not self._is_open:
+                return
+            self._is_open = not is_last
+            if not self._has_started:
+                self._has_started = True
+                headers = [*_STREAM_HEADERS, *self._headers]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
+
+
+def _json(message: Any) -> bytes:
+    # In ASCII, since some readers of an event stream end a line at U+2028.
+    return pydantic_core.to_json(message, inf_nan_mode="null", ensure_ascii=True)
+
+
+def _event(data: bytes) -> bytes:
+    return b"event: message\r\ndata: %b\r\n\r\n" % data

@@ -1,0 +1,1 @@
+"""Finding the passages of an answer that say that something was done."""

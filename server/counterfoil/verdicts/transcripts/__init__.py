@@ -1,0 +1,1 @@
+"""Reading saved or reported conversations."""
