@@ -1,0 +1,22 @@
+"""A tool's rate limit, counted in the database."""
+
+from datetime import timedelta
+
+from counterfoil.calls import rates
+from counterfoil.calls.call import Call
+from counterfoil.util import clock
+
+
+def test_the_rate_window_slides_and_refusals_do_not_count(database):
+    start = clock.now()
+
+    def attempt(client, second):
+        now = start + timedelta(seconds=second)
+        call = Call(clock.new_id("call"), "node", client, "", "t", now)
+        refusal = database.read_now(lambda connection: rates.why_too_soon(connection, call, "2/minute", now))
+        if not refusal:
+            database.write_now(lambda connection: rates.count(connection, call, "2/minute", now))
+        return refusal and refusal.message.rpartition(" in ")[2]
+
+    attempts = [("a", 0), ("a", 30), ("a", 59), ("b", 59), ("a", 60), ("a", 61)]
+    assert [attempt(*each) for each in attempts] == [None, None, "1 s.", None, None, "29 s."]

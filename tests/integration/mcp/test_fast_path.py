@@ -1,0 +1,231 @@
+"""The door's two lanes answer alike. A header that is given twice sends any request down the SDK's."""
+
+import json
+import re
+import threading
+from types import SimpleNamespace
+
+import anyio
+import httpx2
+import pytest
+
+from counterfoil.mcp import fast_path
+from counterfoil.mcp.fast_path import DirectLane
+
+from tests.integration.mcp.test_endpoint import RICH_RESULT
+from tests.support.gateway import NEW, bare, eventually, is_replay, program_source
+from tests.support.tools import make_tool, obj
+
+OLD = "2025-11-25"
+VERSION, CAPABILITIES, LOG_LEVEL = (
+    f"io.modelcontextprotocol/{name}" for name in ("protocolVersion", "clientCapabilities", "logLevel")
+)
+REPEATABLE = '[tools."*"]\nrepeat = "allow"\n'
+TWICE = [("x-twice", "1"), ("x-twice", "2")]
+REGIONAL = {"name": "regional", "inputSchema": obj(region={"type": "string", "x-mcp-header": "Region"})}
+CHANGING = re.compile(r'call_\w+|eyJ[\w.-]+|(?<="requestState": ")[\w.-]+')
+TEXT = {"type": "text", "text": "t"}
+
+
+def request(tool="look", arguments=None, *, version=NEW, meta=None, headers=None, params=None, **message):
+    meta = ({VERSION: NEW, CAPABILITIES: {}} if version == NEW else {}) | (meta or {})
+    params = {"name": tool, "arguments": arguments or {}, "_meta": meta} | (params or {})
+    given = {"accept": "application/json, text/event-stream", "content-type": "application/json"}
+    given |= {"mcp-protocol-version": version, "mcp-method": "tools/call", "mcp-name": tool} | (headers or {})
+    body = {"jsonrpc": "2.0", "id": 7, "method": "tools/call", "params": params} | message
+    return body, [(name, value) for name, value in given.items() if value is not None]
+
+
+WELL_FORMED = {
+    "a look-up": {"arguments": {"a": [1, 2.5, None, 10**30, "é\u2028😀"]}},
+    "an action": {"tool": "act", "id": "seven", "headers": {"content-type": "application/json; charset=utf-8"}},
+    "null arguments": {"params": {"arguments": None}},
+    "a lone surrogate": {"tool": "act", "arguments": {"a": "\ud83d"}},
+    "every kind of block": {"tool": "act", "arguments": {"reply": RICH_RESULT}},
+    "a list as structured content": {"arguments": {"reply": {"content": [], "structuredContent": [1]}}},
+    "the source's _meta": {"arguments": {"reply": {"content": [TEXT], "_meta": {"a/b": {"c": None}}}}},
+    "a null in it": {"arguments": {"reply": {"content": [TEXT], "_meta": {"a/b": None}}}},
+    "a tool error": {"tool": "act", "arguments": {"reply": {"content": [TEXT], "isError": True}}},
+    "no answer": {"arguments": {"rpc_error": -32603}},
+    "an error for the client": {"arguments": {"rpc_error": -32021}},
+    "progress": {"arguments": {"progress": 3}, "meta": {"progressToken": "p"}},
+    "labels": {"meta": {"a/b": 1, "counterfoil/subject": "ann"}, "headers": {"traceparent": "00-1-2-01"}},
+    "a bad label": {"meta": {"counterfoil/subject": 5}},
+    "an unknown run": {"headers": {"counterfoil-run": "run_none"}},
+    "a parameter's header": {"tool": "regional", "arguments": {"region": "eu"}, "headers": {"mcp-param-region": "eu"}},
+    "invalid arguments": {"tool": "regional", "arguments": {"region": 5}, "headers": {"mcp-param-region": "5"}},
+    "log messages": {"tool": "chatter", "arguments": {"text": "hi"}, "meta": {LOG_LEVEL: "debug"}},
+    "a question": {"tool": "ask_new", "arguments": {"question": "?"}, "meta": {CAPABILITIES: {"elicitation": {}}}},
+}
+MALFORMED = {
+    "another name in the header": {"headers": {"mcp-name": "act"}},
+    "another method in the header": {"headers": {"mcp-method": "tools/list"}},
+    "no method header": {"headers": {"mcp-method": None}},
+    "another version in the body": {"meta": {VERSION: OLD}},
+    "an unknown version": {"meta": {VERSION: "2099-01-01"}, "headers": {"mcp-protocol-version": "2099-01-01"}},
+    "no parameter header": {"tool": "regional", "arguments": {"region": "eu"}},
+    "a wrong one": {"tool": "regional", "arguments": {"region": "eu"}, "headers": {"mcp-param-region": "us"}},
+    "no stream accepted": {"headers": {"accept": "application/json"}},
+    "not JSON's type": {"headers": {"content-type": "text/plain"}},
+    "no envelope": {"params": {"_meta": {}}},
+    "bad capabilities": {"meta": {CAPABILITIES: {"elicitation": 1}}},
+    "a bad log level": {"meta": {LOG_LEVEL: "loud"}},
+    "a bad progress token": {"meta": {"progressToken": 1.5}},
+    "a list of arguments": {"params": {"arguments": [1]}},
+    "a name that is no string": {"params": {"name": ["look"]}},
+    "made-up state": {"params": {"requestState": "x"}},
+    "a bad id": {"id": True},
+    "another JSON-RPC": {"jsonrpc": "1.0"},
+    "an unknown tool": {"tool": "nothing"},
+}
+
+
+@pytest.fixture(scope="module")
+def gateway(serve_shared):
+    config = bare() + program_source("asking", "asking_source.py", "asking")
+    return serve_shared(REPEATABLE + config, files={"bare.tools.json": json.dumps([REGIONAL])})
+
+
+@pytest.fixture
+def session(gateway):
+    """The header of an old client's session."""
+    hello = {"protocolVersion": OLD, "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    _, headers = request(version=OLD)
+    opened = post(gateway, {"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello}, headers)
+    header = [("mcp-session-id", opened.headers["mcp-session-id"])]
+    post(gateway, {"jsonrpc": "2.0", "method": "notifications/initialized"}, headers + header)
+    # The SDK answers an old client with a stream, always.
+    eventually(lambda: post(gateway, *request(version=OLD), header).headers["content-type"] == "application/json")
+    return header
+
+
+def post(gateway, body, headers, more=(), token=None, **how):
+    headers = [*headers, *more, ("authorization", f"Bearer {token or gateway.token}")]
+    content = body if isinstance(body, str) else json.dumps(body)
+    return gateway.http.post(f"{gateway.url}/mcp", content=content, headers=headers, **how)
+
+
+def messages(response):
+    is_stream = response.headers.get("content-type", "").startswith("text/event-stream")
+    return [json.loads(data) for data in (re.findall(r"data: (.*)", response.text) if is_stream else [response.text])]
+
+
+def observed(gateway, *how):
+    """All that the caller and the source see of a request, but for ids."""
+    before = len(gateway.received())
+    response = post(gateway, *how)
+    sent = gateway.received()[before:]
+    for call in sent:
+        (call["meta"] or {}).pop("progressToken", None)
+    said = CHANGING.sub("id", json.dumps(messages(response), sort_keys=True))
+    return response.status_code, response.headers.get("mcp-session-id"), said, sent
+
+
+def is_taken(body, headers):
+    tools = {name: make_tool(obj()) for name in ("look", "act", "chatter", "ask_new")}
+    lane = DirectLane(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
+    return lane.takes({"method": "POST", "headers": [(k.encode(), v.encode()) for k, v in headers]}, body)
+
+
+@pytest.mark.parametrize("case", WELL_FORMED)
+def test_both_lanes_answer_a_new_client_alike(gateway, case):
+    body, headers = request(**WELL_FORMED[case])
+    assert is_taken(body, headers)
+    assert not is_taken(body, headers + TWICE)
+    assert observed(gateway, body, headers) == observed(gateway, body, headers, TWICE)
+
+
+def test_both_lanes_answer_an_old_client_alike(gateway, session):
+    for case in WELL_FORMED.keys() - {"log messages", "a question"}:
+        body, headers = request(**WELL_FORMED[case], version=OLD)
+        assert observed(gateway, body, headers, session) == observed(gateway, body, headers, session + TWICE), case
+
+
+def test_both_lanes_answer_alike_where_old_clients_have_no_session(serve):
+    gateway = serve(REPEATABLE + bare(), "--workers", "2", files={"bare.tools.json": json.dumps([REGIONAL])})
+    assert post(gateway, *request(version=OLD)).headers["content-type"] == "application/json"
+    for case in WELL_FORMED.keys() - {"log messages", "a question"}:
+        body, headers = request(**WELL_FORMED[case], version=OLD)
+        assert observed(gateway, body, headers) == observed(gateway, body, headers, TWICE), case
+
+
+@pytest.mark.parametrize("case", MALFORMED)
+def test_what_is_malformed_is_left_to_the_sdk_and_reaches_no_source(gateway, case):
+    body, headers = request(**MALFORMED[case])
+    before = len(gateway.received())
+    response = post(gateway, body, headers)
+    assert not is_taken(body, headers)
+    assert response.status_code >= 400 or "error" in response.json()
+    assert len(gateway.received()) == before
+
+
+def test_a_session_serves_only_its_own_client_and_only_until_it_is_ended(gateway, session):
+    call = request(version=OLD)
+    assert post(gateway, *call, session, token=gateway.new_token("mcp", "other")).status_code == 404
+    assert post(gateway, *call).status_code == 400
+    assert gateway.request("DELETE", "/mcp", token=gateway.token, headers=dict(session)).status_code == 200
+    assert post(gateway, *call, session).status_code == 404
+
+
+@pytest.mark.parametrize("lane", [[], TWICE], ids=["direct", "sdk"])
+def test_an_old_client_cancels_a_call_by_its_id(gateway, session, lane):
+    def count(tool):
+        return sum(call["tool"] == tool for call in gateway.received("asking"))
+
+    began, cancelled, answers = count("chatter"), count("cancelled"), []
+    body, headers = request("chatter", {"text": "", "until": "never"}, version=OLD)
+    calling = threading.Thread(target=lambda: answers.extend(messages(post(gateway, body, headers, session + lane))))
+    calling.start()
+    eventually(lambda: count("chatter") > began)
+    post(gateway, {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 7}}, headers, session)
+    calling.join()
+    assert answers == [{"jsonrpc": "2.0", "id": 7, "error": {"code": -32800, "message": "Request cancelled"}}]
+    eventually(lambda: count("cancelled") > cancelled)
+
+
+@pytest.mark.parametrize("version", [NEW, OLD])
+def test_an_action_whose_caller_hung_up_is_given_again_and_not_sent_again(gateway, session, version):
+    gateway.patch("act", repeat="guard")
+    arguments = {"wait_for": f"go-{version}"}
+    call = (*request("act", arguments, version=version), session if version == OLD else [])
+    with pytest.raises(httpx2.ReadTimeout):
+        post(gateway, *call, timeout=0.3)
+    eventually(lambda: arguments in gateway.sent("act"))
+    (gateway.folder / arguments["wait_for"]).touch()
+    eventually(lambda: not gateway.get("/traces", status="running")["items"])
+    assert is_replay(post(gateway, *call).json()["result"])
+    gateway.patch("act", repeat=None)
+    assert gateway.sent("act").count(arguments) == 1
+
+
+@pytest.mark.parametrize(("depth", "is_refused"), [(97, False), (98, True), (1_000_000, True)])
+def test_deep_nesting_is_refused_by_name(gateway, depth, is_refused):
+    body, headers = request(arguments={"a": "here", "size": 1})
+    response = post(gateway, json.dumps(body).replace('"here"', "[" * depth + "]" * depth), headers)
+    assert response.json()["id"] == 7
+    if is_refused:
+        assert (response.status_code, response.json()["error"]["code"]) == (400, -32600)
+        assert "more than 100 levels" in response.json()["error"]["message"]
+    else:
+        assert not response.json()["result"]["isError"]
+
+
+@pytest.mark.anyio
+async def test_a_slow_call_is_kept_alive(monkeypatch):
+    async def send(message):
+        sent.append(SimpleNamespace(**message))
+        if len(sent) == 3:
+            pinged.set()
+
+    monkeypatch.setattr(fast_path, "PING_SECONDS", 0.01)
+    sent, pinged, response = [], anyio.Event(), fast_path.Reply({"id": 1}, send)
+    await pinged.wait()
+    await response.finish(200, {"result": {}})
+    await anyio.sleep(0.03)
+    response.close()
+    assert dict(sent[0].headers)[b"content-type"] == b"text/event-stream"
+    assert {(each.body, each.more_body) for each in sent[1:-1]} == {(b": ping\r\n\r\n", True)}
+    assert (sent[-1].body, sent[-1].more_body) == (
+        b'event: message\r\ndata: {"jsonrpc":"2.0","id":1,"result":{}}\r\n\r\n',
+        False,
+    )
