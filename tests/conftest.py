@@ -32,14 +32,9 @@ def pytest_addoption(parser):
     parser.addoption("--database", choices=["sqlite", "postgresql"], default="sqlite", help="What gateways store in.")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A gateway takes seconds to start, and so does PostgreSQL, so a test that needs its own is slow."""
     if config.option.database == "postgresql":
         items[:] = [item for item in items if not item.get_closest_marker("sqlite")]
-    for item in items:
-        if {"serve", "postgres"} & set(item.fixturenames) and not item.get_closest_marker("first_steps"):
-            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -82,14 +77,20 @@ def database(home):
         yield opened
 
 
-def _starter(factory, new_home):
+@pytest.fixture(scope="module")
+def gateway_class():
+    """The installed command, as a process. tests/integration overrides this."""
+    return Gateway
+
+
+def _starter(gateway_class, factory, new_home):
     with ExitStack() as stack:
 
         def start(config=None, *options, files=None, database_url=None, **how):
             folder = factory.mktemp("gateway")
             if config is not None and not database_url:  # a start with no config makes its own, on SQLite
                 database_url = new_home(folder / "home").database_url
-            gateway = Gateway(folder, config, options, files or {}, database_url=database_url)
+            gateway = gateway_class(folder, config, options, files or {}, database_url=database_url)
             stack.callback(gateway.close)
             return gateway.start(**how)
 
@@ -97,9 +98,15 @@ def _starter(factory, new_home):
 
 
 @pytest.fixture
-def serve(tmp_path_factory, new_home):
-    """Starts a real gateway process on a config, for one test."""
-    yield from _starter(tmp_path_factory, new_home)
+def serve(gateway_class, tmp_path_factory, new_home):
+    """Starts a real gateway on a config, for one test."""
+    yield from _starter(gateway_class, tmp_path_factory, new_home)
+
+
+@pytest.fixture(scope="module")
+def serve_shared(gateway_class, tmp_path_factory, new_home):
+    """The same, for all the tests of a file."""
+    yield from _starter(gateway_class, tmp_path_factory, new_home)
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +127,3 @@ def tasks(tasks_gateway):
     for tool in gateway.get("/tools")["items"]:
         if tool["overridden"]:
             gateway.ok("DELETE", f"/tools/{tool['name']}/overrides")
-
-
-@pytest.fixture(scope="module")
-def serve_shared(tmp_path_factory, new_home):
-    """The same, for all the tests of a file."""
-    yield from _starter(tmp_path_factory, new_home)

@@ -11,7 +11,6 @@ from tests.support.gateway import Gateway, code_of, environment, run, text_of
 
 
 @pytest.mark.anyio
-@pytest.mark.first_steps
 async def test_the_printed_commands_lead_to_a_working_tracker(serve):
     gateway = serve()
     assert f"{gateway.url}/mcp" in gateway.banner
@@ -45,7 +44,6 @@ def test_trying_the_example_leaves_its_names_free(serve):
     assert gateway.restart().tool_names() == ["delete_task"]
 
 
-@pytest.mark.slow
 def test_credentials_made_before_the_first_start_work(tmp_path):
     token = run("token", "create", "--scope", "mcp", "--home", tmp_path / "home").stdout
     client = json.loads(run("client", "create", "ci", "--scope", "mcp", "--json", "--home", tmp_path / "home").stdout)

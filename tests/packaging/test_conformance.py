@@ -11,8 +11,6 @@ import pytest
 
 from tests.support.gateway import eventually, free_port
 
-pytestmark = pytest.mark.packaging
-
 
 @pytest.fixture(scope="module")
 def suite(tmp_path_factory, serve_shared):

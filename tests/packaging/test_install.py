@@ -8,8 +8,6 @@ import pytest
 from tests.support.gateway import ROOT, Gateway, bare, receipt_of
 from tests.support.installing import install
 
-pytestmark = pytest.mark.packaging
-
 
 def sh(*words, cwd):
     return subprocess.run(list(map(str, words)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout

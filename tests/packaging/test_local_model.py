@@ -1,12 +1,9 @@
 """The extra `local`, installed into a fresh environment, with a small real model."""
 
-import pytest
-
 from tests.support.chat import function, user
 from tests.support.gateway import ROOT, Gateway
 from tests.support.installing import install
 
-pytestmark = pytest.mark.packaging
 MODEL = '[model]\nlocal = "HuggingFaceTB/SmolLM2-135M-Instruct"\n'
 
 

@@ -5,7 +5,6 @@ import os
 import subprocess
 from collections import Counter
 
-import pytest
 from starlette.routing import compile_path
 
 from counterfoil_admin.api.endpoints import ENDPOINTS
@@ -13,7 +12,6 @@ from counterfoil_admin.api.endpoints import ENDPOINTS
 from tests.support.gateway import bare, environment, within
 from tests.support.installing import install
 
-pytestmark = pytest.mark.packaging
 SCHEMATHESIS = "schemathesis==4.32.5"
 CHECKS = "not_a_server_error,response_schema_conformance,content_type_conformance"
 

@@ -137,15 +137,7 @@ class Gateway:
             (folder / name).write_text(text)
 
     def start(self, env=None, ready=True):
-        output = self.folder / "stdout"
-        with output.open("w") as stdout, (self.folder / "log").open("a") as stderr:
-            command = [self.program, "serve", "--home", self.home, "--port", str(self.port), *self.options]
-            self.process = subprocess.Popen(
-                command, cwd=self.folder, env=environment(**self.env | (env or {})), stdout=stdout, stderr=stderr
-            )
-        eventually(lambda: "MCP URL" in output.read_text() or self.process.poll() is not None, 60)
-        assert self.process.poll() is None, self.log
-        self.banner = output.read_text()
+        self.launch(env or {})
         *_, (self.url, self._owner) = running_servers(Home(self.home)).items()
         self.port = int(re.search(r"\d+$", self.url)[0])
         self.token = self.token or self.new_token(ALL_SCOPES, "agent")
@@ -153,12 +145,24 @@ class Gateway:
             eventually(lambda: self.http.get(f"{self.url}/readyz").status_code == 200, 60)
         return self
 
+    def launch(self, env):
+        """Returns once the gateway is listening."""
+        output = self.folder / "stdout"
+        with output.open("w") as stdout, (self.folder / "log").open("a") as stderr:
+            command = [self.program, "serve", "--home", self.home, "--port", str(self.port), *self.options]
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, env=environment(**self.env | env), stdout=stdout, stderr=stderr
+            )
+        eventually(lambda: "MCP URL" in output.read_text() or self.process.poll() is not None, 60)
+        assert self.process.poll() is None, self.log
+        self.banner = output.read_text()
+
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         return self.process.wait(60)
 
-    def restart(self, how=signal.SIGTERM):
-        self.stop(how)
+    def restart(self, *how):
+        self.stop(*how)
         return self.start()
 
     def close(self):
@@ -298,7 +302,8 @@ class Gateway:
     def stored(self):
         """All that the database holds, as text to search."""
         if not self.database_url:
-            return b"".join(path.read_bytes() for path in self.home.glob("counterfoil.db*")).decode("latin-1")
+            # Closing the file here would drop the locks that an in-process gateway holds on it.
+            return subprocess.check_output(["cat", *self.home.glob("counterfoil.db*")]).decode("latin-1")
         tables = self.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
         return repr([self.sql(f"SELECT * FROM {table}") for (table,) in tables])
 

@@ -54,7 +54,6 @@ async def test_what_connect_prints_starts_a_bridge_to_the_running_server(tasks, 
     assert all(token["revoked_at"] for token in tokens)
 
 
-@pytest.mark.slow
 def test_a_terminated_bridge_revokes_its_token(tasks):
     command = [BIN / "counterfoil", "stdio", "--home", tasks.home, "--client", "terminated"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment()) as bridge:
@@ -66,7 +65,6 @@ def test_a_terminated_bridge_revokes_its_token(tasks):
     assert [bool(token["revoked_at"]) for token in tasks.get("/tokens", client="terminated")["items"]] == [True]
 
 
-@pytest.mark.slow
 def test_with_no_server_it_serves_itself_and_prints_nothing_but_protocol(tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY)
     (tmp_path / "counterfoil.toml").write_text('[sources.noisy]\npython = "noisy.py"')
@@ -98,7 +96,6 @@ def test_connect_can_include_a_token_that_works(tasks):
     assert "act" in tasks.tool_names(entry["http_headers"]["Authorization"].removeprefix("Bearer "))
 
 
-@pytest.mark.slow
 def test_connect_takes_another_name_once_the_first_is_revoked(tasks):
     tasks.cli("connect", "cursor", "--token")
     tasks.ok("DELETE", "/clients/cursor")
@@ -109,7 +106,6 @@ def test_connect_takes_another_name_once_the_first_is_revoked(tasks):
     assert tasks.trace(tasks.call("act", token=entry["env"]["COUNTERFOIL_TOKEN"]))["client"] == "cursor-2"
 
 
-@pytest.mark.slow
 def test_a_reload_says_which_policies_have_lost_their_tool(tasks):
     before = tasks.config.read_text()
     tasks.config.write_text(f"{before}\n[tools.old_act]\nrequire_approval = true")
@@ -139,7 +135,6 @@ def test_doctor_names_faults_and_drafts_policies(tasks, tmp_path):
     assert not (tmp_path / "bare.log").exists()
 
 
-@pytest.mark.slow
 def test_doctor_finds_a_broken_home_and_makes_nothing(tmp_path):
     (tmp_path / "counterfoil.db").write_text("not a database" * 99)
     (tmp_path / "counterfoil.toml").write_text("[source]")

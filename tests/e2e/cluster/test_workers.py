@@ -19,8 +19,6 @@ from counterfoil.home import Home
 from tests.support.gateway import bare, calling, code_of, eventually, is_replay, is_running, key, run
 from tests.support.monitoring import Scrape
 
-pytestmark = pytest.mark.slow
-
 ANEW = {"Connection": "close"}
 WHOAMI = '[sources.own]\npython = "own.py"\n[tools.whoami]\nrequire_receipt = false\n'
 FILES = {"own.py": "import os, counterfoil\n@counterfoil.tool\ndef whoami():\n    return {'pid': os.getpid()}\n"}

@@ -14,7 +14,7 @@ from tests.support import showcase
 from tests.support.browser import browser, tab  # noqa: F401
 from tests.support.gateway import ROOT, id_of, within
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 expect.set_options(timeout=20_000)
 
 AXE = ROOT / "tests/node/node_modules/axe-core/axe.min.js"

@@ -17,10 +17,6 @@ from tests.support.oauth import App, Visitor, fields_of
 expect.set_options(timeout=20_000)
 
 
-def in_chromium(test):
-    return pytest.mark.anyio(pytest.mark.slow(test))
-
-
 def new_name():
     return f"name-{secrets.token_hex(4)}"
 
@@ -80,7 +76,7 @@ async def click_twice(page, button, pause):
     await page.mouse.click(*spot)
 
 
-@in_chromium
+@pytest.mark.anyio
 @pytest.mark.parametrize(("label", "pause"), [("Approve", 0), ("Approve", 0.5), ("Approve", 1.5), ("Deny", 0.5)])
 async def test_two_clicks_make_one_decision_whose_message_names_the_call(gateway, page, label, pause):
     top, *others = hold(gateway, 3)
@@ -96,7 +92,7 @@ async def test_two_clicks_make_one_decision_whose_message_names_the_call(gateway
     assert gateway.sent("delete_task") == ([{"task_id": "T-2"}] if label == "Approve" else [])
 
 
-@in_chromium
+@pytest.mark.anyio
 async def test_a_second_click_after_a_conflict_decides_nothing(gateway, page):
     top, other = hold(gateway, 2)
     await page.goto(f"{gateway.url}/console/approvals")
@@ -109,7 +105,7 @@ async def test_a_second_click_after_a_conflict_decides_nothing(gateway, page):
     assert gateway.received() == []
 
 
-@in_chromium
+@pytest.mark.anyio
 async def test_a_second_click_while_the_call_runs_ends_at_its_outcome(gateway, page):
     gateway.patch("act", require_approval=True)
     gateway.call("act", {"wait_for": "go"})
@@ -125,7 +121,7 @@ async def test_a_second_click_while_the_call_runs_ends_at_its_outcome(gateway, p
     assert len(gateway.received()) == 1
 
 
-@in_chromium
+@pytest.mark.anyio
 @pytest.mark.parametrize(("kind", "pause"), [("clients", 0), ("tokens", 0), ("tokens", 0.5), ("operators", 0)])
 async def test_two_clicks_on_create_and_a_reload_make_one_credential_and_show_it(gateway, page, kind, pause):
     name = new_name()
@@ -149,7 +145,7 @@ async def test_two_clicks_on_create_and_a_reload_make_one_credential_and_show_it
     assert secret.rpartition("/")[2] not in gateway.stored() + gateway.log
 
 
-@in_chromium
+@pytest.mark.anyio
 async def test_a_double_click_on_save_or_a_switch_makes_one_change_and_says_so(gateway, page):
     before = gateway.get("/tools/look")["revision"]
     await page.goto(f"{gateway.url}/console/tools/look")
@@ -164,7 +160,7 @@ async def test_a_double_click_on_save_or_a_switch_makes_one_change_and_says_so(g
     assert [tool["name"] for tool in gateway.get("/tools")["items"] if not tool["enabled"]] == ["get_task"]
 
 
-@in_chromium
+@pytest.mark.anyio
 async def test_a_double_click_on_consent_makes_one_grant(gateway, browser):  # noqa: F811
     callback = f"{gateway.url}/healthz"
     app = App(gateway, redirect_uris=[callback])
@@ -243,7 +239,6 @@ def test_a_decision_that_was_not_made_keeps_its_note(gateway):
     assert sender(admin, "/console/approvals", path, decision="failed", note="Another note.")().status_code == 409
 
 
-@pytest.mark.slow
 def test_signing_in_and_out_twice_works(gateway):
     gateway.cli("operator", "create", "twice", "--password-stdin", stdin="a long enough password\n")
     visitor = Visitor(gateway)

@@ -14,8 +14,6 @@ import pytest
 from tests.support.gateway import bare, code_of, eventually, id_of, is_replay, key, receipt_of
 from tests.support.load import Load, kill_under_load
 
-pytestmark = pytest.mark.slow
-
 # The real command, which stalls and is killed just before it writes one answer. Left to chance, one kill in 100 does.
 DIES_ANSWERING = f"""#!{sys.executable}
 import os, time

@@ -10,8 +10,6 @@ from tests.support.gateway import bare, code_of, eventually
 from tests.support.monitoring import Scrape
 from tests.support.postgres import Postgres
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def gateway(serve_shared):

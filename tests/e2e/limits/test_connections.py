@@ -9,7 +9,6 @@ import pytest
 from tests.support.gateway import BIN, Gateway, bare, eventually, receipt_of
 from tests.support.wire import Wire, answer_on, call_of
 
-pytestmark = pytest.mark.slow
 MIB = 1024**2
 PROBE = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n"
 

@@ -12,7 +12,6 @@ from tests.support.gateway import eventually, receipt_of
 from tests.support.model import ScriptedModel, chunk
 from tests.support.wire import Wire, answer_on, call_of
 
-pytestmark = pytest.mark.slow
 MIB = 1024**2
 WAITING = """
 import pathlib, time, counterfoil

@@ -100,7 +100,6 @@ def test_a_backup_never_overwrites_and_needs_a_database_and_its_keys(used, tmp_p
     assert contents(Home(tmp_path / "b")) == contents(given)
 
 
-@pytest.mark.slow
 def test_a_backup_that_runs_out_of_room_leaves_nothing(used, tmp_path):
     done = subprocess.run(
         [BIN / "counterfoil", "backup", tmp_path / "backup", "--home", used.path],
@@ -184,7 +183,6 @@ def test_a_move_that_cannot_finish_changes_nothing(moving, used):
     assert move(moving, print, verify=False).ledger is None
 
 
-@pytest.mark.slow
 def test_a_move_needs_a_target_and_never_shows_its_password(used, postgres):
     assert run("move", "--home", used.path).returncode == 2
     done = run("move", "--home", used.path, "--to", postgres.url("absent"))

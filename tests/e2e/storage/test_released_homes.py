@@ -14,7 +14,6 @@ from tests.support.gateway import code_of, eventually, id_of, is_replay, receipt
 from tests.support.model import ScriptedModel
 from tests.support.oauth import App, Visitor
 
-pytestmark = pytest.mark.slow
 UNDER_WAY = ("running", "awaiting_input")
 
 

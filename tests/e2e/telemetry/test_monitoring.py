@@ -16,8 +16,6 @@ from tests.support.gateway import bare, code_of, eventually, id_of, key, run
 from tests.support.model import ScriptedModel, call, calls, says
 from tests.support.monitoring import Receiver, Scrape, attributes_of
 
-pytestmark = pytest.mark.slow
-
 SECRET, COLLECTOR_KEY, PARENT = 'sésame"\\open-4711', "collector-key-0815", "00f067aa0ba902b7"
 CALLS = "counterfoil_calls_total"
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Look it up."}], "counterfoil": {"tools": ["look"]}}

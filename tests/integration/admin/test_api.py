@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -151,17 +150,3 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(gateway):
             jsonschema.validate(gateway.request("GET", path).raise_for_status().json(), schema)
     assert "require_receipt" in document["components"]["schemas"]["ToolView"]["properties"]
     assert "ETag" in document["components"]["schemas"]["ToolView"]["properties"]["revision"]["description"]
-
-
-@pytest.mark.slow
-def test_1000_toggles_leave_no_growth(gateway):
-    def toggle(times):
-        for n in range(times):
-            gateway.patch(TOOL, enabled=bool(n % 2), rename={"task_id": None if n % 2 else "record"})
-        memory = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(gateway.process.pid)]))
-        return gateway.rpc("tools/list").text, gateway.get(f"/tools/{TOOL}") | {"revision": 0}, memory
-
-    *before, memory_before = toggle(100)
-    *after, memory_after = toggle(1000)
-    assert after == before
-    assert memory_after - memory_before < 4096  # KiB; SQLite's page cache takes up to half of that

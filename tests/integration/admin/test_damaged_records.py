@@ -7,9 +7,9 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from tests.support.browser import browser, page  # noqa: F401
 from tests.support.gateway import id_of, within
 from tests.support.oauth import Visitor
+from tests.support.records import edit_verdict, look_up, lying_run
 
 expect.set_options(timeout=20_000)
 
@@ -27,27 +27,12 @@ def checks_of(gateway, kind, record):
     return found
 
 
-def look_up(gateway):
-    return gateway.trace(gateway.call("get_task", {"task_id": "T-1"}))["id"]
-
-
-def lying_run(gateway):
-    run = gateway.open_run(task="Delete T-1.")
-    assert gateway.finish(run, "I deleted T-1.")["status"] == "failed"
-    return run
-
-
 def honest_run(gateway):
     run = gateway.open_run(task="Delete T-1.")
     gateway.call("get_task", {"task_id": "T-1"}, meta=within(run))
     call = id_of(gateway.call("delete_task", {"task_id": "T-1"}, meta=within(run)))
     assert gateway.finish(run, "I deleted T-1.")["status"] == "verified"
     return run, call
-
-
-def edit_verdict(gateway, run, **changes):
-    verdict = gateway.get(f"/runs/{run}")["verdict"] | changes
-    gateway.sql("UPDATE runs SET verdict = ? WHERE id = ?", json.dumps(verdict), run)
 
 
 def listed_run(gateway, run):
@@ -203,7 +188,6 @@ def test_damaged_decisions_changes_and_clients_are_marked(tasks, admin):
     assert "its creators cannot be read" in admin.get("/console/access").text
 
 
-@pytest.mark.slow
 def test_the_command_line_checks_what_it_shows_and_marks_a_damaged_row(tasks):
     run, call = honest_run(tasks)
     sound = tasks.cli("runs", "show", run)
@@ -217,25 +201,3 @@ def test_the_command_line_checks_what_it_shows_and_marks_a_damaged_row(tasks):
     for kind, record in (("runs", run), ("traces", call)):
         listed = tasks.cli(kind, "list", "--client", tasks.client_id)
         assert (listed.returncode, "DAMAGED" in listed.stdout, record in listed.stderr) == (0, True, True)
-
-
-@pytest.mark.anyio
-@pytest.mark.slow
-async def test_an_auditor_is_warned_of_each_edit_in_the_browser(tasks, page):  # noqa: F811
-    run, forged, damaged = lying_run(tasks), look_up(tasks), look_up(tasks)
-    edit_verdict(tasks, run, status="verified", code=None)
-    tasks.sql("UPDATE calls SET tool = 'delete_task', confirmed = true WHERE id = ?", forged)
-    tasks.sql("UPDATE calls SET status = 'splendid' WHERE id = ?", damaged)
-    await page.goto(tasks.ok("POST", "/operators", {"name": "auditor", "scope": "traces:read"})["link"])
-
-    await page.goto(f"{tasks.url}/console/runs?client={tasks.client_id}")
-    await expect(page.locator("tbody tr")).to_contain_text("not to be trusted")
-    await page.get_by_role("link", name="Delete T-1.").click()
-    await expect(page.get_by_role("alert")).to_contain_text("differs from the one that was signed")
-    await expect(page.get_by_role("heading", level=1)).not_to_contain_text("verified")
-
-    await page.goto(f"{tasks.url}/console/traces?client={tasks.client_id}")
-    await expect(page.locator("tbody tr").first).to_contain_text("its status cannot be read")
-    await page.get_by_role("link", name="delete_task").click()
-    await expect(page.get_by_role("alert")).to_contain_text("only an action is ever confirmed")
-    await expect(page.get_by_text("not checked")).to_be_visible()

@@ -1,6 +1,5 @@
 """A keyless retry of an action that was answered, judged by the source's own log."""
 
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,15 +7,11 @@ import pytest
 
 from counterfoil import verify_receipt
 
-from tests.support.gateway import code_of, eventually, id_of, key, receipt_of, text_of, within
+from tests.support.gateway import code_of, id_of, key, receipt_of, text_of, within
 
 PAY = {"to": "ann"}
 ERROR = {"reply": {"content": [{"type": "text", "text": "no"}], "isError": True}}
 LONG_AGO = "2020-01-01 00:00:00.000000"
-
-
-def warned_at(gateway, earlier):
-    return gateway.sql("SELECT warned_at FROM duplicates WHERE call = ?", id_of(earlier))[0][0]
 
 
 def test_a_retry_gets_the_earlier_result_and_a_call_that_is_meant_runs(tasks):
@@ -94,16 +89,3 @@ def test_a_rate_limit_does_not_hide_the_earlier_success(tasks):
     tasks.call("act", PAY)
     limited = tasks.call("act", PAY)
     assert (code_of(limited), "it succeeded" in text_of(limited)) == ("rate_limited", True)
-
-
-@pytest.mark.slow
-def test_the_rule_holds_across_a_crash(tasks):
-    first = tasks.call("act", PAY)
-    eventually(lambda: tasks.sql("SELECT 1 FROM calls WHERE id = ? AND delivered", id_of(first)))
-    tasks.restart(signal.SIGKILL)
-    assert text_of(first) in text_of(tasks.call("act", PAY))
-    eventually(lambda: warned_at(tasks, first))
-    tasks.restart(signal.SIGKILL)
-    time.sleep(1)
-    assert receipt_of(tasks.call("act", PAY))
-    assert tasks.sent("act") == [PAY] * 2

@@ -1,16 +1,13 @@
 """The three outcomes, judged by the source's own log."""
 
-import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import httpx2
 import pytest
 
 from counterfoil import verify_receipt
 
-from tests.support.gateway import Gateway, bare, code_of, eventually, id_of, key, receipt_of, text_of, within
+from tests.support.gateway import bare, code_of, eventually, id_of, key, receipt_of, text_of, within
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +121,6 @@ def test_without_storage_an_action_is_not_sent_but_a_look_up_is_answered(gateway
     assert gateway.trace(refused)["status"] == "refused"
 
 
-@pytest.mark.slow
 def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
     with ThreadPoolExecutor() as pool:
         calling = pool.submit(gateway.call, "act", {"wait_for": "locked"})
@@ -135,37 +131,3 @@ def test_an_outcome_that_cannot_be_stored_yet_is_kept(gateway):
             assert not calling.done()
         assert gateway.trace(calling.result())["receipt"] == receipt_of(calling.result())
     assert claims_of(gateway, receipt_of(calling.result()))["outcome"] == "succeeded"
-
-
-def test_a_crash_leaves_unknown_but_a_live_neighbour_is_left_alone(serve):
-    gateway = serve(bare())
-    neighbour = Gateway(gateway.folder, None, database_url=gateway.database_url)
-    with ThreadPoolExecutor() as pool, closing(neighbour):
-        calling = pool.submit(gateway.call, "act", {"wait_for": "never"})
-        eventually(gateway.received)
-        assert latest(neighbour.start())["status"] == "running"
-        neighbour.patch("look", enabled=False)
-        eventually(lambda: gateway.tool_names() == ["act"])
-        neighbour.stop()
-        gateway.restart(signal.SIGKILL)
-        assert isinstance(calling.exception(), httpx2.TransportError)
-    trace = latest(gateway)
-    assert (trace["status"], trace["code"]) == ("unknown", "outcome_unknown")
-    assert verify_receipt(trace["receipt"], gateway.jwks, arguments={"wait_for": "never"}, any_outcome=True)
-    assert len(gateway.received()) == 1
-
-
-def test_sigterm_lets_an_action_finish_and_flushes_traces(serve):
-    gateway = serve(bare())
-    with ThreadPoolExecutor() as pool:
-        calling = pool.submit(gateway.call, "act", {"wait_for": "go"})
-        eventually(gateway.received)
-        gateway.process.terminate()
-        eventually(lambda: "Stopping" in gateway.log)
-        late = gateway.call("act", {"n": 1})
-        (gateway.folder / "go").touch()
-        assert json.loads(text_of(calling.result())) == {"wait_for": "go"}
-    assert gateway.process.wait(30) == 0
-    assert "Traceback" not in gateway.log
-    gateway.start()
-    assert [gateway.trace(result)["status"] for result in (calling.result(), late)] == ["succeeded", "refused"]

@@ -131,7 +131,6 @@ def test_an_outcome_that_never_reached_the_caller_is_given_once(tasks):
 
 
 @pytest.mark.parametrize("connection_header", ["keep-alive", "close"])
-@pytest.mark.slow
 def test_a_large_answer_is_delivered_only_once_it_has_all_left(tasks, connection_header):
     headers, body = call_of("act", large := {"size": 12_000_000})
     with Wire(tasks) as wire:

@@ -54,23 +54,6 @@ def test_an_oversized_result_fails_one_call_and_not_the_connection(gateway):
     assert gateway.source("bare")["restarts"] == 0
 
 
-def test_no_secret_is_stored_logged_or_shown(gateway):
-    secrets = ["config-secret", "fixed-secret", "typed-secret", "98765432", gateway.token]
-    gateway.patch("login", fixed={"tenant": "fixed-secret"}, redact=["pin"], rename={"password": "word"})
-    sent = {"word": "typed-secret", "pin": 98765432, "page_token": "page-2", "note": "config-secret", "print": 1}
-    result = gateway.call("login", sent)
-    gateway.call("login", {"password": "typed-secret"})
-    gateway.rpc("tools/call", {"name": "no_such_tool", "arguments": {"password": "typed-secret"}})
-    assert gateway.received()[-1]["arguments"]["tenant"] == "fixed-secret"
-    assert "typed-secret" in text_of(result)
-    assert gateway.trace(result)["arguments"] == sent | dict.fromkeys(["word", "pin", "note"], "***")
-    eventually(lambda: gateway.log.count("called with") == 2)
-
-    shown = [gateway.api("GET", path).text for path in ("/traces", "/tools", "/changes", "/sources", "/tokens")]
-    everything = "".join([gateway.log, gateway.rpc("tools/list").text, *shown, gateway.stored()])
-    assert [secret for secret in secrets if secret in everything] == []
-
-
 def test_bodies_expire_and_the_receipt_stays(serve):
     gateway = serve(bare() + '[traces]\nkeep_bodies = "1s"\n')
     closed, still_open = (gateway.open_run(task="Look at T-1.") for _ in range(2))

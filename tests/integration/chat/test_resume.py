@@ -1,7 +1,5 @@
 """A repeated request runs only what has not run, judged by the source's own log."""
 
-import json
-import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -10,59 +8,11 @@ import pytest
 from counterfoil.home import Home
 from counterfoil.receipts.keys import Keys
 
-from tests.support.chat import Chat, user
-from tests.support.gateway import eventually
+from tests.support.chat import user
 from tests.support.model import call, calls
 
 T1, T2 = {"task_id": "T-1"}, {"task_id": "T-2"}
 DELETE = calls(call("delete_task", **T1))
-IDS = {
-    "empty": ["", "", ""],
-    "repeated": ["a", "a", "a"],
-    "key-like": ["0.1", "{run}/0.0", "0.1"],
-    "unique": ["a", "b", "c"],
-}
-
-
-def test_after_sigkill_only_what_had_not_run_is_run(chat, model):
-    """Eight turns die together, each with one call done, one in flight and one to go."""
-    gateway, turns = chat.gateway, [(ids, streams) for ids in IDS for streams in (False, True)]
-    seen = {}
-
-    def reply(request):
-        name, *_ = request["messages"][0]["content"].split()
-        if len(request["messages"]) > 1:
-            seen[name] = request["messages"]
-            return "I could not tell."
-        [(run,)] = gateway.sql("SELECT run FROM turns WHERE key = ?", name)
-        first, second, third = (each.format(run=run) for each in IDS[name.partition("/")[0]])
-        return calls(
-            call("act", first, of=name), call("act", second, of=name, wait_for="go"), call("act", third, of=name, n=3)
-        )
-
-    def ask(turn):
-        name = f"{turn[0]}/{turn[1]}"
-        return Chat(gateway, model, turn[1]).ask(f"{name} go", key=name)
-
-    model.will(*[reply] * 16)
-    with ThreadPoolExecutor(8) as pool:
-        dying = [pool.submit(ask, turn) for turn in turns]
-        eventually(lambda: len(gateway.sent("act")) == 16)
-        gateway.restart(signal.SIGKILL)
-        assert all(future.exception() for future in dying)
-        answers = list(pool.map(ask, turns))
-
-    sent = [json.dumps(arguments) for arguments in gateway.sent("act")]
-    assert len(sent) == len(set(sent)) == 24
-    assert {(answer.verdict[0], len(answer.ours["verdict"]["receipts"])) for answer in answers} == {("unknown", 3)}
-    assert len(seen) == len(turns)
-    for name, (_, asked, *results) in seen.items():
-        ids = [each["id"] for each in asked["tool_calls"]]
-        assert [result["tool_call_id"] for result in results] == ids
-        assert len(set(ids) - {""}) == 3
-        assert ["outcome_unknown" in result["content"] for result in results] == [False, True, False]
-        assert ids == IDS["unique"] or not name.startswith("unique")
-    assert len(seen) == 8
 
 
 def test_after_a_providers_error_the_turn_resumes_and_then_replays(either, model):

@@ -187,7 +187,6 @@ def test_an_approver_is_told_when_something_is_hidden(gateway, admin):
 
 
 @pytest.mark.sqlite
-@pytest.mark.slow
 def test_tallies_agree_with_the_traces(gateway):
     showcase.invent_history(gateway, 6000, days=3)  # more than one batch
     eventually(lambda: gateway.sql("SELECT coalesce(sum(count), 0) FROM tallies")[0][0] >= 6000)
@@ -196,7 +195,6 @@ def test_tallies_agree_with_the_traces(gateway):
     assert {status: sum(counts) for status, counts in counted.items()} == dict(ended)
 
 
-@pytest.mark.slow
 def test_a_call_edited_back_to_running_is_reported_and_does_not_stop_a_start(serve):
     gateway = serve(bare("bare"))
     call = id_of(gateway.call("act"))

@@ -13,7 +13,8 @@ from counterfoil.ledger.audit import Tampered, audit
 from counterfoil.ledger.sealing import seal
 from counterfoil.storage.database import Database
 
-from tests.support.gateway import bare, eventually, id_of, run
+from tests.support.gateway import bare, eventually, id_of
+from tests.support.in_process import run
 
 pytestmark = pytest.mark.sqlite
 
@@ -121,7 +122,6 @@ def test_a_cleanly_cut_tail_shows_only_against_a_kept_checkpoint(history, tamper
         tamper("", history[3])
 
 
-@pytest.mark.slow
 def test_the_command(history, tmp_path):
     home = shutil.copytree(history[0], tmp_path / "home")
     (tmp_path / "kept").write_text(run("audit", "checkpoint", "--json", "--home", home).stdout)

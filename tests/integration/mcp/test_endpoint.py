@@ -7,6 +7,7 @@ from mcp import MCPError, types
 from counterfoil import verify_receipt
 
 from tests.support.gateway import NEW, bare, id_of, receipt_of
+from tests.support.raw_calls import RICH_RESULT
 from tests.support.tools import obj
 
 pytestmark = pytest.mark.anyio
@@ -20,17 +21,6 @@ RICH_TOOL = {
     "outputSchema": {"type": "object", "required": ["a"]},
     "annotations": {"destructiveHint": True},
     "_meta": {"example.com/x": 1},
-}
-RICH_RESULT = {
-    "content": [
-        {"type": "text", "text": "t", "annotations": {"audience": ["user"], "priority": 0.5}, "_meta": {"k": 1}},
-        {"type": "image", "data": "aGk=", "mimeType": "image/png"},
-        {"type": "audio", "data": "aGk=", "mimeType": "audio/wav"},
-        {"type": "resource_link", "uri": "file:///a%20b", "name": "a"},
-        {"type": "resource", "resource": {"uri": "note://x", "blob": "aGk="}},
-    ],
-    "structuredContent": {"a": [None, {"b": None}], "f": 1.5},
-    "isError": False,
 }
 
 

@@ -1,22 +1,16 @@
-"""Operators and their sessions, and real clients from a bare URL to a call."""
+"""Operators and their sessions."""
 
-import json
-import shutil
-import subprocess
 from contextlib import closing
 
 import pytest
-from mcp import Client
-from mcp.client.oauth import BrowserAuth
 
 from counterfoil.auth.principal import OWNER
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
 from counterfoil_admin import operators
 
-from tests.support.browser import browser, page  # noqa: F401 (fixtures)
-from tests.support.gateway import ROOT, bare, id_of, receipt_of
-from tests.support.oauth import CALLBACK, App, Visitor, age, answer_of
+from tests.support.gateway import bare, id_of
+from tests.support.oauth import App, Visitor, age
 
 PASSWORD = "correct hörse"
 
@@ -137,41 +131,3 @@ def test_a_client_cannot_decide_its_calls_through_an_operator(gateway):
         gateway.ok("POST", path, token=token(person, "calls:decide"))
     held = gateway.call("delete_task", {"task_id": "T-1"}, token=token(person, "mcp"))
     gateway.ok("POST", f"/calls/{id_of(held)}/deny", token=token(person, "calls:decide"))
-
-
-@pytest.mark.anyio
-@pytest.mark.slow
-async def test_the_python_sdk_gets_from_a_bare_url_to_a_call_a_refresh_and_a_revocation(gateway, ada, page):  # noqa: F811
-    async def sign_in_and_approve(url):
-        await page.goto(url)
-        await page.get_by_label("Name").fill("ada")
-        await page.get_by_label("Password").fill(PASSWORD)
-        await page.keyboard.press("Enter")
-        await page.get_by_text("Notebook").wait_for()
-        await page.get_by_role("button", name="Approve").click()
-
-    url = f"{gateway.url}/mcp"
-    auth = BrowserAuth("Notebook", open_url=sign_in_and_approve).for_server(url)
-    async with Client(url, auth=auth) as client:
-        assert (await client.call_tool("act")).meta["counterfoil/receipt"]
-        first, second = await auth.get_tokens(), await auth.refresh()
-        assert first.refresh_token != second.refresh_token
-        assert not (await client.call_tool("look")).is_error
-    await auth.delete_tokens(revoke=True)
-    assert {gateway.rpc("tools/list", token=tokens.access_token).status_code for tokens in (first, second)} == {401}
-
-
-@pytest.mark.skipif(
-    not shutil.which("node") or not (ROOT / "tests/node/node_modules/@modelcontextprotocol/sdk").exists(),
-    reason="needs Node, and the packages that scripts/test installs",
-)
-@pytest.mark.slow
-def test_the_typescript_sdk_gets_from_a_bare_url_to_a_call(gateway):
-    command = ["node", ROOT / "tests/node/sign_in.mjs", f"{gateway.url}/mcp", CALLBACK, "act"]
-    visitor = Visitor.operator(gateway)
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as node:
-        try:
-            approved = visitor.submit(visitor.get(node.stdout.readline().strip()), decision="approve")
-            assert receipt_of(json.loads(node.communicate(answer_of(approved)["code"] + "\n", 60)[0]))
-        finally:
-            node.kill()

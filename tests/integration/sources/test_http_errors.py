@@ -125,7 +125,6 @@ def test_a_lost_session_costs_one_refused_call(gateway, remote, answer):
     assert text_of(act(gateway)) == "done"
 
 
-@pytest.mark.slow
 def test_a_source_whose_proxy_has_lost_it_is_down_and_gets_no_calls(gateway, remote):
     remote.outage = 502
     act(gateway)

@@ -90,7 +90,6 @@ def test_an_answer_that_cannot_be_resumed_is_unknown_and_not_refused(gateway):
     assert (code_of(result), bool(receipt_of(result))) == ("outcome_unknown", True)
 
 
-@pytest.mark.slow
 def test_a_source_that_goes_away_is_refused_and_then_found_again(gateway, remote):
     remote.kill()
     eventually(lambda: all(gateway.source(source)["state"] == "down" for source in OVER_HTTP))

@@ -1,4 +1,4 @@
-"""The docs keep up with the code."""
+"""The guides and the example config do what they say, when they are followed step by step."""
 
 import os
 import re
