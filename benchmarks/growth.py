@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from counterfoil.calls.call import Call
-from counterfoil.calls.store.seen_values import sighting_rows, store_sightings, was_shown
+from counterfoil.calls.store.seen_values import seen_rows, store_seen, was_seen
 from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
@@ -37,12 +37,12 @@ def least_cpu(*works: Callable[[], object]) -> list[float]:
 
 def fill(database: Database, size: int) -> None:
     for start in range(0, size, 10_000):
-        rows = sighting_rows(database.keys, CALL, map(str, range(start, start + 10_000)), clock.now())
-        database.write_now(partial(store_sightings, rows=rows))
+        rows = seen_rows(database.keys, CALL, map(str, range(start, start + 10_000)), clock.now())
+        database.write_now(partial(store_seen, rows=rows))
 
 
 def check_1000(database: Database, size: int) -> None:
-    assert database.read_now(lambda c: all(was_shown(c, CALL, str(secrets.randbelow(size))) for _ in range(1000)))
+    assert database.read_now(lambda c: all(was_seen(c, CALL, str(secrets.randbelow(size))) for _ in range(1000)))
 
 
 def main() -> None:

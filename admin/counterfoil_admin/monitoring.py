@@ -38,7 +38,7 @@ def monitoring_routes(node: Node) -> list[Route]:
 
 
 async def _readiness(node: Node) -> str:
-    if node.actions.draining:
+    if node.gateway.is_draining:
         return "stopping"
     if not node.sources.ready or crew.others_starting:
         return "starting"
@@ -53,7 +53,7 @@ def watch_chat(app: Starlette, node: Node) -> None:
     complete, spans = route.app, node.observer.spans
 
     async def watched(scope: Scope, receive: Receive, send: Send) -> None:
-        if node.actions.draining:
+        if node.gateway.is_draining:
             refusal = ChatError("shutting_down", "The gateway is shutting down. Try again.", 503, "server_error")
             status, body = openai_error(refusal)
             return await json_response(body, status, {"Retry-After": "1"})(scope, receive, send)

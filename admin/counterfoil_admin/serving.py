@@ -128,7 +128,7 @@ async def run(
 
 
 async def _drain(node: Node, server: Server) -> None:
-    await asyncio.gather(node.actions.drain(DRAIN_SECONDS), server.answered())
+    await asyncio.gather(node.gateway.drain(DRAIN_SECONDS), server.answered())
 
 
 async def _first(*awaited: Awaitable[object], seconds: float | None = None) -> None:

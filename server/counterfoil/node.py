@@ -9,18 +9,17 @@ from functools import partial
 import anyio
 
 from counterfoil.auth.tokens import Tokens
-from counterfoil.calls.actions import Actions
 from counterfoil.calls.decisions import Decisions
 from counterfoil.calls.gateway import Gateway
 from counterfoil.calls.observer import Observer
-from counterfoil.calls.parts import Parts
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads
 from counterfoil.chat.chat import Chat
-from counterfoil.cluster.leases import Lease, has_lease
+from counterfoil.cluster.leases import Lease, Membership, has_lease
 from counterfoil.cluster.presence import Presence
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
+from counterfoil.config.model import Config
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
@@ -56,23 +55,46 @@ class Node:
         self.sources = Sources(self.catalog)
         self.library = Library(self.sources, self.catalog)
         self.presence = Presence(home)
+        self.loaded = loaded
         is_alive = has_lease if home.database_url else lambda _, node: self.presence.is_alive(node)
-        self.parts = Parts(self.database, self.catalog, self.sources, loaded, issuer, self.presence.node, is_alive)
-        self.actions = Actions(self.parts)
+        self.membership = Membership(self.presence.node, is_alive)
         self.observer = Observer(loaded.config.telemetry, self.catalog)
-        self.gateway = Gateway(self.parts, self.actions, self.observer)
-        self.decisions = Decisions(self.parts, self.actions, self.observer)
-        self.runs = RunKeeper(self.parts)
-        self.chat = Chat(self.parts, self.gateway, self.runs)
+        self.gateway = Gateway(
+            database=self.database,
+            catalog=self.catalog,
+            sources=self.sources,
+            observer=self.observer,
+            config=self._config,
+            node_id=self.membership.node_id,
+            issuer=issuer,
+        )
+        self.decisions = Decisions(
+            gateway=self.gateway,
+            database=self.database,
+            catalog=self.catalog,
+            observer=self.observer,
+            config=self._config,
+            node_id=self.membership.node_id,
+            issuer=issuer,
+        )
+        self.runs = RunKeeper(self.database, self.catalog, self.sources, self._config, issuer)
+        self.chat = Chat(
+            gateway=self.gateway,
+            keeper=self.runs,
+            database=self.database,
+            catalog=self.catalog,
+            sources=self.sources,
+            membership=self.membership,
+            config=self._config,
+        )
         self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
         self._reloads_followed = self.catalog.reloads_seen
         self._loading = asyncio.Lock()
         self._configuring_sources = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
 
-    @property
-    def loaded(self) -> LoadedConfig:
-        return self.parts.loaded
+    def _config(self) -> Config:
+        return self.loaded.config
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -82,7 +104,7 @@ class Node:
                 lease = await anyio.to_thread.run_sync(
                     Lease, self.database.engine, self.presence, lambda: self.loaded.config.server.lease_seconds
                 )
-            await recover_calls(self.parts)
+            await recover_calls(self.database, self.membership, self.issuer)
             if self.loaded.path != EXAMPLE:  # trying the example must not cost a user's own tools their names
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             if self._is_replacement:
@@ -118,9 +140,9 @@ class Node:
 
     async def stop_sources(self) -> None:
         """Calls still in flight end as unknown."""
-        await self.actions.drain(0)
+        await self.gateway.drain(0)
         await self.sources.configure({}, 0)
-        await self.actions.drain(2)
+        await self.gateway.drain(2)
 
     async def refresh(self) -> None:
         """Takes up the policies and keys that other nodes have stored."""
@@ -169,13 +191,13 @@ class Node:
         logs.hide(loaded.secrets)
         config = loaded.config
         await self.catalog.configure(list(config.sources), config.policies, self._unchanged_sources(loaded), actor)
-        self.parts.loaded = loaded
+        self.loaded = loaded
 
     async def _follow(self, loaded: LoadedConfig, reloads: int) -> None:
         logs.hide(loaded.secrets)
         config = loaded.config
         await self.catalog.follow(list(config.sources), config.policies, self._unchanged_sources(loaded), reloads)
-        self.parts.loaded = loaded
+        self.loaded = loaded
 
     def _unchanged_sources(self, loaded: LoadedConfig) -> list[str]:
         return [source.name for source in self.sources.all() if loaded.config.sources.get(source.name) == source.config]
@@ -183,7 +205,7 @@ class Node:
     async def _configure_sources(self) -> None:
         """Under its own lock: calls in flight can hold this up for long, and policies must not wait for it."""
         async with self._configuring_sources:
-            if not self.actions.draining:
+            if not self.gateway.is_draining:
                 await self.sources.configure(self.loaded.config.sources, DRAIN_SECONDS)
                 self._start(self._review_policies())
 
@@ -204,7 +226,7 @@ class Node:
 
     async def _follow_others(self) -> None:
         await self.refresh()
-        await recover_calls(self.parts)
+        await recover_calls(self.database, self.membership, self.issuer)
 
     async def _follow_reloads(self) -> None:
         async with self._loading:

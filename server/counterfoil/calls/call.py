@@ -1,8 +1,9 @@
-"""A call as it arrives, and as it goes along the path."""
+"""A call: what the caller asked for, the record that is kept of it, and both together once it is validated."""
 
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from enum import Enum, auto
 from functools import cached_property
 
 from counterfoil.auth.principal import Principal
@@ -19,8 +20,43 @@ from counterfoil.util.jsontext import JsonObject
 
 TRACE_CONTEXT = ("traceparent", "tracestate")
 
-RequestName = tuple[str, str | None, str]
-"""Client, session or else subject, and JSON-RPC id. It may not be unique, and so it only ever holds a repeat back."""
+CancelKey = tuple[str, str | None, str]
+"""What a cancellation names: the client, its session or else its subject, and a JSON-RPC id. It may not be unique."""
+
+
+class Kind(Enum):
+    """The kinds of call. All four take the same path, in `gateway.py`."""
+
+    LOOK_UP = auto()
+    """A caller's call to a tool that needs no receipt."""
+    ACTION = auto()
+    """A caller's call to a tool with `require_receipt`."""
+    APPROVED = auto()
+    """An action that was held, and that an approver has now let through."""
+    READ_BACK = auto()
+    """A look-up that the gateway makes itself, to confirm an action or to preview its record."""
+
+
+@dataclass(frozen=True)
+class ChatContext:
+    """What the chat loop knows about a call from the conversation, which /mcp never sees."""
+
+    turn: str
+    """Changes whenever the user speaks."""
+    was_warned: bool
+    """The model has already read a `duplicate_call` warning for this call."""
+    grounded: Container[str]
+    """The values in the arguments that the conversation had shown."""
+    ungrounded: tuple[str, str] | None
+    """The path and value of the first id that it had not shown."""
+
+
+@dataclass(frozen=True)
+class Approval:
+    approver: Principal
+    note: str | None
+    grounded_paths: Container[str]
+    """The parameters whose grounding was checked when the call was held."""
 
 
 @dataclass(frozen=True)
@@ -29,42 +65,51 @@ class CallRequest:
     tool: str
     arguments: JsonObject
     subject: str = ""
+    """The end user, where several share one client."""
     key: str | None = None
+    """The idempotency key. The chat loop makes its own, one for each call in a turn."""
     run: str | None = None
     meta: JsonObject = field(default_factory=dict)
     """Passed on to the source."""
-    on_progress: OnProgress | None = None
-    objects_only: bool = False
-    """The caller's protocol allows only an object as structured content."""
-    has_gone: Callable[[], bool] = lambda: False
-    """Whether the caller has hung up, where that does not cancel the call."""
-    once_answered: Callable[[Callable[[], None]], None] = lambda then: then()
-    """Runs something once the answer has been written to the caller's connection."""
-    name: RequestName | None = None
-    """Where it could be cancelled at another node."""
+
+    # The way back to the caller.
     caller: Caller | None = None
     """Who can answer the source's questions."""
     responses: JsonObject | None = None
     """Answers that the caller gave before any question."""
-    own_key: bool = False
-    """The chat loop made `key`. It says nothing of what the model meant, so identical calls are judged as keyless."""
-    vouched: Container[str] | None = None
-    """The grounded values, where the chat loop has worked them out from a whole conversation."""
-    ungrounded: tuple[str, str] | None = None
-    """A path and a value that the chat loop has found to be ungrounded, perhaps only by default."""
-    turn: str | None = None
-    """In chat. It changes whenever the user speaks."""
-    was_warned: bool = False
-    """In chat: the model has read a `duplicate_call` for this call."""
+    on_progress: OnProgress | None = None
+    objects_only: bool = False
+    """The caller's protocol allows only an object as structured content."""
+    has_gone: Callable[[], bool] = lambda: False
+    """Whether the caller has hung up, on a protocol where that does not cancel the call."""
+    once_answered: Callable[[Callable[[], None]], None] = lambda then: then()
+    """Runs a function once the result has been written to the caller's connection."""
+    cancel_key: CancelKey | None = None
+    """Set where the call's cancellation could arrive at another node."""
+
+    # Where the call comes from, if not from /mcp. At most one is set.
+    chat: ChatContext | None = None
+    approval: Approval | None = None
+    parent: "PreparedCall | None" = None
+    """The action that this read-back is for."""
+
+    @property
+    def has_callers_key(self) -> bool:
+        """Whether the caller chose the key. One from the chat loop says nothing of what the model meant."""
+        return self.key is not None and self.chat is None
 
     @cached_property
     def arguments_sha256(self) -> str:
         return digest(self.arguments)
 
+    def new_masker(self, tool: Tool | None, max_body: int) -> Masker:
+        """A read-back may be handed its action's secrets, so it masks those too."""
+        return self.parent.masker.for_tool(tool) if self.parent else Masker(tool, max_body)
+
 
 @dataclass
 class Call:
-    """The fields are the columns of `calls`."""
+    """The record of a call. Its fields are the columns of the `calls` table."""
 
     id: str
     node: str
@@ -76,12 +121,14 @@ class Call:
     source: str | None = None
     action: bool = False
     policy: int | None = None
+    """The revision of the tool's policy."""
     status: Status | None = None
     code: str | None = None
     message: str | None = None
     arguments_sha256: str | None = None
     receipt: str | None = None
     steps: list[JsonObject] = field(default_factory=list)
+    """The timeline that a trace shows."""
     ended_at: datetime | None = None
     duration_ms: float | None = None
     effect: str | None = None
@@ -89,15 +136,20 @@ class Call:
     parent: str | None = None
     idempotency_key: str | None = None
     fingerprint: str | None = None
+    """Equal for calls with the same client, subject, tool and arguments."""
     hold: str | None = None
+    """The fingerprint again, while the call blocks identical ones. The column is unique, so this holds across nodes."""
     delivered: bool = False
+    """The caller has been given the outcome."""
     replays: int = 0
     told_unknown: bool | None = None
+    """The caller was told `outcome_unknown`, because the real outcome could not be stored in time."""
     salted: bool | None = None
     record: str | None = None
+    """A fingerprint of the ids in the arguments, so equal for calls that act on the same record."""
 
     def copy(self) -> "Call":
-        """Several are made of each call, and `dataclasses.replace` is ten times slower."""
+        # Each call is copied several times, and `dataclasses.replace` is ten times slower.
         copied = object.__new__(Call)
         copied.__dict__ = self.__dict__.copy()
         return copied
@@ -109,53 +161,85 @@ class Call:
 
     @property
     def was_held(self) -> bool:
+        """Whether it has had to wait for approval."""
         return any(step["step"] == Event.HOLD for step in self.steps)
 
     @property
-    def moved_at(self) -> datetime:
+    def last_step_at(self) -> datetime:
         return self.started_at + timedelta(milliseconds=self.steps[-1]["at_ms"])
 
-    def note(self, step: str) -> float:
-        """Adds a step to the timeline, and returns the milliseconds so far."""
+    def set_tool(self, tool: Tool) -> None:
+        self.source = tool.source
+        self.policy = tool.record.revision
+        self.action = tool.policy.require_receipt
+        self.effect = tool.effect
+
+    def add_step(self, step: str) -> float:
+        """Adds a step to the timeline, and returns the milliseconds since the call arrived."""
         elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
         self.steps = [*self.steps, {"step": step, "at_ms": elapsed}]
         return elapsed
 
     def advance(self, event: Event, problem: Problem | None = None) -> None:
+        """Moves to the next status. `problem` is what the caller will be told."""
         self.status = states.advance(self.status, event)
-        self.code, self.message = (problem.code, problem.message) if problem else (None, None)
-        elapsed = self.note(event.value)
-        if self.status not in states.OPEN:
-            self.ended_at, self.duration_ms = clock.now(), elapsed
-            if self.status is not Status.UNKNOWN:
-                self.hold = None
-            if self.status is Status.REFUSED:
-                self.idempotency_key = None  # a refused call does not use up its key
+        self.code = problem.code if problem else None
+        self.message = problem.message if problem else None
+        elapsed = self.add_step(event.value)
+        if self.status in states.OPEN:
+            return
+        self.ended_at = clock.now()
+        self.duration_ms = elapsed
+        if self.status is not Status.UNKNOWN:
+            self.hold = None
+        if self.status is Status.REFUSED:
+            self.idempotency_key = None  # A refused call does not use up its key.
 
 
 @dataclass
-class Passage:
-    """A call that has passed validation, with all that the later steps need."""
+class PreparedCall:
+    """A call whose tool was found and whose arguments are valid."""
 
     call: Call
     request: CallRequest
     tool: Tool
     arguments: JsonObject
-    """As the source will get them."""
+    """As the source will get them. `request.arguments` has them as the caller sent them."""
     masker: Masker
     body: JsonObject
+    """The masked arguments, as the trace stores them."""
 
     @property
-    def rate(self) -> str | None:
-        return None if self.tool.policy.rate_limit == "none" else self.tool.policy.rate_limit
+    def kind(self) -> Kind:
+        if self.request.approval:
+            return Kind.APPROVED
+        if self.request.parent:
+            return Kind.READ_BACK
+        return Kind.ACTION if self.call.action else Kind.LOOK_UP
+
+    @property
+    def has_caller(self) -> bool:
+        """Whether a client waits for the result. None does for an approved call or a read-back."""
+        return not (self.request.approval or self.request.parent)
+
+    @property
+    def rate_limit(self) -> str | None:
+        """The limit that this call counts against. An approved call was counted when it was held."""
+        limit = self.tool.policy.rate_limit
+        return limit if limit != "none" and self.has_caller else None
 
     @property
     def locks(self) -> list[str]:
-        rate = [f"rate {self.call.client} {self.call.tool}"] if self.rate else []
-        return locks_for(self.call, self.request.run) + rate
+        locks = locks_for(self.call, self.request.run)
+        if self.rate_limit:
+            locks.append(f"rate {self.call.client} {self.call.tool}")
+        return locks
 
 
 def locks_for(call: Call, named_run: str | None = None) -> list[str]:
-    """Every rule is about one client and subject, except for a run's contract and a rate limit."""
+    """The database locks for writing a call. Other clients and subjects need not wait for them."""
+    locks = [f"calls {call.client} {call.subject}"]
     run = named_run or call.run
-    return [f"calls {call.client} {call.subject}", *([f"run {run}"] if run else [])]
+    if run:
+        locks.append(f"run {run}")
+    return locks

@@ -1,44 +1,47 @@
-"""The one path. Every tool call goes through `Gateway.call`, whichever door it came in by."""
+"""The call path. Every tool call goes through these steps, whichever endpoint it came from:
+
+1. If its idempotency key is known, replay the earlier call's result.
+2. Find the tool, validate the arguments, and undo the policy's renames.
+3. Run the admission checks (`admission/`).
+4. For an action, commit the intent in the same transaction as the checks.
+5. Send the call to its source, once (`execution.py`).
+6. Read the outcome, and confirm it where the policy says how.
+7. Sign an action's receipt, store the trace, and only then return (`recording.py`).
+
+An approved call passed steps 1 and 2 when it was held, so it starts again at step 3.
+"""
 
 import asyncio
 import logging
-import time
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
-import sqlalchemy as sa
-
-from counterfoil.calls import answers, dispatch, previews, replays
-from counterfoil.calls.actions import Actions
-from counterfoil.calls.admission import admit
-from counterfoil.calls.call import Call, CallRequest, Passage, locks_for
-from counterfoil.calls.capacity import Capacity
-from counterfoil.calls.hindsight import Hindsight
-from counterfoil.calls.lookups import LookUps
+from counterfoil.calls.admission.admission import Admission
+from counterfoil.calls.admission.capacity import Capacity
+from counterfoil.calls.call import Call, CallRequest, PreparedCall
+from counterfoil.calls.execution import Executor
 from counterfoil.calls.masking import column_text
 from counterfoil.calls.observer import Observer
-from counterfoil.calls.parts import Parts
-from counterfoil.calls.receipts import add_salt
+from counterfoil.calls.recording import Recorder
 from counterfoil.calls.repeats import Repeat
-from counterfoil.calls.store import calls as store
-from counterfoil.calls.store import runs as runs
-from counterfoil.calls.store.originals import original_row, store_original
+from counterfoil.calls.replays import Replays
+from counterfoil.calls.result import CallResult, result_of, source_unavailable, storage_unavailable
+from counterfoil.calls.store.runs import RunSubjects
+from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
-from counterfoil.errors import CommitInDoubt, Refusal, StorageError, suggest
-from counterfoil.grounding import targets
-from counterfoil.outcomes.states import Event, Status
-from counterfoil.storage.tables import bodies, calls
+from counterfoil.config.model import Config
+from counterfoil.errors import Refusal, StorageError, suggest
+from counterfoil.outcomes.states import Status
+from counterfoil.sources.sources import Sources
+from counterfoil.storage.database import Database
 from counterfoil.util import clock
-from counterfoil.util.cache import Recent
-from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 
-_ADMISSION_TRIES = 5
-_OTHER_NODE_SECONDS = 1
-_SUBJECT_SECONDS = 10  # a run's never changes, so this only bounds the memory
+MAX_TOOL_NAME = 200
 
 
 class UnknownTool(Refusal):
@@ -46,184 +49,218 @@ class UnknownTool(Refusal):
 
 
 class Gateway:
-    def __init__(self, parts: Parts, actions: Actions, observer: Observer) -> None:
-        self._parts = parts
+    def __init__(
+        self,
+        *,
+        database: Database,
+        catalog: Catalog,
+        sources: Sources,
+        observer: Observer,
+        config: Callable[[], Config],
+        node_id: str,
+        issuer: str,
+    ) -> None:
+        """`config` returns the current config, which a reload replaces."""
+        self._catalog = catalog
+        self._sources = sources
         self._observer = observer
-        self._actions = actions
-        self._capacity = Capacity(parts)
-        self._lookups = LookUps(parts)
-        self._hindsight = Hindsight(parts)
-        self._run_subjects = Recent(_SUBJECT_SECONDS, self._subject_of)
-        self._turns: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
+        self._config = config
+        self._node_id = node_id
+        self._run_subjects = RunSubjects(database)
+        self._capacity = Capacity(database, config)
+        self._admission = Admission(database, catalog)
+        self._executor = Executor(database, catalog, sources, config, make_call=self.call)
+        self._recorder = Recorder(database, catalog, config, issuer)
+        self._replays = Replays(database, catalog, config)
+        self._key_locks: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
+        self._actions_in_flight: set[asyncio.Task[Any]] = set()
+        self.is_draining = False
 
-    async def call(self, request: CallRequest) -> JsonObject:
-        """Returns an MCP tool result in its wire form, or raises UnknownTool."""
-        return await self._observer.watch(request, self._answer)
+    async def call(self, request: CallRequest) -> CallResult:
+        """Makes a look-up, an action or a read-back. A refusal is a result too; only UnknownTool is raised."""
+        return await self._observer.watch(request, self._call_or_refuse)
 
-    async def _answer(self, request: CallRequest) -> JsonObject:
+    async def call_approved(self, prepared: PreparedCall) -> CallResult:
+        """Sends a held action. Raises the Refusal of a check that it no longer passes, for the approver to record."""
+
+        async def carry_out(request: CallRequest) -> CallResult:
+            return await self._shielded(replace(prepared, request=request))
+
+        return await self._observer.watch(prepared.request, carry_out)
+
+    async def refuse(self, request: CallRequest, refusal: Refusal, *, is_action: bool) -> CallResult:
+        """Traces a call that the chat loop has stopped itself, which may be to a tool of the client's own."""
+        call = self._new_call(request)
+        tool = self._catalog.get(request.tool)
+        if tool:
+            call.set_tool(tool)
+        call.action = is_action
+        return await self._recorder.refuse(call, request, refusal)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new calls from now on, and waits for the actions in flight."""
+        self.is_draining = True
+        if self._actions_in_flight:
+            await asyncio.wait(self._actions_in_flight, timeout=seconds)
+
+    async def wait_for_source(self, call: Call, tool: Tool) -> None:
+        """Raises `source_unavailable` unless the source is up within a few seconds."""
+        await self._executor.wait_for_source(call, tool)
+
+    async def _call_or_refuse(self, request: CallRequest) -> CallResult:
         call = self._new_call(request)
         try:
-            if request.run and not (request.subject or request.own_key):
-                call.subject = await self._run_subjects.get((call.client, request.run)) or ""
-                caller = request.caller and replace(request.caller, party=(call.client, call.subject))
-                request = replace(request, subject=call.subject, caller=caller)
-            async with self._turn(request):
-                return await self._call(call, request)
+            if request.run and not request.subject and not request.chat:
+                request = await self._with_subject_of_run(request, request.run)
+                call.subject = request.subject
+            async with self._key_lock(request):
+                return await self._begin(call, request)
         except StorageError as error:
             log.error("Refused %s: %s", call.tool, error)
-            if isinstance(error, CommitInDoubt) and isinstance(intent := error.value, Call):
-                withdraw = partial(store.withdraw, call=intent, refusal=answers.cannot_record())
-                self._parts.database.write_behind(withdraw, locks_for(intent))
-            return await self._refuse(call, request, answers.cannot_record())
+            return await self._recorder.refuse(call, request, storage_unavailable())
+        except UnknownTool as refusal:
+            await self._recorder.refuse(call, request, refusal)
+            raise
         except Refusal as refusal:
-            answer = await self._refuse(call, request, refusal)
-            if isinstance(refusal, UnknownTool):
+            return await self._recorder.refuse(call, request, refusal)
+
+    async def _begin(self, call: Call, request: CallRequest) -> CallResult:
+        """Steps 1 and 2. Until they are over, a caller can cancel even an action."""
+        # 1. This comes before every check, so that no refusal can hide an earlier success.
+        if request.key is not None and request.principal.may_use(request.tool):
+            tool = self._catalog.get(request.tool)
+            if tool:
+                call.set_tool(tool)  # For the trace of a key conflict.
+            replayed = await self._replays.replay_by_key(call, request)
+            if replayed:
+                return replayed
+
+        # 2.
+        prepared = await self._prepare(call, request)
+        if not call.action:
+            return await self._carry_out(prepared)
+        result = await self._shielded(prepared)
+        if prepared.call.receipt:
+            self._replays.note_delivery(prepared.call, request, call.started_at)
+        return result
+
+    async def _carry_out(self, prepared: PreparedCall) -> CallResult:
+        """Steps 3 to 7, for all four kinds of call."""
+        with self._capacity.slot(prepared):
+            # 3 and 4.
+            stop = await self._admission.admit(prepared)
+            if stop:
+                return await self._answer_stopped(prepared, stop)
+            if prepared.call.status is Status.AWAITING_APPROVAL:
+                return await self._answer_held(prepared)
+
+            intent = prepared.call.copy()
+            try:
+                # 5.
+                reply = await self._executor.send(prepared)
+                # 6.
+                ending = await self._executor.conclude(prepared, reply)
+                # 7.
+                trace = await self._recorder.build_trace(prepared, ending)
+            except BaseException as error:
+                if not intent.action:
+                    self._recorder.store_cancelled(prepared)
+                elif isinstance(error, Exception):
+                    log.exception("The outcome of call %s could not be recorded.", intent.id)
+                    return self._recorder.report_unknown(prepared, intent)
                 raise
-            return answer
+            return await self._recorder.store(prepared, trace, intent)
 
-    async def refuse(self, request: CallRequest, refusal: Refusal, action: bool) -> JsonObject:
-        """Traces a call that the chat loop has stopped before it got here, or one to a client's own tool."""
-        call = self._new_call(request)
-        self._describe(call, self._parts.catalog.get(request.tool))
-        return await self._refuse(replace(call, action=action), request, refusal)
-
-    async def _subject_of(self, run: tuple[str, str]) -> str | None:
-        """A call that names a run and no subject is made for the run's, or two users' calls could pass for repeats."""
-        return await self._parts.database.read(lambda connection: runs.subject_of(connection, *run))
+    async def _shielded(self, prepared: PreparedCall) -> CallResult:
+        """Runs an action in a task of its own, so that a caller who hangs up cancels neither it nor its receipt."""
+        task = asyncio.create_task(self._carry_out(prepared))
+        self._actions_in_flight.add(task)
+        task.add_done_callback(self._actions_in_flight.discard)
+        return await asyncio.shield(task)
 
     def _new_call(self, request: CallRequest) -> Call:
-        started, name = clock.now(), column_text(request.tool[:200])
+        started_at = clock.now()
         return Call(
-            clock.new_id("call", started), self._parts.node, request.principal.client, request.subject, name, started
+            id=clock.new_id("call", started_at),
+            node=self._node_id,
+            client=request.principal.client,
+            subject=request.subject,
+            tool=column_text(request.tool[:MAX_TOOL_NAME]),
+            started_at=started_at,
+            parent=request.parent.call.id if request.parent else None,
         )
 
-    def _turn(self, request: CallRequest) -> AbstractAsyncContextManager[object]:
-        """Copies of one keyed call queue up here, so that none is refused for what the first has used up."""
+    async def _with_subject_of_run(self, request: CallRequest, run_id: str) -> CallRequest:
+        """A call that names only a run takes the run's subject, or two users' calls could look identical."""
+        client = request.principal.client
+        subject = await self._run_subjects.get(client, run_id)
+        caller = request.caller and replace(request.caller, party=(client, subject))
+        return replace(request, subject=subject, caller=caller)
+
+    def _key_lock(self, request: CallRequest) -> AbstractAsyncContextManager[object]:
+        """Copies of one keyed call wait for each other, so that none is refused for a limit that the first used up."""
         if request.key is None:
             return nullcontext()
-        same = (request.principal.client, request.subject, request.key, request.tool, request.arguments_sha256)
-        return self._turns.setdefault(same, asyncio.Lock())
+        identity = (request.principal.client, request.subject, request.key, request.tool, request.arguments_sha256)
+        return self._key_locks.setdefault(identity, asyncio.Lock())
 
-    async def _call(self, call: Call, request: CallRequest) -> JsonObject:
-        for _ in range(_ADMISSION_TRIES):
-            # Before policy, rate limit and contract, so that no later refusal can hide an earlier success.
-            if request.key is not None and request.principal.may_use(request.tool):
-                self._describe(call, self._parts.catalog.get(request.tool))
-                if earlier := await replays.call_with_key(self._parts, request):
-                    return await replays.replay(self._parts, call, earlier, request)
-            passage = await self._prepare(call, request)
-            if not call.action:
-                with self._capacity.taken(call.client, passage.tool.source):
-                    return await self._lookups.answer(passage)
-            try:
-                answer = await self._actions.detached(self._act(passage))
-            except sa.exc.IntegrityError:
-                continue  # another call took the key first; the next round finds it
-            if passage.call.receipt:
-                replays.note_delivery(self._parts, passage.call, request, call.started_at)
-            return answer
-        raise answers.cannot_record()
+    async def _prepare(self, call: Call, request: CallRequest) -> PreparedCall:
+        if not self._catalog.get(request.tool):
+            await self._sources.settle_briefly()  # Its source may still be starting.
+        tool = self._find_tool(call, request)
+        await self._executor.wait_for_source(call, tool)
+        # A chat turn or an action that is under way may still make its look-ups.
+        may_finish = not call.action and (request.chat or request.parent)
+        if self.is_draining and not may_finish:
+            raise source_unavailable(call, "the gateway is shutting down")
 
-    async def _prepare(self, call: Call, request: CallRequest) -> Passage:
-        """Steps 1 and 2, against the tool as it stands once its source is there to take the call."""
-        parts = self._parts
-        if not parts.catalog.get(request.tool):
-            await parts.sources.settle_briefly()
-        await dispatch.await_source(parts, call, self._callable(call, request))
-        if self._actions.draining and (call.action or not request.own_key):  # a chat turn may finish its look-ups
-            raise answers.unavailable(call, "the gateway is shutting down")
-        tool = self._callable(call, request)  # a source that has just come up may have changed it
-        arguments, masker = tool.to_source(request.arguments), parts.masker(tool)
-        # An approver must see all of the arguments.
+        tool = self._find_tool(call, request)  # A source that has just come up may have changed it.
+        arguments = tool.to_source(request.arguments)
+        masker = request.new_masker(tool, self._config().traces.max_body)
+        # An approver must see the arguments whole, however long they are.
         body = masker.arguments(request.arguments, arguments, capped=not tool.policy.require_approval)
-        return Passage(call.copy(), request, tool, arguments, masker, body)
+        return PreparedCall(call.copy(), request, tool, arguments, masker, body)
 
-    def _callable(self, call: Call, request: CallRequest) -> Tool:
-        catalog, principal = self._parts.catalog, request.principal
-        if not (tool := catalog.get(request.tool)) or not principal.may_use(tool.name):
-            known = [other.name for other in catalog.all() if other.policy.enabled and principal.may_use(other.name)]
-            raise UnknownTool("unknown_tool", f"Unknown tool: {call.tool}.{suggest(call.tool, known)}")
-        self._describe(call, tool)
+    def _find_tool(self, call: Call, request: CallRequest) -> Tool:
+        """Raises a Refusal unless the tool can be called now, by this caller."""
+        tool = self._catalog.get(request.tool)
+        principal = request.principal
+        if request.parent and (not tool or tool.policy.require_receipt):
+            raise Refusal("definition_changed", f"{call.tool} is not a look-up that the gateway serves.")
+        if not tool or not principal.may_use(tool.name):
+            usable = [each.name for each in self._catalog.all() if each.policy.enabled and principal.may_use(each.name)]
+            raise UnknownTool("unknown_tool", f"Unknown tool: {call.tool}.{suggest(call.tool, usable)}")
+        call.set_tool(tool)
         tool.check_callable()
         return tool
 
-    @staticmethod
-    def _describe(call: Call, tool: Tool | None) -> None:
-        if tool:
-            call.source, call.policy = tool.source, tool.record.revision
-            call.action, call.effect = tool.policy.require_receipt, tool.effect
-
-    async def _act(self, passage: Passage) -> JsonObject:
-        # Room is taken in here, since an action outlasts a caller who hangs up.
-        with self._capacity.taken(passage.call.client, passage.tool.source):
-            return await self._admit_and_send(passage)
-
-    async def _admit_and_send(self, passage: Passage) -> JsonObject:
-        parts, call, request, tool = self._parts, passage.call, passage.request, passage.tool
-        call.idempotency_key, call.arguments_sha256 = request.key, request.arguments_sha256
-        call.fingerprint = parts.keys.fingerprint([call.client, call.subject, tool.name, passage.arguments])
-        record = targets.record_named(tool.name, call.effect, tool.record.definition["inputSchema"], passage.arguments)
-        call.record = parts.keys.fingerprint(["record", record])[:32]
-        if passage.masker.has_masked:
-            add_salt(parts.keys, call, request.arguments)
-        if preview := tool.policy.preview if tool.policy.require_approval else None:
-            passage.body["preview"] = previews.not_fetched(preview)
-        if tool.policy.grounded and request.vouched is None:
-            await self._hindsight.recover(call.client, call.subject)
-        admitted = await self._admit(passage)
-        if isinstance(admitted, Repeat) and not admitted.refusal:
-            return await replays.replay(parts, call, admitted.earlier, request)
-        if isinstance(admitted, Repeat | Refusal):
-            refusal = admitted.refusal if isinstance(admitted, Repeat) else admitted
-            assert refusal
-            # On another node, the call that this one repeats may have taken the key a moment ago.
-            if request.key is not None and (earlier := await replays.call_with_key(parts, request)):
-                return await replays.replay(parts, call, earlier, request)
-            refused = await self._refuse(call, request, refusal)
-            if isinstance(admitted, Repeat) and admitted.is_duplicate:
-                return await replays.warn_of_duplicate(parts, call, admitted.earlier, request, refused)
-            return refused
-
-        passage.call = admitted
-        if admitted.status is Status.RUNNING:
-            return await self._actions.carry_out(passage)
-        if preview:
-            shown = {"preview": await previews.fetch_preview(parts, passage, preview)}
-            waiting = sa.exists().where(calls.c.id == call.id, calls.c.status == Status.AWAITING_APPROVAL)
-            update = bodies.update().where(bodies.c.call == call.id, waiting)
-            await parts.database.write_insisting(
-                lambda c: c.execute(update, shown), store.RECORD_WAIT_SECONDS, passage.locks
-            )
-        return answers.answer(admitted, None)
-
-    async def _admit(self, passage: Passage) -> Call | Repeat | Refusal:
-        deadline = time.monotonic() + _OTHER_NODE_SECONDS
-        while True:
-            job = partial(admit, passage=passage, patient=time.monotonic() < deadline)
-            if admitted := await self._parts.database.write(job, passage.locks):
-                return admitted
-            await asyncio.sleep(0.02)
-
-    async def _refuse(self, call: Call, request: CallRequest, refusal: Refusal) -> JsonObject:
-        call = call.copy()
-        call.advance(Event.REFUSE, refusal)
-        masker = self._parts.masker(self._parts.catalog.get(request.tool))
-        body, is_outage = masker.arguments(request.arguments, None), refusal.code == "storage_unavailable"
-
-        def record(connection: sa.Connection) -> None:
-            if is_outage and store.find_calls(connection, calls.c.id == call.id):
-                return  # its intent was stored after all, and has been withdrawn
-            run = runs.run_if_open(connection, call, request.run, lock=True)
-            traced = replace(call, message=masker.text(call.message), run=run.id if run else None)
-            store.insert_call(connection, traced, body)
-            store_original(connection, original_row(self._parts.keys, traced, masker, body, request.arguments))
-            runs.join(connection, run, traced, request.arguments)
-
-        database, locks, size = self._parts.database, locks_for(call, request.run), store.size_of(*body.values())
-        if self._parts.is_backed_up:
-            log.error("The refusal of %s (%s) is not traced: the write queue is full.", call.tool, refusal.code)
-        elif (call.action or request.run) and not is_outage:  # a verdict may depend on it
-            await database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks, size=size)
+    async def _answer_stopped(self, prepared: PreparedCall, stop: Refusal | Repeat) -> CallResult:
+        """Answers a call that a check has stopped: with an earlier call's result if there is one, else a refusal."""
+        call = prepared.call
+        request = prepared.request
+        if isinstance(stop, Refusal):
+            refusal = stop
+        elif stop.refusal:
+            refusal = stop.refusal
         else:
-            database.write_behind(record, locks, size=size)
-        return answers.answer(call, None)
+            return await self._replays.replay(call, stop.earlier, request)
+        if request.approval:
+            raise refusal
+
+        # A copy of this call on another node may have taken the key since step 1.
+        if call.action and request.key is not None:
+            replayed = await self._replays.replay_by_key(call, request)
+            if replayed:
+                return replayed
+        refused = await self._recorder.refuse(call, request, refusal)
+        if isinstance(stop, Repeat) and stop.is_duplicate:
+            return await self._replays.add_earlier_result(refused, call, stop.earlier, request)
+        return refused
+
+    async def _answer_held(self, prepared: PreparedCall) -> CallResult:
+        """Answers an action that waits for approval, after fetching the record that its approver will be shown."""
+        rule = prepared.tool.policy.preview
+        if rule:
+            preview = await self._executor.fetch_preview(prepared, rule)
+            await self._recorder.store_preview(prepared, preview)
+        return result_of(prepared.call)

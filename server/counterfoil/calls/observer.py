@@ -1,4 +1,4 @@
-"""Watches each call on behalf of monitoring: it is counted and, where those are on, logged and given a span."""
+"""Reports each call to monitoring: it is counted and, where those are switched on, logged and given a span."""
 
 import asyncio
 import re
@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from counterfoil.calls.answers import status_of
 from counterfoil.calls.call import Call, CallRequest
+from counterfoil.calls.result import CallResult
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.config.telemetry import TelemetryConfig
-from counterfoil.errors import ConfigError, Refusal
+from counterfoil.errors import ConfigError, Problem
 from counterfoil.outcomes.states import OUTCOMES, Status
 from counterfoil.telemetry import logs
 from counterfoil.telemetry.meter import Meter
@@ -30,45 +30,62 @@ class Observer:
         self._catalog = catalog
         self._logs_calls = logs.current_format() == "json"
 
-    async def watch(self, request: CallRequest, answer: Callable[[CallRequest], Awaitable[JsonObject]]) -> JsonObject:
-        began, span = time.perf_counter(), None
-        if self.spans:
+    async def watch(
+        self, request: CallRequest, make_call: Callable[[CallRequest], Awaitable[CallResult]]
+    ) -> CallResult:
+        started = time.perf_counter()
+        span = None
+        if self.spans and not request.parent:  # A read-back is part of its action's span.
             span = self.spans.call(request.meta)
             request = replace(request, meta=span.meta)
-        call_id, status, code = None, str(Status.UNKNOWN), "internal_error"
+
+        call_id = None
+        status: str = Status.UNKNOWN
+        code = "internal_error"
+        is_counted = True
         self.meter.in_flight += 1
         try:
-            answered = await answer(request)
-            call_id, status, code = _read(answered)
-            return answered
-        except Refusal as refusal:
-            status, code = Status.REFUSED, refusal.code
+            result = await make_call(request)
+            call_id = result.call_id
+            status = _status_label(result)
+            code = result.error.code if result.error else ""
+            return result
+        except Problem as problem:
+            status = Status.REFUSED
+            code = problem.code
+            is_counted = not request.approval  # A held call is counted once its decision is stored, if it is.
             raise
         except asyncio.CancelledError:
-            status, code = "cancelled", ""
+            status = "cancelled"
+            code = ""
             raise
         finally:
             self.meter.in_flight -= 1
-            seconds = time.perf_counter() - began
-            # Only a name from the catalog, or any caller could make up labels without end.
+            seconds = time.perf_counter() - started
+            # Only a name from the catalog becomes a label, or any caller could make up labels without end.
             known = self._catalog.get(request.tool)
-            tool, source = (known.name, known.source) if known else ("", "")
-            self.meter.count(tool, source, str(status), code)
+            tool = known.name if known else ""
+            source = known.source if known else ""
+            if is_counted:
+                self.meter.count(tool, source, str(status), code)
             if status in OUTCOMES:
                 self.meter.time(tool, source, seconds)
             if span or self._logs_calls:
-                facts = _facts(call_id, request.principal.client, tool, source, status, code)
+                fields = _fields(call_id, request.principal.client, tool, source, status, code)
                 if span:
-                    span.end(facts)
-                if self._logs_calls:
-                    logs.call(facts | {"duration_ms": round(seconds * 1000, 3), "trace_id": _trace_id(request.meta)})
+                    span.end(fields)
+                if self._logs_calls and is_counted:
+                    logs.call(fields | {"duration_ms": round(seconds * 1000, 3), "trace_id": _trace_id(request.meta)})
 
-    def ended(self, call: Call) -> None:
+    def count_unsent(self, call: Call) -> None:
         """For a call that waited for approval, and has ended without being sent."""
-        outcome = call.tool, call.source or "", str(call.status), call.code or ""
-        self.meter.count(*outcome)
+        source = call.source or ""
+        status = str(call.status)
+        code = call.code or ""
+        self.meter.count(call.tool, source, status, code)
         if self._logs_calls:
-            logs.call(_facts(call.id, call.client, *outcome) | {"duration_ms": call.duration_ms, "trace_id": None})
+            fields = _fields(call.id, call.client, call.tool, source, status, code)
+            logs.call(fields | {"duration_ms": call.duration_ms, "trace_id": None})
 
     def close(self) -> None:
         if self.spans:
@@ -83,20 +100,20 @@ def _open_spans() -> "Spans":
     return Spans()
 
 
-def _read(answer: JsonObject) -> tuple[str, str, str]:
-    """The call's id, status and code."""
-    meta, status = answer["_meta"], status_of(answer)
-    code = meta["counterfoil/error"]["code"] if "counterfoil/error" in meta else ""
-    if "counterfoil/replayed" in meta:  # its outcome has been counted already
-        return meta["counterfoil/call"], "replayed", code
-    return meta["counterfoil/call"], Status.REFUSED if status is Status.RUNNING else status, code
+def _status_label(result: CallResult) -> str:
+    if result.is_replay:  # The earlier call's outcome has been counted already.
+        return "replayed"
+    if result.status is Status.RUNNING:  # An identical call is running, and this one was refused.
+        return Status.REFUSED
+    return result.status
 
 
-def _facts(call_id: str | None, client: str, tool: str, source: str, status: str, code: str) -> JsonObject:
-    facts = {"call": call_id, "client": client, "tool": tool, "source": source, "status": str(status), "code": code}
-    return {name: value or None for name, value in facts.items()}
+def _fields(call_id: str | None, client: str, tool: str, source: str, status: str, code: str) -> JsonObject:
+    fields = {"call": call_id, "client": client, "tool": tool, "source": source, "status": str(status), "code": code}
+    return {name: value or None for name, value in fields.items()}
 
 
 def _trace_id(meta: JsonObject) -> str | None:
-    given = meta.get("traceparent")
-    return match[1] if isinstance(given, str) and (match := _TRACEPARENT.match(given)) else None
+    traceparent = meta.get("traceparent")
+    match = _TRACEPARENT.match(traceparent) if isinstance(traceparent, str) else None
+    return match[1] if match else None

@@ -1,40 +1,79 @@
-"""Finds the calls that a dead node left running, and records that their outcome is unknown."""
+"""Actions whose outcome is unknown: finding those that a dead node left running, and settling them later.
+
+A settlement is a record of its own, with its own receipt. The call's record and receipt stay as they were.
+"""
 
 import asyncio
 import logging
+from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers
 from counterfoil.calls.call import Call
-from counterfoil.calls.parts import Parts
 from counterfoil.calls.receipts import sign_receipt
-from counterfoil.calls.store import calls as store
-from counterfoil.outcomes.states import UNDER_WAY, Event, Status
-from counterfoil.storage.tables import calls
+from counterfoil.calls.result import outcome_unknown
+from counterfoil.calls.store.calls import find_call, find_under_way, nodes_with_calls_under_way, update_call
+from counterfoil.calls.store.decisions import find_settlement, insert_decision
+from counterfoil.calls.store.repeats import release_holds
+from counterfoil.cluster.leases import Membership
+from counterfoil.outcomes.states import Event, Status
+from counterfoil.storage.database import Database
+from counterfoil.storage.engine import keys_of
 
 log = logging.getLogger(__name__)
 
-
-async def recover_calls(parts: Parts) -> None:
-    def orphans(connection: sa.Connection) -> list[Call]:
-        under_way = calls.c.status.in_(UNDER_WAY)
-        others = connection.scalars(sa.select(calls.c.node).where(under_way, calls.c.node != parts.node).distinct())
-        dead = [node for node in others.all() if not parts.is_alive(connection, node)]
-        return store.find_calls(connection, under_way, calls.c.node.in_(dead)) if dead else []
-
-    await asyncio.gather(*(_recover(parts, call) for call in await parts.database.read(orphans)))
+GATEWAY_ACTOR = "gateway"
+_LATE_NOTE = "The node that sent this call was taken to be dead, but it was not, and has now reported what came of it."
 
 
-async def _recover(parts: Parts, call: Call) -> None:
-    call.advance(Event.LOSE, answers.unknown(call, "the gateway stopped before it had stored an answer"))
+async def recover_calls(database: Database, membership: Membership, issuer: str) -> None:
+    """Marks as unknown the calls that dead nodes left running. They are never sent again."""
+
+    def find_abandoned(connection: sa.Connection) -> list[Call]:
+        others = nodes_with_calls_under_way(connection, except_node=membership.node_id)
+        dead = [node for node in others if not membership.is_alive(connection, node)]
+        return find_under_way(connection, dead) if dead else []
+
+    abandoned = await database.read(find_abandoned)
+    await asyncio.gather(*(_mark_unknown(database, issuer, call) for call in abandoned))
+
+
+async def _mark_unknown(database: Database, issuer: str, call: Call) -> None:
+    call.advance(Event.LOSE, outcome_unknown(call, "the gateway stopped before it had stored an answer"))
     call.duration_ms = None
-    call.receipt = sign_receipt(parts.keys, parts.issuer, call, None)
+    call.receipt = sign_receipt(database.keys, issuer, call, None)
     try:
-        is_moved = await parts.database.write(partial(store.move_call, call=call, was=Status.RUNNING))
-    except sa.exc.IntegrityError:  # left as evidence, and no reason not to start
+        is_updated = await database.write(partial(update_call, call=call, was=Status.RUNNING))
+    except sa.exc.IntegrityError:  # The row has been tampered with. It is left as evidence, and the node still starts.
         log.error("Call %s is stored as running, but the ledger has its end. Run `counterfoil audit verify`.", call.id)
         return
-    if is_moved:
+    if is_updated:
         log.warning("Call %s to %s was running when the gateway stopped; its outcome is unknown.", call.id, call.tool)
+
+
+def settle(connection: sa.Connection, issuer: str, call: Call, actor: str, outcome: Status, note: str) -> bool:
+    """Returns False if the call is settled already."""
+    if find_settlement(connection, call.id):
+        return False
+    receipt = sign_receipt(keys_of(connection), issuer, replace(call, status=outcome), None, actor)
+    insert_decision(connection, call, "settlement", "settle", actor, note, outcome=outcome, receipt=receipt)
+    release_holds(connection, [call.id])
+    return True
+
+
+def keep_late_outcome(connection: sa.Connection, issuer: str, call: Call) -> bool:
+    """For an outcome that arrives when its call is no longer stored as running.
+
+    Returns True if that very outcome is what is stored. Otherwise another node has marked the call unknown, and the
+    outcome is kept as its settlement.
+    """
+    stored = find_call(connection, call.id)
+    assert stored, "the intent was committed before the call was sent"
+    if stored.status == call.status and stored.receipt == call.receipt:
+        return True  # A commit that seemed to fail had gone through.
+    if stored.status is Status.UNKNOWN and call.status is not Status.UNKNOWN:
+        outcome = Status.SUCCEEDED if call.status is Status.SUCCEEDED else Status.FAILED
+        if not settle(connection, issuer, call, GATEWAY_ACTOR, outcome, _LATE_NOTE):
+            log.warning("Call %s has been settled, but its source's answer has now come: %s.", call.id, outcome)
+    return False

@@ -1,4 +1,4 @@
-"""What an action gets when its client has sent the same one before. The first match wins."""
+"""The rules for an action that its client has sent before. They take values, and do no I/O."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,89 +13,104 @@ UNDELIVERED_KEPT_FOR = timedelta(minutes=10)
 APPROVAL_LASTS = timedelta(hours=24)
 KEY_RESULT_KEPT_FOR = timedelta(hours=25)
 DUPLICATE_WITHIN = timedelta(minutes=2)
-_TIME_TO_READ = timedelta(seconds=1)  # a copy that comes sooner was on its way before the warning
+TIME_TO_READ_WARNING = timedelta(seconds=1)  # A copy that comes sooner was on its way before the warning.
 
 
 @dataclass(frozen=True)
-class Twin:
-    """An earlier call with the same tool and source arguments, from the same client and subject."""
+class IdenticalCall:
+    """An earlier call with the same client, subject, tool and arguments, which is open, unknown or undelivered."""
 
     call: Call
     settled: Status | None = None
+    """The outcome that an operator has found for it, if it was unknown."""
     acted_since: bool = False
     """The client has sent that source another action after it."""
     decided: bool = False
-    """By an approver."""
+    """An approver has approved or denied it."""
     record_changed: bool = False
     """A later call of its tool has changed the same record."""
 
 
 @dataclass(frozen=True)
-class Done:
-    """An identical call that has taken effect within `DUPLICATE_WITHIN`, and is still its client's last action."""
+class RecentAction:
+    """An identical call that took effect within `DUPLICATE_WITHIN`, and is still its client's latest action."""
 
     call: Call
     turn: str | None
+    """The chat turn that it was made in."""
     warned_at: datetime | None
+    """When a repeat of it last got `duplicate_call`."""
 
 
 @dataclass(frozen=True)
 class Repeat:
+    """The finding that a call repeats `earlier`, and so is not sent."""
+
     earlier: Call
     refusal: Refusal | None = None
-    """Without one, the earlier call's own answer is given."""
+    """Without one, the earlier call's result is replayed."""
     is_duplicate: bool = False
-    """The refusal comes with the earlier result."""
+    """The refusal is a warning, which comes with the earlier result."""
 
 
-def key_conflict(earlier: Call) -> Refusal:
-    return Refusal(
-        "idempotency_conflict",
-        f"This idempotency key belongs to call {earlier.id}, which had another tool or other arguments. "
-        "Nothing was sent. Use a new key for a new action.",
-    )
+def find_repeat(new: Call, identical: Sequence[IdenticalCall], now: datetime, *, has_key: bool) -> Repeat | None:
+    """The first rule that matches wins. None means that the call may run."""
+    for earlier in identical:
+        if earlier.call.status is Status.AWAITING_APPROVAL:
+            return Repeat(earlier.call)
 
+    for earlier in identical:
+        if earlier.call.status in OPEN:
+            return Repeat(earlier.call, in_progress(earlier.call))
 
-def find_repeat(new: Call, twins: Sequence[Twin], now: datetime) -> Repeat | None:
-    """None if the call is to run."""
-    for twin in twins:
-        if twin.call.status is Status.AWAITING_APPROVAL:
-            return Repeat(twin.call)
-    for twin in twins:
-        if twin.call.status in OPEN:
-            return Repeat(twin.call, in_progress(twin.call))
-    for twin in twins:
-        same_run, outcome = new.run is not None and twin.call.run == new.run, twin.settled or twin.call.status
-        if same_run or _age(twin.call, now) < UNKNOWN_BLOCKS_FOR:
-            if outcome is Status.UNKNOWN:
-                return Repeat(twin.call, _still_unknown(twin.call))
-            if outcome is Status.SUCCEEDED and twin.call.told_unknown and not twin.call.delivered:
-                return Repeat(twin.call)  # to its caller, it is still unknown
-    for twin in twins if new.idempotency_key is None else ():
-        if _is_owed(twin, now):
-            return Repeat(twin.call)
+    for earlier in identical:
+        is_same_run = new.run is not None and earlier.call.run == new.run
+        if not is_same_run and _age(earlier.call, now) >= UNKNOWN_BLOCKS_FOR:
+            continue
+        outcome = earlier.settled or earlier.call.status
+        if outcome is Status.UNKNOWN:
+            return Repeat(earlier.call, _still_unknown(earlier.call))
+        if outcome is Status.SUCCEEDED and earlier.call.told_unknown and not earlier.call.delivered:
+            return Repeat(earlier.call)  # As far as its caller knows, it is still unknown.
+
+    if has_key:  # A new key says that the caller means a new action.
+        return None
+    for earlier in identical:
+        if _caller_awaits_result(earlier, now):
+            return Repeat(earlier.call)
     return None
 
 
-def _is_owed(twin: Twin, now: datetime) -> bool:
-    """Whether its caller has yet to hear what came of it."""
-    if twin.call.delivered or twin.call.status is Status.REFUSED:
+def _caller_awaits_result(earlier: IdenticalCall, now: datetime) -> bool:
+    if earlier.call.delivered or earlier.call.status is Status.REFUSED:
         return False
-    if twin.settled is Status.FAILED:  # that is how an operator says that it may be sent again
+    if earlier.settled is Status.FAILED:  # That is how an operator says that it may be sent again.
         return False
-    if twin.decided:
-        return not twin.record_changed and _age(twin.call, now) < APPROVAL_LASTS
-    return not twin.acted_since and _age(twin.call, now) < UNDELIVERED_KEPT_FOR
+    if earlier.decided:
+        return not earlier.record_changed and _age(earlier.call, now) < APPROVAL_LASTS
+    return not earlier.acted_since and _age(earlier.call, now) < UNDELIVERED_KEPT_FOR
 
 
-def is_duplicate(done: Done, request: CallRequest, now: datetime) -> bool:
-    """False once the caller has been warned, or the user has spoken: then it is meant."""
-    if request.turn is not None:
-        return request.turn == done.turn and not request.was_warned
-    return done.warned_at is None or now - done.warned_at <= _TIME_TO_READ
+def is_duplicate(recent: RecentAction, request: CallRequest, now: datetime) -> bool:
+    """False once the caller has read a warning, or the user has spoken since: then the second call is meant."""
+    if request.chat:
+        return request.chat.turn == recent.turn and not request.chat.was_warned
+    return recent.warned_at is None or now - recent.warned_at <= TIME_TO_READ_WARNING
 
 
-def duplicate(earlier: Call, now: datetime, obstacle: Refusal | None) -> Refusal:
+def may_have_been_delivered(repeat: Repeat, new: Call) -> bool:
+    """Whether a result that looks undelivered may in fact have arrived.
+
+    A node records a delivery just after it answers, and a quick caller's next call can reach another node first.
+    """
+    if repeat.refusal:
+        return False
+    earlier = repeat.earlier
+    was_answered_elsewhere = earlier.node != new.node and bool(earlier.receipt) and not earlier.was_held
+    return was_answered_elsewhere or earlier.replays > 0
+
+
+def duplicate_call(earlier: Call, now: datetime, obstacle: Refusal | None) -> Refusal:
     """`obstacle` is what would stop a second call, so that the caller is not invited to make one."""
     seconds = round(_age(earlier, now).total_seconds())
     if earlier.status is Status.SUCCEEDED:
@@ -106,15 +121,16 @@ def duplicate(earlier: Call, now: datetime, obstacle: Refusal | None) -> Refusal
     if obstacle is None:
         advice = "If you do want it twice, wait a second and call again: that will do it a second time."
         return Refusal("duplicate_call", f"{happened} {advice}")
-    code = obstacle.code if obstacle.code == "rate_limited" else "duplicate_call"
+    code = "rate_limited" if obstacle.code == "rate_limited" else "duplicate_call"
     return Refusal(code, f"{happened} A second one would be refused: {obstacle.message}")
 
 
-def may_be_told(repeat: Repeat, new: Call) -> bool:
-    """A node records that it has answered just after it does so, and a quick caller can reach another node first."""
-    earlier = repeat.earlier
-    was_answered_elsewhere = earlier.node != new.node and bool(earlier.receipt) and not earlier.was_held
-    return not repeat.refusal and (was_answered_elsewhere or earlier.replays > 0)
+def key_conflict(earlier: Call) -> Refusal:
+    return Refusal(
+        "idempotency_conflict",
+        f"This idempotency key belongs to call {earlier.id}, which had another tool or other arguments. "
+        "Nothing was sent. Use a new key for a new action.",
+    )
 
 
 def in_progress(earlier: Call) -> Refusal:

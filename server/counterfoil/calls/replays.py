@@ -1,173 +1,235 @@
-"""Answers a repeat with what came of the earlier call."""
+"""Answers a repeated action with the earlier call's result, and records when a result has reached its caller."""
 
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls import answers, cancels, dispatch, repeats, twins
+from counterfoil.calls import repeats
 from counterfoil.calls.call import Call, CallRequest, locks_for
-from counterfoil.calls.copies import find_copy
-from counterfoil.calls.idempotency import find_by_key
-from counterfoil.calls.parts import Parts
+from counterfoil.calls.execution import in_thread_if_large
+from counterfoil.calls.masking import Masker
 from counterfoil.calls.receipts import had_arguments, salt_of
-from counterfoil.calls.store import calls as store
-from counterfoil.calls.store import runs as runs
-from counterfoil.calls.store.originals import original_row, store_original
-from counterfoil.calls.store.seen_values import store_sightings
+from counterfoil.calls.recording import seen_in
+from counterfoil.calls.result import (
+    CallResult,
+    Decision,
+    EarlierCall,
+    as_delivered,
+    outcome_unknown,
+    result_of,
+    utc_text,
+)
+from counterfoil.calls.store.calls import RECORD_WAIT_SECONDS, count_replay, mark_delivered, was_cancelled
+from counterfoil.calls.store.copies import find_copy, original_row, store_original
+from counterfoil.calls.store.decisions import find_approval, find_settlement
+from counterfoil.calls.store.repeats import find_by_key, note_warning
+from counterfoil.calls.store.runs import add_to_run, find_open_run
+from counterfoil.calls.store.seen_values import store_seen
+from counterfoil.catalog.catalog import Catalog
+from counterfoil.config.model import Config
 from counterfoil.errors import StorageError
 from counterfoil.ledger.entries import has_expired
 from counterfoil.outcomes.states import UNDER_WAY, Status
-from counterfoil.storage.tables import calls
+from counterfoil.receipts.verify import approval_notice_start
+from counterfoil.sources.base import error_result
+from counterfoil.storage.database import Database, ReadLane
 from counterfoil.storage.writer import Job
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
-_PATIENCE_SECONDS = 30  # beyond the tool's own timeout
+EXTRA_WAIT_SECONDS = 30  # How long a retry waits for the earlier call, beyond the tool's own timeout.
 
 
-async def call_with_key(parts: Parts, request: CallRequest) -> Call | None:
-    """The earlier call that has this one's key, once it has stopped running. Raises `idempotency_conflict`."""
-    tool = parts.catalog.get(request.tool)
-    deadline = time.monotonic() + (tool.policy.timeout_seconds if tool else 0) + _PATIENCE_SECONDS
-    earlier: Call | None = None
-    pause = 0.02
+class Replays:
+    def __init__(self, database: Database, catalog: Catalog, config: Callable[[], Config]) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._config = config
+        self._key_reads = ReadLane(database)
 
-    async def look() -> Call | None:
-        try:
-            return await parts.key_reads.read(partial(find_by_key, request=request))
-        except StorageError:
-            if not earlier:
-                raise
-            return earlier  # it was sent, so the caller must not hear that nothing was
+    async def replay_by_key(self, call: Call, request: CallRequest) -> CallResult | None:
+        """Step 1. None if no earlier call has this key. Raises a Refusal if the key was used for something else."""
+        earlier = await self._wait_for_call_with_key(request)
+        if not earlier:
+            return None
+        return await self.replay(call, earlier, request)
 
-    # It may be running on another node, so the database is the only place to wait on.
-    while earlier := await look():
-        if earlier.tool != request.tool and tool and not tool.policy.require_receipt:
-            return None  # a look-up that merely shares a fixed header with an action
-        if not request.own_key:
-            is_same = earlier.tool == request.tool and had_arguments(parts.keys, earlier, request.arguments)
-            if not is_same:
-                raise repeats.key_conflict(earlier)
-        if earlier.status not in UNDER_WAY:
-            return earlier
-        if time.monotonic() > deadline:
-            raise repeats.in_progress(earlier)
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 0.25)
-    return None
+    async def replay(self, call: Call, earlier: Call, request: CallRequest) -> CallResult:
+        """Answers `call` with what came of `earlier`. Nothing is sent."""
+        is_waiting = earlier.status is Status.AWAITING_APPROVAL
+        output, note_shown = await self._earlier_output(call, earlier, request)
+        decision, settlement = await self._decisions_on(earlier)
 
+        def record(connection: sa.Connection) -> None:
+            if request.has_callers_key:  # For any other repeat, admission has done this.
+                run = find_open_run(connection, call, request.run, lock=True)
+                add_to_run(connection, run, earlier, request.arguments)
+            if note_shown:
+                note_shown(connection)
+            if not is_waiting:
+                count_replay(connection, earlier.id)
 
-def note_delivery(parts: Parts, call: Call, request: CallRequest, asked_at: datetime) -> None:
-    if not call.delivered:
-        _once_delivered(parts, call, request, asked_at, lambda connection, _: store.mark_delivered(connection, call.id))
+        # A failure here is ignored, so that it cannot hide an earlier success. A mere count skips a full queue.
+        if note_shown or self._database.backlog < self._config().limits.write_queue:
+            await self._database.write_insisting(record, RECORD_WAIT_SECONDS, locks_for(call, request.run))
+        if is_waiting:
+            return result_of(earlier)
+        self.note_delivery(earlier, request, call.started_at)
 
+        if settlement:
+            earlier = replace(earlier, code=None, receipt=settlement["receipt"])
+            output = _settled_output(earlier, settlement)
+        elif output:
+            output = as_delivered(output, request.objects_only)
+        elif not earlier.code:
+            output = _output_not_kept(earlier)
+        elif earlier.status is Status.UNKNOWN and has_expired(earlier.message):
+            earlier = replace(earlier, message=outcome_unknown(earlier, "the details are no longer kept").message)
+        # A replay by key must be the very same result, so only a repeat with no key gets the notice.
+        if output and decision and not request.has_callers_key:
+            output = output | {"content": [*output["content"], _approval_notice(earlier, decision)]}
 
-def _once_delivered(
-    parts: Parts, call: Call, request: CallRequest, asked_at: datetime, note: Callable[[sa.Connection, datetime], None]
-) -> None:
-    """Only once the answer has left. Any sooner, and after a crash a retry with no key would pass for a new call."""
-    name = request.name
+        tool = self._catalog.get(earlier.tool)
+        show_receipt = bool(tool and tool.policy.show_receipt)
+        result = result_of(earlier, output, salt_of(self._database.keys, earlier), show_receipt=show_receipt)
+        return replace(result, is_replay=True, decision=decision)
 
-    def note_unless_cancelled(connection: sa.Connection, left_at: datetime) -> None:
-        if not (name and cancels.has_come(connection, name, asked_at)):
-            note(connection, left_at)
-
-    def queue() -> None:
-        job = partial(note_unless_cancelled, left_at=clock.now())
-        parts.database.write_behind(job, locks_for(call), lingers=True)
-
-    if not request.has_gone():
-        request.once_answered(queue)
-
-
-async def replay(parts: Parts, new: Call, earlier: Call, request: CallRequest) -> JsonObject:
-    def read(connection: sa.Connection) -> tuple[JsonObject | None, JsonObject | None]:
-        approval = store.find_approval(connection, earlier.id) if earlier.was_held else None
-        return approval, store.find_settlement(connection, earlier.id)
-
-    waiting = earlier.status is Status.AWAITING_APPROVAL
-    result, note_shown = await _earlier_result(parts, new, earlier, request)
-    approval, settlement = (None, None)
-    if earlier.was_held or earlier.status is Status.UNKNOWN:
-        approval, settlement = await parts.database.read(read)
-
-    def record(connection: sa.Connection) -> None:
-        if request.key is not None and not request.own_key:  # otherwise admission has seen to this
-            runs.join(connection, runs.run_if_open(connection, new, request.run, lock=True), earlier, request.arguments)
+    async def add_earlier_result(
+        self, refused: CallResult, call: Call, earlier: Call, request: CallRequest
+    ) -> CallResult:
+        """Completes a `duplicate_call` warning. The caller may never have got the earlier result."""
+        output, note_shown = await self._earlier_output(call, earlier, request)
         if note_shown:
-            note_shown(connection)
-        if not waiting:
-            told = calls.update().where(calls.c.id == earlier.id)
-            connection.execute(told.values(replays=calls.c.replays + 1))
+            await self._database.write_insisting(note_shown, RECORD_WAIT_SECONDS, locks_for(call, request.run))
 
-    # Trouble here must not hide an earlier success.
-    if note_shown or not parts.is_backed_up:  # a mere count does not join a queue that is full
-        await parts.database.write_insisting(record, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
-    if waiting:
-        return answers.answer(earlier, None)
-    note_delivery(parts, earlier, request, new.started_at)
-    if settlement:
-        earlier, result = answers.settled(earlier, settlement)
-    elif result:
-        result = answers.as_delivered(result, request.objects_only)
-    elif not earlier.code:
-        result = answers.result_not_kept(earlier)
-    elif earlier.status is Status.UNKNOWN and has_expired(earlier.message):
-        earlier = replace(earlier, message=answers.unknown(earlier, "the details are no longer kept").message)
+        def note_warned(connection: sa.Connection, delivered_at: datetime) -> None:
+            note_warning(connection, earlier, delivered_at)
 
-    is_keyless = request.key is None or request.own_key  # a key's replay is the very same result
-    if result and approval and is_keyless:
-        result = result | {"content": [*result["content"], answers.approval_notice(earlier, approval)]}
-    tool = parts.catalog.get(earlier.tool)
-    show_receipt = bool(tool and tool.policy.show_receipt)
-    answer = answers.answer(earlier, result, salt_of(parts.keys, earlier), show_receipt=show_receipt)
-    answer["_meta"]["counterfoil/replayed"] = True
-    if approval:
-        decided = {"kind": approval["kind"], "time": approval["time"].isoformat(), "note": approval["note"]}
-        answer["_meta"]["counterfoil/decision"] = decided
-    return answer
+        if not request.chat:  # The chat loop knows from the conversation whether the model has read the warning.
+            self._once_delivered(call, request, call.started_at, note_warned)
+        about = EarlierCall(earlier.id, earlier.receipt, salt_of(self._database.keys, earlier))
+        return replace(refused, earlier=about).with_earlier_output(output or _output_not_kept(earlier))
+
+    def note_delivery(self, call: Call, request: CallRequest, asked_at: datetime) -> None:
+        """Until a result is marked as delivered, an identical call counts as a retry and gets it replayed."""
+
+        def note(connection: sa.Connection, _delivered_at: datetime) -> None:
+            mark_delivered(connection, call.id)
+
+        if not call.delivered:
+            self._once_delivered(call, request, asked_at, note)
+
+    def _once_delivered(
+        self, call: Call, request: CallRequest, asked_at: datetime, note: Callable[[sa.Connection, datetime], None]
+    ) -> None:
+        """Writes only after the result has left. Any sooner, and a retry after a crash would pass for a new call."""
+        cancel_key = request.cancel_key
+
+        def note_unless_cancelled(connection: sa.Connection, delivered_at: datetime) -> None:
+            if not (cancel_key and was_cancelled(connection, cancel_key, asked_at)):
+                note(connection, delivered_at)
+
+        def queue() -> None:
+            job = partial(note_unless_cancelled, delivered_at=clock.now())
+            self._database.write_behind(job, locks_for(call), lingers=True)
+
+        if not request.has_gone():
+            request.once_answered(queue)
+
+    async def _wait_for_call_with_key(self, request: CallRequest) -> Call | None:
+        """Polls the database until the earlier call has ended, since it may be running on another node."""
+        find = partial(find_by_key, request=request)
+        earlier = await self._key_reads.read(find)
+        if not earlier:
+            return None
+        tool = self._catalog.get(request.tool)
+        timeout = tool.policy.timeout_seconds if tool else 0
+        deadline = time.monotonic() + timeout + EXTRA_WAIT_SECONDS
+        pause = 0.02
+        while earlier:
+            is_same_tool = earlier.tool == request.tool
+            if not is_same_tool and tool and not tool.policy.require_receipt:
+                return None  # A look-up from a client that sends the same key header with every request.
+            if request.has_callers_key:
+                is_same = is_same_tool and had_arguments(self._database.keys, earlier, request.arguments)
+                if not is_same:
+                    raise repeats.key_conflict(earlier)
+            if earlier.status not in UNDER_WAY:
+                return earlier
+            if time.monotonic() > deadline:
+                raise repeats.in_progress(earlier)
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 0.25)
+            # The earlier call was sent, so an outage must not be reported as "nothing was sent".
+            with suppress(StorageError):
+                earlier = await self._key_reads.read(find)
+        return None
+
+    async def _decisions_on(self, call: Call) -> tuple[Decision | None, JsonObject | None]:
+        """The approver's decision and the settlement, where the call has them."""
+
+        def read(connection: sa.Connection) -> tuple[Decision | None, JsonObject | None]:
+            row = find_approval(connection, call.id) if call.was_held else None
+            decision = Decision(row["kind"], row["time"], row["note"]) if row else None
+            return decision, find_settlement(connection, call.id)
+
+        if call.was_held or call.status is Status.UNKNOWN:
+            return await self._database.read(read)
+        return None, None
+
+    async def _earlier_output(
+        self, call: Call, earlier: Call, request: CallRequest
+    ) -> tuple[JsonObject | None, Job[None] | None]:
+        """Also returns a job that records its being shown again, if grounding or a verdict depends on that."""
+
+        def read(connection: sa.Connection) -> tuple[JsonObject | None, str | None]:
+            run = find_open_run(connection, call, request.run)
+            copy = find_copy(connection, earlier.id) or {}
+            return copy.get("result"), run.id if run else None
+
+        keys = self._database.keys
+        output, run_id = await self._database.read(read)
+        in_this_run = replace(earlier, run=run_id)
+        seen = await seen_in(output, in_this_run, [request.arguments], self._catalog, keys)
+        original = None
+        if run_id and not earlier.run:
+            masker = Masker(self._catalog.get(earlier.tool), self._config().traces.max_body)
+            body = masker.arguments(request.arguments, None)
+            body["result"] = await in_thread_if_large(output, partial(masker.result, output))
+            original = original_row(keys, in_this_run, masker, body, request.arguments, output)
+
+        def note_shown(connection: sa.Connection) -> None:
+            store_seen(connection, seen)
+            store_original(connection, original)
+
+        if run_id or seen:
+            return output, note_shown
+        return output, None
 
 
-async def warn_of_duplicate(
-    parts: Parts, new: Call, earlier: Call, request: CallRequest, refused: JsonObject
-) -> JsonObject:
-    """Adds the earlier result to a duplicate's refusal, since the caller may never have got it."""
-    result, note_shown = await _earlier_result(parts, new, earlier, request)
-    if note_shown:
-        await parts.database.write_insisting(note_shown, store.RECORD_WAIT_SECONDS, locks_for(new, request.run))
-    if request.turn is None:
-        _once_delivered(parts, new, request, new.started_at, lambda c, left_at: twins.note_warning(c, earlier, left_at))
-    about = {"call": earlier.id, "receipt": earlier.receipt, "salt": salt_of(parts.keys, earlier)}
-    refused["_meta"]["counterfoil/earlier"] = {name: value for name, value in about.items() if value}
-    return answers.with_earlier_result(refused, result or answers.result_not_kept(earlier))
+def _settled_output(call: Call, settlement: JsonObject) -> JsonObject:
+    if settlement["outcome"] == Status.SUCCEEDED:
+        text = f"Call {call.id} to {call.tool} has since been checked, and it took effect."
+        return error_result(text) | {"isError": False}
+    return error_result(
+        f"Failed: call {call.id} has since been checked, and did not take effect. To try again, use a new key."
+    )
 
 
-async def _earlier_result(
-    parts: Parts, new: Call, earlier: Call, request: CallRequest
-) -> tuple[JsonObject | None, Job[None] | None]:
-    """With the job that records its being shown again, where grounding or a verdict depends on that."""
+def _output_not_kept(call: Call) -> JsonObject:
+    status = call.status.title() if call.status else ""
+    text = f"{status}: call {call.id} was made before. Its result is no longer kept."
+    return error_result(text) | {"isError": call.status is not Status.SUCCEEDED}
 
-    def read(connection: sa.Connection) -> tuple[JsonObject | None, str | None]:
-        run = runs.run_if_open(connection, new, request.run)
-        copy = find_copy(connection, earlier.id) or {}
-        return copy.get("result"), run.id if run else None
 
-    result, run_id = await parts.database.read(read)
-    in_this_run = replace(earlier, run=run_id)
-    seen = await dispatch.sightings_in(parts, in_this_run, result, [request.arguments])
-    original = None
-    if run_id and not earlier.run:
-        masker = parts.masker(parts.catalog.get(earlier.tool))
-        body = masker.arguments(request.arguments, None) | {"result": await dispatch.stored_result(masker, result)}
-        original = original_row(parts.keys, in_this_run, masker, body, request.arguments, result)
-
-    def note_shown(connection: sa.Connection) -> None:
-        store_sightings(connection, seen)
-        store_original(connection, original)
-
-    return result, note_shown if run_id or seen else None
+def _approval_notice(call: Call, decision: Decision) -> JsonObject:
+    """The repeat may come hours later, and its result must not pass for that of a new action."""
+    note = f" The approver said: {decision.note}" if decision.note else ""
+    text = f"{utc_text(decision.time)}, and was sent then. This is what came of it; nothing was sent again.{note}"
+    return {"type": "text", "text": approval_notice_start(call.id) + text}

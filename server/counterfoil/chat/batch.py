@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 
 from counterfoil.auth.principal import Principal
-from counterfoil.calls import answers
-from counterfoil.calls.call import CallRequest
+from counterfoil.calls.call import CallRequest, ChatContext
 from counterfoil.calls.gateway import Gateway, UnknownTool
+from counterfoil.calls.result import CallResult
 from counterfoil.catalog.tool import redaction_of
 from counterfoil.chat import prompt
 from counterfoil.chat.checkpoint import Step
@@ -18,7 +18,6 @@ from counterfoil.errors import Refusal
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
 from counterfoil.sources.base import error_result
-from counterfoil.util.jsontext import JsonObject
 
 _SIDE_BY_SIDE = 16
 
@@ -29,7 +28,7 @@ class Batch:
     journal: Journal
     principal: Principal
     history: History
-    on_result: Callable[[Step, JsonObject], None]
+    on_result: Callable[[Step, CallResult], None]
 
     async def run(self, steps: Sequence[Step]) -> None:
         """The steps are stored before the first is sent, and each result as it comes."""
@@ -46,30 +45,29 @@ class Batch:
         request = CallRequest(self.principal, step.tool, step.arguments, run["subject"], step.key, run["id"])
         if step.refusal:
             masked = redaction_of(self.history.transcript.policy(step.tool)).mask(step.arguments, set())
-            result = await self.gateway.refuse(replace(request, arguments=masked), Refusal(*step.refusal), step.action)
+            result = await self.gateway.refuse(
+                replace(request, arguments=masked), Refusal(*step.refusal), is_action=step.action
+            )
             if step.refusal[0] == "duplicate_call":
                 sent = [each for each in self._identical_before(step) if not each.is_duplicate]
-                result = answers.with_earlier_result(result, error_result(sent[-1].result or "")) if sent else result
+                result = result.with_earlier_output(error_result(sent[-1].result or "")) if sent else result
         else:
             step.status = Status.RUNNING
-            request = replace(
-                request,
-                own_key=True,
-                vouched=frozenset(step.vouched),
-                ungrounded=step.ungrounded,
+            chat = ChatContext(
                 turn=self.history.thread.turn_key,
                 was_warned=self._was_warned(step),
+                grounded=frozenset(step.vouched),
+                ungrounded=step.ungrounded,
             )
+            request = replace(request, chat=chat)
             try:
                 result = await self.gateway.call(request)
             except UnknownTool as gone:
                 step.status, step.result = Status.REFUSED, error_text(gone.code, gone.message)
                 return
-        step.call, step.status, step.result = (
-            result["_meta"]["counterfoil/call"],
-            answers.status_of(result),
-            prompt.result_text(result),
-        )
+        step.call = result.call_id
+        step.status = result.status
+        step.result = prompt.result_text(result)
         self.on_result(step, result)
         await self.journal.save()
 

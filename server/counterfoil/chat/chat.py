@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Callable
 from functools import partial
 
 import anyio
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.gateway import Gateway
-from counterfoil.calls.parts import Parts
+from counterfoil.catalog.catalog import Catalog
 from counterfoil.chat import guard
 from counterfoil.chat.backend import Backend
 from counterfoil.chat.backends import Backends
@@ -23,11 +24,14 @@ from counterfoil.chat.request import ChatRequest, invalid
 from counterfoil.chat.scene import Scene
 from counterfoil.chat.toolbox import Toolbox, toolbox_for
 from counterfoil.chat.turn import Turn
-from counterfoil.config.model import ModelConfig
+from counterfoil.cluster.leases import Membership
+from counterfoil.config.model import Config, ModelConfig
 from counterfoil.errors import Problem
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.runs.lifecycle import RunKeeper, check_contract
+from counterfoil.sources.sources import Sources
+from counterfoil.storage.database import Database
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.facts import Fact
 from counterfoil.verdicts.tasks import Task, classify
@@ -42,9 +46,25 @@ _HALF_A_TASK = 49_000
 
 
 class Chat:
-    def __init__(self, parts: Parts, gateway: Gateway, keeper: RunKeeper) -> None:
-        self._parts, self._gateway, self._keeper = parts, gateway, keeper
-        self._backends = Backends(lambda: parts.loaded.config.model)
+    def __init__(
+        self,
+        *,
+        gateway: Gateway,
+        keeper: RunKeeper,
+        database: Database,
+        catalog: Catalog,
+        sources: Sources,
+        membership: Membership,
+        config: Callable[[], Config],
+    ) -> None:
+        self._gateway = gateway
+        self._keeper = keeper
+        self._database = database
+        self._catalog = catalog
+        self._sources = sources
+        self._membership = membership
+        self._config = config
+        self._backends = Backends(lambda: config().model)
 
     async def models(self, *, ask: bool = False) -> list[JsonObject]:
         """`ask` goes to the server even where the config names the model."""
@@ -65,8 +85,8 @@ class Chat:
         self, principal: Principal, request: ChatRequest, config: ModelConfig, backend: Backend, send: Send
     ) -> JsonObject | None:
         if config.tools or request.options.tools:
-            await self._parts.sources.settle_briefly()
-        toolbox = toolbox_for(request, principal, self._parts.catalog.all(), config.tools)
+            await self._sources.settle_briefly()
+        toolbox = toolbox_for(request, principal, self._catalog.all(), config.tools)
         if not (toolbox.schemas or toolbox.out_of_reach or request.options.contract):
             return await relay(backend, config, request, send)
         if request.body.get("n") not in (None, 1):
@@ -82,14 +102,15 @@ class Chat:
         backend: Backend,
         send: Send,
     ) -> Scene:
-        parts, rules, options = self._parts, self._parts.loaded.config.guard, request.options
+        rules = self._config().guard
+        options = request.options
         check_contract(options, toolbox.schemas)
         text = json.dumps(request.substance, sort_keys=True)
-        salt = parts.keys.fingerprint(["chat", principal.client, request.subject])
+        salt = self._database.keys.fingerprint(["chat", principal.client, request.subject])
         fingerprint = hashlib.sha256(f"{salt}{text}".encode()).hexdigest()
 
         def read_messages_and_task() -> tuple[History, list[str], RunTerms, Task]:
-            layers_of = partial(parts.catalog.layers_for, principal.may_use)
+            layers_of = partial(self._catalog.layers_for, principal.may_use)
             transcript = Transcript(read_messages(request.messages), toolbox.client, rules, layers_of)
             if request.has_provider_tools:
                 transcript.default_grounding = None
@@ -106,7 +127,8 @@ class Chat:
             read_messages_and_task() if is_short else await anyio.to_thread.run_sync(read_messages_and_task)
         )
         journal = Journal(
-            parts,
+            self._database,
+            self._membership,
             self._keeper.draft(principal, terms, task),
             request.key,
             fingerprint,
@@ -114,13 +136,14 @@ class Chat:
         )
         continues = bool(history.transcript.latest_calls())
         reported = (
-            await parts.database.read(partial(_reported, history=history, principal=principal, terms=terms))
+            await self._database.read(partial(_reported, history=history, principal=principal, terms=terms))
             if continues
             else []
         )
         earlier = await journal.find_earlier() if toolbox.gateway_actions or request.key else None
         scene = Scene(
-            parts=parts,
+            database=self._database,
+            max_body=self._config().traces.max_body,
             gateway=self._gateway,
             keeper=self._keeper,
             backend=backend,
@@ -188,7 +211,7 @@ def _unretryable(scene: Scene, error: Exception) -> ChatError | None:
             step.call or "",
             step.tool,
             step.status or Status.UNKNOWN,
-            arguments=scene.parts.masker(scene.toolbox.gateway.get(step.tool)).sent(step.arguments),
+            arguments=scene.masker(step.tool).sent(step.arguments),
         )
         for step in steps
     ]

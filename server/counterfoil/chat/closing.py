@@ -8,7 +8,7 @@ import anyio
 import sqlalchemy as sa
 
 from counterfoil.calls.masking import Masker
-from counterfoil.calls.store.originals import secrets_in
+from counterfoil.calls.store.copies import secrets_in
 from counterfoil.catalog.tool import redaction_of
 from counterfoil.chat import guard, prompt, store
 from counterfoil.chat.checkpoint import Reply, Round
@@ -90,7 +90,7 @@ class Closing:
         said = (read_answer(past.text, scene.guard.vocabulary, scene.task.verbs) for past in rounds)
         binds = scene.terms.contract or scene.terms.mode == "strict"
         if recalls := binds or size > _SHORT_TEXT or any(reading.claims for reading in said):
-            await scene.parts.database.catch_up()
+            await scene.database.catch_up()
 
         def read(connection: sa.Connection) -> tuple[list[Fact], Standing, set[str]]:
             if recalls:
@@ -99,7 +99,7 @@ class Closing:
             secrets = secrets_in(connection, [*this_run, *scene.history.runs])
             return facts_of(connection, this_run), standing_of(connection, scene.journal.run), secrets
 
-        weigh = partial(self._weigh, *await scene.parts.database.read(read))
+        weigh = partial(self._weigh, *await scene.database.read(read))
         return weigh() if size < _SHORT_TEXT and not scene.history.is_large else await anyio.to_thread.run_sync(weigh)
 
     def _weigh(self, facts: list[Fact], standing: Standing, secrets: set[str]) -> _Judgement:
@@ -201,7 +201,7 @@ class Closing:
                 for c in history.transcript.latest_calls()
             ]
             memo = Memo(reported=reported, runs=history.handover_runs)
-        return keys, self._scene.parts.keys.encrypt(memo.model_dump()) if memo != Memo() else None
+        return keys, self._scene.database.keys.encrypt(memo.model_dump()) if memo != Memo() else None
 
     def _masker(self, secrets: set[str]) -> Masker:
         """The task and the answer may spell out a secret of any call, the client's own too."""

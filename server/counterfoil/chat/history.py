@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from counterfoil.calls.store.seen_values import shown_in
+from counterfoil.calls.store.seen_values import seen_in_runs
 from counterfoil.chat import store
 from counterfoil.chat.checkpoint import Round, Step
 from counterfoil.chat.memory import Memo, Thread
@@ -101,7 +101,7 @@ class History:
     def shown_by_gateway(self, connection: sa.Connection, client: str, run: str | None, values: set[str]) -> set[str]:
         """Those that a result of the gateway's has shown, in `run` or in the conversation's earlier runs."""
         this_turn = [*filter(None, [run]), *self.handover_runs]
-        found = shown_in(connection, client, [*this_turn, *reversed(self.runs)], values)
+        found = seen_in_runs(connection, client, [*this_turn, *reversed(self.runs)], values)
         if found == values:
             return found
         # Sightings are kept only while a policy has `grounded`, so the default reads the results themselves.

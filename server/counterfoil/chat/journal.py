@@ -8,13 +8,14 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.calls.parts import Parts
 from counterfoil.calls.store import calls as calls_store
 from counterfoil.calls.store import runs as runs_store
 from counterfoil.chat import store
 from counterfoil.chat.checkpoint import Checkpoint, Step, read_checkpoint, unusable
+from counterfoil.cluster.leases import Membership
 from counterfoil.errors import Problem
 from counterfoil.runs.store import Standing, close_run, closed
+from counterfoil.storage.database import Database
 from counterfoil.storage.tables import calls, runs
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.terms import RunTerms
@@ -25,7 +26,8 @@ _WAIT_SECONDS = 600
 class Journal:
     def __init__(
         self,
-        parts: Parts,
+        database: Database,
+        membership: Membership,
         run: JsonObject,
         key: str | None,
         fingerprint: str,
@@ -36,14 +38,17 @@ class Journal:
         self.checkpoint = Checkpoint(run=run["id"])
         self.is_stored = False
         self.is_resumed = False
-        self._parts, self._key, self._fingerprint = parts, key, fingerprint
-        self._holder = f"{parts.node} {secrets.token_hex(8)}"
+        self._database = database
+        self._membership = membership
+        self._key = key
+        self._fingerprint = fingerprint
+        self._holder = f"{membership.node_id} {secrets.token_hex(8)}"
         self._unanswered_key = unanswered_key
         self._has_turn = False
         self._saving = asyncio.Lock()
 
     async def find_earlier(self) -> JsonObject | None:
-        database = self._parts.database
+        database = self._database
         if self._key is not None:
             return await database.read(self._with_key)
         if (found := await database.read(self._undelivered)) and all(turn["is_held"] for turn in found):
@@ -77,7 +82,7 @@ class Journal:
         async with self._saving:
             job = self._saver()
             if job:
-                await self._parts.database.write(job)
+                await self._database.write(job)
                 self.is_stored = True
 
     async def conclude(
@@ -93,7 +98,7 @@ class Journal:
 
         A turn with no calls is written behind its answer, like a look-up's trace, unless it `matters`.
         """
-        run, is_stored, database = self.run, self.is_stored, self._parts.database
+        run, is_stored, database = self.run, self.is_stored, self._database
         checkpoint = self._encrypted() if self._has_turn else None
 
         def write(connection: sa.Connection) -> bool:
@@ -116,7 +121,7 @@ class Journal:
         if self._has_turn:
             forget = forget or (delivered and self._key is None)
             job = partial(store.release, run=self.run["id"], holder=self._holder, delivered=delivered, forget=forget)
-            self._parts.database.write_behind(job)
+            self._database.write_behind(job)
 
     async def _start(self, terms: RunTerms, inherited: Sequence[Step]) -> bool:
         if self._key is None and not inherited:
@@ -128,10 +133,10 @@ class Journal:
             save(connection)
             for step in inherited:  # they count towards this run's contract and verdict
                 for call in calls_store.find_calls(connection, calls.c.id == step.call):
-                    runs_store.join(connection, run, call, step.arguments)
+                    runs_store.add_to_run(connection, run, call, step.arguments)
 
         try:
-            await self._parts.database.write(start)
+            await self._database.write(start)
         except sa.exc.IntegrityError:  # a copy of this request has just taken the key
             self._has_turn = False
             return False
@@ -144,13 +149,13 @@ class Journal:
         if turn["checkpoint"] is None:
             raise unusable(turn["run"], "has expired")
         try:
-            content = self._parts.keys.decrypt(turn["checkpoint"])
+            content = self._database.keys.decrypt(turn["checkpoint"])
         except Problem:
             raise unusable(turn["run"], "cannot be read") from None
         checkpoint = read_checkpoint(turn["run"], turn["format"], content)
         # Set first, so that a caller who hangs up during the write still lets go of the turn.
         draft, self.run, self._has_turn = self.run, self.run | {"id": turn["run"]}, True
-        if not (run := await self._parts.database.write(partial(store.take_over, turn=turn, holder=self._holder))):
+        if not (run := await self._database.write(partial(store.take_over, turn=turn, holder=self._holder))):
             self.run, self._has_turn = draft, False
             return False
         if run["closed_at"] and not checkpoint.reply:
@@ -182,8 +187,8 @@ class Journal:
         return save
 
     def _encrypted(self) -> str:
-        return self._parts.keys.encrypt(self.checkpoint.model_dump())
+        return self._database.keys.encrypt(self.checkpoint.model_dump())
 
     def _with_holding(self, connection: sa.Connection, turn: JsonObject) -> JsonObject:
         node = (turn["holder"] or "").partition(" ")[0]
-        return turn | {"is_held": bool(node) and self._parts.is_alive(connection, node)}
+        return turn | {"is_held": bool(node) and self._membership.is_alive(connection, node)}

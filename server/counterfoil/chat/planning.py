@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from counterfoil.calls import answers
+from counterfoil.calls.result import ungrounded_argument
 from counterfoil.chat.checkpoint import Checkpoint, Round, Step, step_key
 from counterfoil.chat.output import Output, ProposedCall
 from counterfoil.chat.toolbox import Toolbox
@@ -160,7 +160,7 @@ class Planner:
                 raise refusal
             self._fill(filled, self.contract.fits(call.name, step.arguments))
         if step.ungrounded:
-            raise answers.ungrounded(*step.ungrounded)
+            raise ungrounded_argument(*step.ungrounded)
 
     def _filled(self) -> Counter[int]:
         filled: Counter[int] = Counter()

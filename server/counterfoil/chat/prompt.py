@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from counterfoil.calls.result import CallResult
 from counterfoil.chat.checkpoint import Round, Step
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.util import jsontext
@@ -28,15 +29,16 @@ def tool_call(step: Step) -> JsonObject:
     return {"id": step.id, "type": "function", "function": function, **step.echo}
 
 
-def result_text(result: JsonObject) -> str:
-    """An MCP result as a tool's message."""
+def result_text(called: CallResult) -> str:
+    """A call's result as a tool's message."""
+    result = called.output
     text = text_of(result)
     if not text and result.get("structuredContent") is not None:
         text = jsontext.dumps(result["structuredContent"])
     media = [f"[{block['type']} not shown]" for block in result["content"] if block["type"] in ("image", "audio")]
     text = "\n".join(filter(None, [text, *media])) or "(no output)"
-    if error := result["_meta"].get("counterfoil/error"):
-        ours = error_text(error["code"], error["message"])
+    if called.error:
+        ours = error_text(called.error.code, called.error.message)
         return text if text.startswith(ours) else f"{ours}\nThe source said: {text}"
     return f"Error: {text}" if result["isError"] else text
 

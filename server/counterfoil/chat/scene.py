@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.gateway import Gateway
-from counterfoil.calls.parts import Parts
+from counterfoil.calls.masking import Masker
 from counterfoil.chat.backend import Backend
 from counterfoil.chat.history import History
 from counterfoil.chat.journal import Journal
@@ -13,6 +13,7 @@ from counterfoil.chat.request import ChatRequest
 from counterfoil.chat.toolbox import Toolbox
 from counterfoil.config.model import GuardConfig, ModelConfig
 from counterfoil.runs.lifecycle import RunKeeper
+from counterfoil.storage.database import Database
 from counterfoil.verdicts.facts import Fact
 from counterfoil.verdicts.tasks import Task
 from counterfoil.verdicts.terms import RunTerms
@@ -20,7 +21,8 @@ from counterfoil.verdicts.terms import RunTerms
 
 @dataclass(frozen=True)
 class Scene:
-    parts: Parts
+    database: Database
+    max_body: int
     gateway: Gateway
     keeper: RunKeeper
     backend: Backend
@@ -39,10 +41,13 @@ class Scene:
     journal: Journal
     replier: Replier
 
+    def masker(self, tool: str) -> Masker:
+        return Masker(self.toolbox.gateway.get(tool), self.max_body)
+
     async def recall(self) -> None:
         if not self.history.is_recalled:
-            await self.parts.database.catch_up()
-            await self.parts.database.read(self.history.recall_earlier_turns)
+            await self.database.catch_up()
+            await self.database.read(self.history.recall_earlier_turns)
 
     @property
     def is_live(self) -> bool:

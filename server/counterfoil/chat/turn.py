@@ -1,9 +1,11 @@
 """The loop: ask the model, run its calls, ask again, until there is an answer or the client has calls to make."""
 
 from contextlib import aclosing
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from counterfoil.calls.result import CallResult
 from counterfoil.chat import guard, prompt, tool_choice
 from counterfoil.chat.assembly import Assembler, choices_in
 from counterfoil.chat.batch import Batch
@@ -146,7 +148,7 @@ class Turn:
             find = partial(
                 scene.history.shown_by_gateway, client=scene.principal.client, run=checkpoint.run, values=rest
             )
-            shown |= await scene.parts.database.read(find)
+            shown |= await scene.database.read(find)
         taken = scene.history.ids | {step.id for step in checkpoint.steps}
         ids = list(with_ids(output.calls, taken, scene.fingerprint))
         # Told by us that something is missing, a model may well do again what it has done before.
@@ -160,17 +162,17 @@ class Turn:
         made.forced = checkpoint.rounds[-1].forced if made.fault and checkpoint.rounds else None  # it is still due
         return made
 
-    def _report(self, step: Step, result: JsonObject) -> None:
-        scene, meta = self._scene, result["_meta"]
+    def _report(self, step: Step, result: CallResult) -> None:
+        scene = self._scene
         if scene.request.options.show_calls:
-            masker = scene.parts.masker(scene.toolbox.gateway.get(step.tool))
+            masker = scene.masker(step.tool)
             about = {
                 "id": step.call,
                 "tool": step.tool,
                 "arguments": masker.sent(step.arguments),
                 "status": step.status,
             }
-            outcome = {"error": meta.get("counterfoil/error"), "receipt": meta.get("counterfoil/receipt")}
-            if "counterfoil/salt" in meta:
-                outcome["salt"] = meta["counterfoil/salt"]
+            outcome: JsonObject = {"error": result.error and asdict(result.error), "receipt": result.receipt}
+            if result.salt:
+                outcome["salt"] = result.salt
             scene.replier.report(about | outcome | {"result": str(masker.data(step.result))[:_SHOWN_RESULT]})

@@ -8,6 +8,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -21,6 +22,14 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 1
 _Seen = dict[str, tuple[int, int]]
 """For each node, its count of renewals, and for how many ticks that has been the same."""
+
+
+@dataclass(frozen=True)
+class Membership:
+    """This node's id, and how to tell whether another node is still running."""
+
+    node_id: str
+    is_alive: Callable[[sa.Connection, str], bool]
 
 
 def watched(before: _Seen, renewals: Mapping[str, int]) -> _Seen:

@@ -9,8 +9,7 @@ from typing import Any
 
 from counterfoil.catalog.policy.model import Policy
 from counterfoil.catalog.vocabulary import singular
-from counterfoil.grounding import echoes, ids, misses, tables
-from counterfoil.grounding.misses import says_not_found as says_not_found
+from counterfoil.grounding import echoes, ids, misses, tables, targets
 from counterfoil.outcomes.wrappers import python_literal
 from counterfoil.util import jsontext
 from counterfoil.util.expressions import evaluate
@@ -66,6 +65,17 @@ def supplied(policy: Policy, path: ParameterPath) -> Iterator[str]:
         where = parse_path(text)
         if where[: len(path)] == path[: len(where)]:
             yield from _ids_at(value, path[len(where) :])
+
+
+def shown_by_call(
+    tool: str, arguments: list[JsonObject], result: JsonObject, grounds: str | None, *, has_effect: bool
+) -> set[str]:
+    """The values that a successful call grounds: those in its result, and the ids that it gave to new records.
+
+    `arguments` are the call's own, in each form that they took. The last is what the source got.
+    """
+    created = targets.created_ids(tool, arguments[-1]) if has_effect else []
+    return vouched(result, arguments, grounds).union(created)
 
 
 def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:

@@ -17,15 +17,15 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from counterfoil.calls import cancels
 from counterfoil.calls.gateway import UnknownTool
-from counterfoil.calls.store.calls import RECORD_WAIT_SECONDS
+from counterfoil.calls.store.calls import RECORD_WAIT_SECONDS, record_cancel
 from counterfoil.mcp import requests
 from counterfoil.mcp.backchannel import Context, Line
 from counterfoil.mcp.fast_path import DirectLane
 from counterfoil.mcp.foreign_sessions import Guests, send_notices
 from counterfoil.mcp.questions import Exchanges
 from counterfoil.mcp.resources import Reading
+from counterfoil.mcp.results import render
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
 from counterfoil.sources.base import Caller
@@ -57,7 +57,7 @@ class McpDoor:
     def __init__(self, node: Node, *, stateless: bool = False) -> None:
         self._node = node
         self._sessions = sessions = Sessions(node)
-        self._exchanges = Exchanges(sessions, node.parts)
+        self._exchanges = Exchanges(sessions, node.database, node.membership)
         server = _Server(
             "counterfoil",
             version=version("counterfoil"),
@@ -135,7 +135,7 @@ class McpDoor:
         if method == "tools/call":
             requests.name_request(scope, (*sender, str(message.get("id"))[:255]))
         elif method == "notifications/cancelled" and isinstance(params, dict):
-            record = partial(cancels.record, name=(*sender, str(params.get("requestId"))[:255]))
+            record = partial(record_cancel, cancel_key=(*sender, str(params.get("requestId"))[:255]))
             await self._node.database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
 
     def _input_schema(self, name: str) -> JsonObject | None:
@@ -162,13 +162,14 @@ class McpDoor:
         async def call(caller: Caller, line: Line) -> JsonObject:
             on_progress = requests.on_progress(context, line.progress)
             try:
-                return await self._node.gateway.call(
+                result = await self._node.gateway.call(
                     request(
                         caller=caller, on_progress=on_progress, has_gone=line.has_gone, once_answered=line.once_answered
                     )
                 )
             except UnknownTool as refusal:
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None
+            return render(result)
 
         guarded = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or key))
         return await self._exchanges.run(context, call, one_at_a_time=guarded)

@@ -14,13 +14,14 @@ from functools import partial
 
 from mcp import MCPError, types
 
-from counterfoil.calls.parts import Parts
+from counterfoil.cluster.leases import Membership
 from counterfoil.errors import StorageError
 from counterfoil.mcp import requests
 from counterfoil.mcp.backchannel import Context, Line
 from counterfoil.mcp.relay import Relay
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.sources.base import QUESTIONS, Caller, Unanswered
+from counterfoil.storage.database import Database
 from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
@@ -67,9 +68,9 @@ class _Exchange:
 
 
 class Exchanges:
-    def __init__(self, sessions: Sessions, parts: Parts) -> None:
-        self._sessions, self._node = sessions, parts.node
-        self._relay = Relay(parts, self._attend_relayed, lambda: bool(self._waiting))
+    def __init__(self, sessions: Sessions, database: Database, membership: Membership) -> None:
+        self._sessions, self._node = sessions, membership.node_id
+        self._relay = Relay(database, membership, self._attend_relayed, lambda: bool(self._waiting))
         self._waiting: dict[str, _Exchange] = {}
 
     async def run(self, context: Context, work: Work, *, one_at_a_time: bool = False) -> JsonObject:

@@ -12,8 +12,8 @@ from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from starlette.types import Message, Receive, Scope, Send
 
 from counterfoil.auth.principal import Principal
-from counterfoil.calls.answers import foreign_meta
-from counterfoil.calls.call import TRACE_CONTEXT, CallRequest, RequestName
+from counterfoil.calls.call import TRACE_CONTEXT, CallRequest, CancelKey
+from counterfoil.calls.result import foreign_meta
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.base import OnProgress
 from counterfoil.util import jsontext
@@ -84,7 +84,7 @@ def _is_answer(message: Message) -> bool:
     return b'"counterfoil/call"' in message.get("body", b"")
 
 
-def name_request(scope: Scope, name: RequestName) -> None:
+def name_request(scope: Scope, name: CancelKey) -> None:
     scope[_NAME] = name
 
 
@@ -208,7 +208,7 @@ def call_request(context: ServerRequestContext[Any, Any]) -> partial[CallRequest
         key=label("counterfoil/idempotency-key"),
         run=label("counterfoil/run"),
         meta=_trace_context(headers_of(scope), meta) | passed_meta(meta),
-        name=scope.get(_NAME),
+        cancel_key=scope.get(_NAME),
         objects_only=is_legacy(context),
         responses=(context.params or {}).get("inputResponses"),
     )

@@ -5,7 +5,7 @@ from typing import Any
 from mcp import types
 from mcp.server import Server
 
-from counterfoil.calls.answers import foreign_meta
+from counterfoil.calls.result import foreign_meta
 from counterfoil.mcp import requests
 from counterfoil.mcp.backchannel import Context, Line
 from counterfoil.mcp.questions import Exchanges, Work

@@ -1,6 +1,6 @@
 """Opens and finishes runs."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -8,17 +8,20 @@ import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.masking import Masker
-from counterfoil.calls.parts import Parts
 from counterfoil.calls.store import runs as store
-from counterfoil.calls.store.originals import secrets_in
-from counterfoil.calls.store.runs import until_all_nodes_know
+from counterfoil.calls.store.copies import secrets_in
+from counterfoil.calls.store.runs import wait_until_capture_is_known
 from counterfoil.catalog import schemas
+from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
+from counterfoil.config.model import Config
 from counterfoil.errors import Problem, suggest
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE
 from counterfoil.runs.store import Standing, close_run, facts_of, standing_of
+from counterfoil.sources.sources import Sources
 from counterfoil.storage import paging
+from counterfoil.storage.database import Database
 from counterfoil.storage.tables import runs
 from counterfoil.telemetry import logs
 from counterfoil.util import clock
@@ -35,12 +38,18 @@ _TRIES = 20
 
 
 class RunKeeper:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(
+        self, database: Database, catalog: Catalog, sources: Sources, config: Callable[[], Config], issuer: str
+    ) -> None:
+        self._database = database
+        self._catalog = catalog
+        self._sources = sources
+        self._config = config
+        self._issuer = issuer
 
     async def open(self, principal: Principal, terms: RunTerms) -> str:
-        parts, guard = self._parts, self._parts.loaded.config.guard
-        await parts.sources.settle_briefly()
+        guard = self._config().guard
+        await self._sources.settle_briefly()
         tools = self._tools_of(principal)
         check_contract(terms, {name: tool.advertised["inputSchema"] for name, tool in tools.items()})
         terms = terms.model_copy(update={"mode": terms.mode or guard.mode})
@@ -48,11 +57,11 @@ class RunKeeper:
         row = self.draft(principal, terms, task)
         try:
             async with lane("open", principal.client):
-                await parts.database.write(partial(_insert, row=row, most=parts.loaded.config.limits.open_runs))
+                await self._database.write(partial(_insert, row=row, most=self._config().limits.open_runs))
         except sa.exc.IntegrityError:
             raise _already_capturing("another") from None
         if terms.capture:
-            await until_all_nodes_know()
+            await wait_until_capture_is_known()
         return str(row["id"])
 
     def draft(self, principal: Principal, terms: RunTerms, task: Task) -> JsonObject:
@@ -64,7 +73,7 @@ class RunKeeper:
             "subject": terms.subject,
             "captures": terms.capture,
             "capturing": terms.subject if terms.capture else None,
-            "terms": self._parts.keys.encrypt(terms.model_dump()),
+            "terms": self._database.keys.encrypt(terms.model_dump()),
             "task_class": task.kind,
             "task_reason": self.masker(terms).text(task.reason),
             "created_at": now,
@@ -73,11 +82,11 @@ class RunKeeper:
 
     async def finish(self, principal: Principal, run_id: str, answer: str) -> Verdict:
         """Judges outside the writer, and then closes the run only if none of its actions has moved meanwhile."""
-        database, vocabulary = self._parts.database, self._parts.loaded.config.guard.vocabulary
+        database, vocabulary = self._database, self._config().guard.vocabulary
         action_tools = _action_names(self._tools_of(principal))
 
         def weigh(run: JsonObject, facts: list[Fact], standing: Standing, secrets: set[str]) -> JsonObject:
-            terms = RunTerms.model_validate(self._parts.keys.decrypt(run["terms"]))
+            terms = RunTerms.model_validate(self._database.keys.decrypt(run["terms"]))
             task = replace(classify(terms.task, vocabulary), kind=run["task_class"], reason=run["task_reason"])
             mode = terms.mode or "best_effort"
             case = Case(task, facts, answer, "signed", mode, terms.contract, (), action_tools, standing.acted_elsewhere)
@@ -97,14 +106,14 @@ class RunKeeper:
         raise Problem("conflict", "The run's calls keep changing. Stop the agent, and then finish the run.")
 
     def _tools_of(self, principal: Principal) -> dict[str, Tool]:
-        return {tool.name: tool for tool in self._parts.catalog.all() if principal.may_use(tool.name)}
+        return {tool.name: tool for tool in self._catalog.all() if principal.may_use(tool.name)}
 
     def masker(self, terms: RunTerms, secrets: Iterable[str] = ()) -> Masker:
         """For a task and an answer, which may spell out the secrets of the contract and of the run's calls."""
-        masker = self._parts.masker(None)
+        masker = Masker(None, self._config().traces.max_body)
         masker.hide(secrets)
         for entry in terms.expect or ():
-            masker.learn(self._parts.catalog.get(entry.tool), entry.arguments)
+            masker.learn(self._catalog.get(entry.tool), entry.arguments)
         return masker
 
     def ending(self, verdict: Verdict, answer: str, terms: RunTerms, masker: Masker) -> JsonObject:
@@ -126,19 +135,19 @@ class RunKeeper:
     def _shown(self, terms: RunTerms, masker: Masker) -> JsonObject:
         shown: JsonObject = terms.model_dump(exclude={"subject"})
         for entry in shown["expect"] or ():
-            entry["arguments"] = masker.for_tool(self._parts.catalog.get(entry["tool"])).sent(entry["arguments"])
+            entry["arguments"] = masker.for_tool(self._catalog.get(entry["tool"])).sent(entry["arguments"])
         return shown | {"task": masker.prose(terms.task), "known": masker.data(terms.known)}
 
     def signed(self, verdict: Verdict, run: JsonObject, answer: str) -> Verdict:
         claims = {
-            "iss": self._parts.issuer,
+            "iss": self._issuer,
             "sub": run["client"],
             "iat": int(clock.now().timestamp()),
             "run": run["id"],
             "answer_sha256": digest(answer),
             **verdict.model_dump(include=SIGNED_FIELDS),
         }
-        return verdict.model_copy(update={"signed": self._parts.keys.sign(VERDICT_TYPE, claims)})
+        return verdict.model_copy(update={"signed": self._database.keys.sign(VERDICT_TYPE, claims)})
 
 
 def masked_verdict(verdict: Verdict, masker: Masker, answer: str) -> Verdict:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import sqlalchemy as sa
 
 from counterfoil.calls.store import runs as store
-from counterfoil.calls.store.originals import read_original
+from counterfoil.calls.store.copies import decrypt_copy
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.receipts.keys import Keys
@@ -25,7 +25,7 @@ _SETTLEMENT = (decisions.c.call == calls.c.id) & (decisions.c.stage == "settleme
 # Built once: every chat turn runs these.
 _RUN = sa.bindparam("run_id", type_=sa.String())
 _ACTIONS = (
-    sa.select(calls.c.id, store.STANDING)
+    sa.select(calls.c.id, store.CURRENT_STATUS)
     .join_from(run_calls, calls)
     .where(run_calls.c.run == _RUN, calls.c.action, _NOT_A_REPEAT)
     .order_by(calls.c.id)
@@ -90,7 +90,7 @@ def closed(row: JsonObject) -> JsonObject:
 
 def _fact(keys: Keys, row: JsonObject) -> Fact:
     masked_arguments = json.loads(row["arguments"] or "{}")
-    original = read_original(keys, row["id"], row["original"]) or {}
+    original = decrypt_copy(keys, row["id"], row["original"]) or {}
     result = original.get("result") or json.loads(row["result"] or "{}")
     if "start" in result:  # capped, and its original has expired
         result = {"content": [{"type": "text", "text": result["start"]}]}

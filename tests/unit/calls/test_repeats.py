@@ -6,7 +6,7 @@ import pytest
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.call import Call, CallRequest
-from counterfoil.calls.repeats import Done, Repeat, Twin, find_repeat, is_duplicate
+from counterfoil.calls.repeats import IdenticalCall, RecentAction, Repeat, find_repeat, is_duplicate
 from counterfoil.outcomes.states import Status
 from counterfoil.util import clock
 
@@ -17,7 +17,7 @@ def test_only_a_call_that_comes_over_a_second_after_the_last_warning_is_meant():
     now = datetime.now(UTC)
     request = CallRequest(Principal("agent", frozenset()), "act", PAY)
     warnings = [None, now - timedelta(seconds=0.9), now - timedelta(seconds=1.1)]
-    assert [is_duplicate(Done(None, None, each), request, now) for each in warnings] == [True, True, False]
+    assert [is_duplicate(RecentAction(None, None, each), request, now) for each in warnings] == [True, True, False]
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,5 @@ def test_a_success_that_was_reported_as_unknown_holds_a_repeat_back_as_unknown_w
     ended = {"status": Status.SUCCEEDED, "ended_at": now - timedelta(minutes=30), "told_unknown": True}
     earlier = Call("earlier", "node", "a", "", "t", now, **ended | changes)
     new = Call("new", "node", "a", "", "t", now, idempotency_key="fresh")
-    assert find_repeat(new, [Twin(earlier, acted_since=True)], now) == (Repeat(earlier) if is_replayed else None)
+    repeat = find_repeat(new, [IdenticalCall(earlier, acted_since=True)], now, has_key=True)
+    assert repeat == (Repeat(earlier) if is_replayed else None)

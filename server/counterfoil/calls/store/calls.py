@@ -1,108 +1,161 @@
-"""Calls in SQL."""
+"""The `calls` and `bodies` tables, and the cancellations that decide whether a result counts as delivered."""
 
 from dataclasses import replace
+from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from counterfoil.calls import rates
-from counterfoil.calls.call import Call
-from counterfoil.calls.masking import column_text
+from counterfoil.calls.call import Call, CancelKey
+from counterfoil.calls.store.rates import refund_rate
 from counterfoil.errors import Refusal
 from counterfoil.ledger.entries import enter, enter_call
-from counterfoil.outcomes.states import OPEN, Event, Status
+from counterfoil.outcomes.states import OPEN, UNDER_WAY, Event, Status
 from counterfoil.storage import paging
+from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.prepared import inserting, prepare
-from counterfoil.storage.tables import bodies, calls, decisions
+from counterfoil.storage.tables import bodies, calls, cancels
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
 RECORD_WAIT_SECONDS = 5
-"""How long an answer waits for a record that the next call may depend on."""
+"""How long a result waits for a write that the caller's next call may depend on."""
+CANCEL_KEPT_FOR = timedelta(hours=25)  # Longer than any call's timeout.
+CLOCK_SKEW = timedelta(seconds=1)
 
-_THIS = calls.c.id == sa.bindparam("call")
-_IS_WAITING, _IS_UNDER_WAY = sa.text("status = 'awaiting_approval'"), sa.text("status IN ('running', 'awaiting_input')")
-# No others, since naming a column rewrites each index that has it.
-_MOVING = (
+_THIS_CALL = calls.c.id == sa.bindparam("call")
+_IS_WAITING = sa.text("status = 'awaiting_approval'")
+_IS_UNDER_WAY = sa.text("status IN ('running', 'awaiting_input')")
+# An update names only the columns that can change, since naming one rewrites every index that has it.
+_CHANGING = (
     "node policy effect status code message receipt steps ended_at duration_ms confirmed hold delivered "
     "arguments_sha256 salted"
 ).split()
-_INSERT_CALL, _INSERT_BODY = inserting(calls), inserting(bodies)
-_END = prepare(calls.update().where(_THIS, _IS_UNDER_WAY), *_MOVING)
-_REFUSE = prepare(calls.update().where(_THIS, _IS_UNDER_WAY), *_MOVING, "idempotency_key")
-_DECIDE = prepare(calls.update().where(_THIS, _IS_WAITING), *_MOVING, "idempotency_key")
-_STORE_RESULT = prepare(bodies.update().where(bodies.c.call == sa.bindparam("id")), "result")
-_DELIVER = prepare(calls.update().where(_THIS, ~calls.c.delivered).values(delivered=sa.true()))
+_INSERT_CALL = inserting(calls)
+_INSERT_BODY = inserting(bodies)
+_END = prepare(calls.update().where(_THIS_CALL, _IS_UNDER_WAY), *_CHANGING)
+_REFUSE = prepare(calls.update().where(_THIS_CALL, _IS_UNDER_WAY), *_CHANGING, "idempotency_key")
+_DECIDE = prepare(calls.update().where(_THIS_CALL, _IS_WAITING), *_CHANGING, "idempotency_key")
+_STORE_OUTPUT = prepare(bodies.update().where(bodies.c.call == sa.bindparam("id")), "result")
+_DELIVER = prepare(calls.update().where(_THIS_CALL, ~calls.c.delivered).values(delivered=sa.true()))
+_FIND_CANCEL = prepare(
+    sa.select(cancels.c.key).where(cancels.c.key == sa.bindparam("key"), cancels.c.time >= sa.bindparam("since"))
+)
 
 
 def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None:
+    """An action that has already ended enters the ledger in the same transaction."""
+    body_row = _body_row(call, body)
     _INSERT_CALL.post(connection, vars(call))
-    _INSERT_BODY.post(connection, row := _body_row(call, body))
+    _INSERT_BODY.post(connection, body_row)
     if call.action and call.status not in OPEN:
-        enter_call(connection, vars(call), row)
+        enter_call(connection, vars(call), body_row)
 
 
-def move_call(
-    connection: sa.Connection, call: Call, was: Status, result: str | None = None, body: JsonObject | None = None
+def update_call(
+    connection: sa.Connection, call: Call, was: Status, output: str | None = None, body: JsonObject | None = None
 ) -> bool:
-    """Stores a call's new state, unless someone else has moved it on from `was`. `body` is the stored one, if known."""
-    move = _DECIDE if was is Status.AWAITING_APPROVAL else _REFUSE if call.status is Status.REFUSED else _END
-    if not move.change(connection, vars(call) | {"call": call.id}):
+    """Stores an action's new state, and enters it in the ledger if it has ended.
+
+    Returns False if someone else has moved it on from `was`. Passing the stored `body` saves reading it back.
+    """
+    if was is Status.AWAITING_APPROVAL:
+        statement = _DECIDE
+    elif call.status is Status.REFUSED:
+        statement = _REFUSE
+    else:
+        statement = _END
+    if not statement.change(connection, vars(call) | {"call": call.id}):
         return False
-    if result is not None:
-        _STORE_RESULT.post(connection, {"id": call.id, "result": result})
-    if call.status not in OPEN and body:
-        enter_call(connection, vars(call), _body_row(call, body) | {"result": result})
-    elif call.status not in OPEN:
+    if output is not None:
+        _STORE_OUTPUT.post(connection, {"id": call.id, "result": output})
+    if call.status in OPEN:
+        return True
+    if body:
+        enter_call(connection, vars(call), _body_row(call, body) | {"result": output})
+    else:
         enter(connection, "call", call.id)
     return True
 
 
-def withdraw(connection: sa.Connection, call: Call, refusal: Refusal) -> None:
-    """Refuses a call whose intent may have been stored although the commit seemed to fail. It was never sent."""
-    if not (call.status and any(each.steps == call.steps for each in find_calls(connection, calls.c.id == call.id))):
+def withdraw_intent(connection: sa.Connection, call: Call, refusal: Refusal) -> None:
+    """Refuses a call whose commit seemed to fail, in case it went through after all. The call was never sent."""
+    stored = find_call(connection, call.id)
+    if not call.status or not stored or stored.steps != call.steps:
         return
     refused = call.copy()
     refused.advance(Event.REFUSE, refusal)
-    rates.refund(connection, call)
-    move_call(connection, refused, call.status)
+    refund_rate(connection, call)
+    update_call(connection, refused, was=call.status)
 
 
-def mark_waiting(connection: sa.Connection, call_id: str, status: Status) -> None:
+def set_status(connection: sa.Connection, call_id: str, status: Status) -> None:
+    """Between `running` and `awaiting_input`. A call that has ended is left alone."""
     connection.execute(calls.update().where(calls.c.id == call_id, _IS_UNDER_WAY), {"status": status})
+
+
+def update_preview(connection: sa.Connection, call_id: str, preview: str) -> None:
+    """Only while the call still waits: once it has ended, the ledger covers its body."""
+    is_waiting = sa.exists().where(calls.c.id == call_id, calls.c.status == Status.AWAITING_APPROVAL)
+    connection.execute(bodies.update().where(bodies.c.call == call_id, is_waiting), {"preview": preview})
 
 
 def mark_delivered(connection: sa.Connection, call_id: str) -> None:
     _DELIVER.post(connection, {"call": call_id})
 
 
+def mark_told_unknown(connection: sa.Connection, call_id: str) -> None:
+    connection.execute(calls.update().where(calls.c.id == call_id), {"told_unknown": True})
+
+
+def count_replay(connection: sa.Connection, call_id: str) -> None:
+    connection.execute(calls.update().where(calls.c.id == call_id).values(replays=calls.c.replays + 1))
+
+
+def find_call(connection: sa.Connection, call_id: str) -> Call | None:
+    found = find_calls(connection, calls.c.id == call_id)
+    return found[0] if found else None
+
+
 def find_calls(connection: sa.Connection, *conditions: sa.ColumnElement[bool]) -> list[Call]:
-    found = paging.rows(connection, calls.select().where(*conditions))
-    return sorted((replace(Call(**row), status=Status(row["status"])) for row in found), key=lambda call: call.id)
+    """Oldest first."""
+    rows = paging.rows(connection, calls.select().where(*conditions))
+    return sorted(map(call_from_row, rows), key=lambda call: call.id)
 
 
-def record_decision(
-    connection: sa.Connection, call: Call, stage: str, kind: str, actor: str, note: str | None, **more: str
-) -> None:
-    decision_id = clock.new_id("decision", time := clock.now())
-    decision = {"id": decision_id, "call": call.id, "stage": stage, "kind": kind, "actor": actor, "time": time}
-    connection.execute(decisions.insert(), decision | {"note": note and column_text(note)} | more)
-    enter(connection, "decision", decision_id)
+def call_from_row(row: JsonObject) -> Call:
+    return replace(Call(**row), status=Status(row["status"]))
 
 
-def find_approval(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    """The decision on a call that was held."""
-    return _find_decision(connection, call_id, "approval")
+def find_body(connection: sa.Connection, call_id: str) -> JsonObject | None:
+    return paging.row(connection, bodies.select().where(bodies.c.call == call_id))
 
 
-def find_settlement(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    return _find_decision(connection, call_id, "settlement")
+def nodes_with_calls_under_way(connection: sa.Connection, except_node: str) -> list[str]:
+    query = sa.select(calls.c.node).where(calls.c.status.in_(UNDER_WAY), calls.c.node != except_node)
+    return list(connection.scalars(query.distinct()))
 
 
-def _find_decision(connection: sa.Connection, call_id: str, stage: str) -> JsonObject | None:
-    return paging.row(connection, decisions.select().where(decisions.c.call == call_id, decisions.c.stage == stage))
+def find_under_way(connection: sa.Connection, nodes: list[str]) -> list[Call]:
+    return find_calls(connection, calls.c.status.in_(UNDER_WAY), calls.c.node.in_(nodes))
+
+
+def record_cancel(connection: sa.Connection, cancel_key: CancelKey) -> None:
+    """A client on a 2025 protocol cancels in a separate request, which may reach another node.
+
+    It leaves the first request open, so that node writes a result which is never read.
+    """
+    now = clock.now()
+    row = {"key": keys_of(connection).fingerprint(cancel_key), "time": now, "expires_at": now + CANCEL_KEPT_FOR}
+    connection.execute(upsert(connection, cancels, "time", "expires_at"), row)
+
+
+def was_cancelled(connection: sa.Connection, cancel_key: CancelKey, since: datetime) -> bool:
+    key = keys_of(connection).fingerprint(cancel_key)
+    return bool(_FIND_CANCEL.texts(connection, {"key": key, "since": since - CLOCK_SKEW}))
 
 
 def size_of(*texts: str | None) -> int:
+    """Roughly how much memory a write holds while it is queued."""
     return sum(len(text) for text in texts if text)
 
 

@@ -1,4 +1,4 @@
-"""Runs in SQL, as the call path needs them."""
+"""Runs, as far as the call path needs them: which one a call belongs to, and how full its contract is."""
 
 import asyncio
 from collections import Counter
@@ -9,7 +9,6 @@ from functools import partial
 import sqlalchemy as sa
 
 from counterfoil.calls.call import Call
-from counterfoil.errors import Refusal
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.storage.database import Database
 from counterfoil.storage.engine import keys_of
@@ -21,23 +20,30 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.terms import RunTerms
 
 IDLE_LIMIT = timedelta(hours=1)
+CAPTURE_CACHE_SECONDS = 0.05
+SUBJECT_CACHE_SECONDS = 10  # A run's subject never changes; entries expire only to free memory.
 
-SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
-STANDING = sa.func.coalesce(SETTLED.scalar_subquery(), calls.c.status)
+_SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
+CURRENT_STATUS = sa.func.coalesce(_SETTLED.scalar_subquery(), calls.c.status)
 """A call's status, or the outcome that an operator has settled it as."""
 
 
-def _open_since(since: object) -> sa.ColumnElement[bool]:
+def _is_open_since(since: object) -> sa.ColumnElement[bool]:
     return runs.c.closed_at.is_(None) & (runs.c.active_at > since)
 
 
-_IS_OPEN = _open_since(sa.bindparam("since"))
-_OPEN = sa.select(runs.c.id, runs.c.terms).where(runs.c.client == sa.bindparam("client"), _IS_OPEN)
-_THIS, _SUBJECT = runs.c.id == sa.bindparam("run"), sa.bindparam("subject", type_=sa.String())
+_IS_OPEN = _is_open_since(sa.bindparam("since"))
+_THIS_RUN = runs.c.id == sa.bindparam("run")
+_THIS_CLIENT = runs.c.client == sa.bindparam("client")
+_SUBJECT = sa.bindparam("subject", type_=sa.String())
+_OPEN = sa.select(runs.c.id, runs.c.terms).where(_THIS_CLIENT, _IS_OPEN)
 _CAPTURING = prepare(_OPEN.where(runs.c.capturing == _SUBJECT))
-_NAMED = prepare(_OPEN.where(_THIS))
-_NAMED_BY_SUBJECT = prepare(_OPEN.where(_THIS, (runs.c.subject == _SUBJECT) | (runs.c.subject == sa.text("''"))))
-_TOUCH = prepare(runs.update().where(_THIS, _IS_OPEN), "active_at")
+_NAMED = prepare(_OPEN.where(_THIS_RUN))
+_NAMED_BY_SUBJECT = prepare(_OPEN.where(_THIS_RUN, (runs.c.subject == _SUBJECT) | (runs.c.subject == sa.text("''"))))
+_TOUCH = prepare(runs.update().where(_THIS_RUN, _IS_OPEN), "active_at")
+_ANY_CAPTURING = prepare(
+    sa.select(sa.text("'yes'")).where(sa.exists().where(_THIS_CLIENT, runs.c.capturing >= sa.text("''")))
+)
 
 
 @dataclass(frozen=True)
@@ -47,91 +53,94 @@ class OpenRun:
 
 
 def is_open() -> sa.ColumnElement[bool]:
-    return _open_since(clock.now() - IDLE_LIMIT)
+    return _is_open_since(clock.now() - IDLE_LIMIT)
 
 
-def run_if_open(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
-    """The run that a call names or, if it names none, the one that captures it.
+def find_open_run(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
+    """The run that a call names or, if it names none, the one that captures its client's calls.
 
     `lock` holds the run's row until the transaction ends, so that it cannot be finished or overfilled meanwhile.
     """
+    if named is None:
+        query = _CAPTURING
+    elif call.subject:
+        query = _NAMED_BY_SUBJECT
+    else:
+        query = _NAMED
     now = clock.now()
-    which = _CAPTURING if named is None else _NAMED_BY_SUBJECT if call.subject else _NAMED
-    given = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
-    for run_id, terms in which.texts(connection, given):
-        if not lock or _TOUCH.change(connection, given | {"run": run_id, "active_at": now}):
+    parameters = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
+    for run_id, terms in query.texts(connection, parameters):
+        if not lock or _TOUCH.change(connection, parameters | {"run": run_id, "active_at": now}):
             return OpenRun(run_id, read_terms(connection, terms))
     return None
 
 
-def find_run(connection: sa.Connection, call: Call, named: str | None, *, lock: bool = False) -> OpenRun | None:
-    """The same, but raises `unknown_run` where the call names one that it cannot have."""
-    if (run := run_if_open(connection, call, named, lock=lock)) or named is None:
-        return run
-    raise _unknown_run()
-
-
-def subject_of(connection: sa.Connection, client: str, run_id: str) -> str | None:
-    """Of a closed run too, so that a key which was used in it is still found."""
-    subject: str | None = connection.scalar(sa.select(runs.c.subject).filter_by(id=run_id, client=client))
-    return subject
-
-
-def check_not_closed(connection: sa.Connection, run_id: str | None) -> None:
-    """For an approval, which may come long after its run fell idle."""
+def lock_unless_closed(connection: sa.Connection, run_id: str) -> bool:
+    """Holds the run's row with an update that changes nothing. False if the run is finished."""
     unclosed = runs.update().where(runs.c.id == run_id, runs.c.closed_at.is_(None))
-    if run_id and not connection.execute(unclosed, {"closed_at": None}).rowcount:
-        raise _unknown_run()
+    return connection.execute(unclosed, {"closed_at": None}).rowcount > 0
 
 
 def read_terms(connection: sa.Connection, encrypted: str) -> RunTerms:
     return RunTerms.model_validate(keys_of(connection).decrypt(encrypted))
 
 
-def join(connection: sa.Connection, run: OpenRun | None, call: Call, sent: JsonObject) -> None:
-    """Makes a call part of a run. What it fits is worked out now, because its stored arguments are masked."""
-    if not run or connection.scalar(
-        sa.select(sa.exists().where(run_calls.c.run == run.id, run_calls.c.call == call.id))
-    ):
+def add_to_run(connection: sa.Connection, run: OpenRun | None, call: Call, arguments: JsonObject) -> None:
+    """The contract entries that the call fits are worked out now, because its stored arguments are masked."""
+    if not run:
         return
-    fits, entry = [], None
-    if contract := run.terms.contract:
-        fits = contract.fits(call.tool, sent)
-        entry = contract.entry_with_room(fits, filled_entries(connection, run.id)) if fits and call.action else None
+    if connection.scalar(sa.select(sa.exists().where(run_calls.c.run == run.id, run_calls.c.call == call.id))):
+        return
+    contract = run.terms.contract
+    fits = contract.fits(call.tool, arguments) if contract else []
+    entry = None
+    if contract and fits and call.action:
+        entry = contract.entry_with_room(fits, filled_entries(connection, run.id))
     connection.execute(run_calls.insert(), {"run": run.id, "call": call.id, "fits": fits, "entry": entry})
 
 
 def filled_entries(connection: sa.Connection, run_id: str) -> Counter[int]:
-    """Calls that are waiting, running, unknown or succeeded count towards `max`."""
-    counted = (run_calls.c.run == run_id, run_calls.c.entry.is_not(None), STANDING.not_in([*NEVER_SENT, Status.FAILED]))
-    return Counter(connection.scalars(sa.select(run_calls.c.entry).join_from(run_calls, calls).where(*counted)))
+    """How many calls count towards each contract entry's `max`: those waiting, running, unknown or succeeded."""
+    query = (
+        sa.select(run_calls.c.entry)
+        .join_from(run_calls, calls)
+        .where(run_calls.c.run == run_id, run_calls.c.entry.is_not(None))
+        .where(CURRENT_STATUS.not_in([*NEVER_SENT, Status.FAILED]))
+    )
+    return Counter(connection.scalars(query))
 
 
-def _unknown_run() -> Refusal:
-    return Refusal("unknown_run", "The run does not exist, has expired or is finished. Nothing was sent. Stop here.")
-
-
-_STANDS_SECONDS = 0.05
-_HAS_CAPTURING_RUN = sa.exists().where(runs.c.client == sa.bindparam("client"), runs.c.capturing >= sa.text("''"))
-_ANY = prepare(sa.select(sa.text("'yes'")).where(_HAS_CAPTURING_RUN))
-
-
-class Captures:
-    """Spares most look-ups the query for a run that captures them.
-
-    A node caches the answer for a moment. Opening such a run takes as long, so no node misses a call.
-    """
+class RunSubjects:
+    """The subject of each run, cached. Closed runs count too, so that a key which was used in one is still found."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._learnt = Recent(_STANDS_SECONDS, self._look_up)
+        self._cache = Recent(SUBJECT_CACHE_SECONDS, self._read)
 
-    async def has_any(self, client: str) -> bool:
-        return await self._learnt.get(client)
+    async def get(self, client: str, run_id: str) -> str:
+        return await self._cache.get((client, run_id)) or ""
 
-    async def _look_up(self, client: str) -> bool:
-        return bool(await self._database.read(partial(_ANY.texts, values={"client": client})))
+    async def _read(self, client_and_run: tuple[str, str]) -> str | None:
+        client, run_id = client_and_run
+        query = sa.select(runs.c.subject).filter_by(id=run_id, client=client)
+        subject: str | None = await self._database.read(lambda connection: connection.scalar(query))
+        return subject
 
 
-async def until_all_nodes_know() -> None:
-    await asyncio.sleep(_STANDS_SECONDS * 1.1)
+class CapturingRuns:
+    """Whether a client has a run that captures its calls. The answer is cached, to spare most look-ups a query."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._cache = Recent(CAPTURE_CACHE_SECONDS, self._read)
+
+    async def may_exist(self, client: str) -> bool:
+        return await self._cache.get(client)
+
+    async def _read(self, client: str) -> bool:
+        return bool(await self._database.read(partial(_ANY_CAPTURING.texts, values={"client": client})))
+
+
+async def wait_until_capture_is_known() -> None:
+    """Opening a capturing run waits out every node's cache, so that none of them misses a call."""
+    await asyncio.sleep(CAPTURE_CACHE_SECONDS * 1.1)

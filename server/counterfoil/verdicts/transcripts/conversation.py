@@ -12,7 +12,7 @@ from counterfoil.catalog.policy.model import Policy, keeps_default_grounding, me
 from counterfoil.catalog.policy.reshape import edits_of
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.config.model import GuardConfig
-from counterfoil.grounding import targets, values
+from counterfoil.grounding import values
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.states import Status
 from counterfoil.util.jsontext import JsonObject
@@ -138,8 +138,8 @@ class Transcript:
     def vouched_by(self, fact: Fact) -> set[str]:
         if fact.status is not Status.SUCCEEDED or not fact.result:
             return set()
-        created = targets.created_ids(fact.tool, fact.arguments) if fact.action else []
-        return values.vouched(fact.result, [fact.arguments], self.policy(fact.tool).grounds).union(created)
+        grounds = self.policy(fact.tool).grounds
+        return values.shown_by_call(fact.tool, [fact.arguments], fact.result, grounds, has_effect=fact.action)
 
     def fact(self, call: ToolCall) -> Fact:
         policy = self.policy(call.name)
