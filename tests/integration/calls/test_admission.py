@@ -8,6 +8,7 @@ import pytest
 from counterfoil import verify_receipt
 
 from tests.support.gateway import code_of, id_of, is_replay, key, receipt_of, text_of, within
+from tests.support.monitoring import Scrape
 
 T1 = {"task_id": "T-1"}
 LOOK_UP = {"tool": "get_task", "arguments": {"task_id": "arguments.task_id"}}
@@ -70,6 +71,17 @@ def test_a_read_back_decides_the_outcome(tasks, that, arguments, outcome, code):
     assert "Real title" not in str(result)
     assert tasks.get("/traces", tool="get_task", limit=1)["items"][0]["parent"] == id_of(result)
     assert len(tasks.sent("delete_task")) == 1
+
+
+def test_a_read_back_and_a_preview_are_counted_like_any_look_up(tasks):
+    tasks.patch("act", confirm={"that": "check", "tool": "look"})
+    tasks.patch("delete_task", require_approval=True, preview={"tool": "look"})
+    before = Scrape(tasks)
+    tasks.call("act")
+    tasks.call("delete_task", T1)
+    after = Scrape(tasks)
+    labels = {"tool": "look", "status": "succeeded"}
+    assert after("counterfoil_calls_total", **labels) - before("counterfoil_calls_total", **labels) == 2
 
 
 def test_a_read_back_carries_its_actions_trace_context_and_nothing_else(tasks):
