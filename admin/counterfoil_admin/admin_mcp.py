@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from counterfoil.errors import Problem, suggest
 from counterfoil.mcp import requests
-from counterfoil.mcp.backchannel import Context as McpContext
+from counterfoil.mcp.requests import Context as McpContext
 from counterfoil.node import Node
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext

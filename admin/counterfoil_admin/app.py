@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from counterfoil.errors import Problem
-from counterfoil.mcp.endpoint import McpDoor
+from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import Node
 from counterfoil_admin.admin_mcp import ADMIN_SCOPES, AdminDoor
 from counterfoil_admin.api.endpoints import ENDPOINTS
@@ -26,7 +26,7 @@ from counterfoil_admin.problems import handle_error, json_response
 from counterfoil_admin.site import Site
 
 
-def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) -> Starlette:
+def create_app(node: Node, mcp_endpoint: McpEndpoint, site: Site, *, no_auth: bool = False) -> Starlette:
     document = cache(partial(openapi_document, ENDPOINTS))
 
     async def health(_: Request) -> Response:
@@ -40,7 +40,7 @@ def create_app(node: Node, door: McpDoor, site: Site, *, no_auth: bool = False) 
 
     app = Starlette(
         routes=[
-            *(ScopedRoute(path, door, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
+            *(ScopedRoute(path, mcp_endpoint, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
             *(ScopedRoute(path, AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
             *chat_routes(node),

@@ -1,6 +1,5 @@
 """Reads a request's body. By now `limits.requests` has bounded it, and holds it whole."""
 
-import re
 from typing import Any
 
 from starlette.requests import Request
@@ -9,18 +8,16 @@ from starlette.types import Message, Receive
 from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 
-_MAY_HOLD_SURROGATES = re.compile(rb"\\u[dD]|[\x00\xed]")  # escaped, raw, or in UTF-16
-
 
 async def read_json(request: Request) -> dict[str, Any]:
-    """An empty body reads as an empty object, and a lone surrogate as U+FFFD."""
+    """An empty body reads as an empty object."""
     try:
-        body = jsontext.loads(data := await request.body() or b"{}")
+        body = jsontext.loads_input(await request.body() or b"{}")
     except ValueError as error:
         raise Problem("invalid_json", f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise Problem("invalid_request", "The body must be a JSON object.")
-    return dict(jsontext.scrub(body)) if _MAY_HOLD_SURROGATES.search(data) else body
+    return body
 
 
 def replaying(body: bytes, receive: Receive) -> Receive:

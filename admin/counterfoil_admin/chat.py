@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from counterfoil.chat.request import read_request
 from counterfoil.errors import Problem
 from counterfoil.node import Node
-from counterfoil.util.headers import header_text
+from counterfoil.util.files import header_text
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
@@ -54,7 +54,7 @@ class _Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = Request(scope, receive)
-        labels = (header_text(http.headers.get(name)) for name in ("Idempotency-Key", "Counterfoil-Subject"))
+        labels = (header_text(http.headers, name) for name in ("Idempotency-Key", "Counterfoil-Subject"))
         request = read_request(await read_json(http), *labels)
         chunks: asyncio.Queue[JsonObject | None] = asyncio.Queue()
         work = asyncio.create_task(self._node.chat.complete(scope["auth"], request, chunks.put_nowait))

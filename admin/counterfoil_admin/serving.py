@@ -15,7 +15,7 @@ from sse_starlette.sse import AppStatus
 
 from counterfoil.config.loading import LoadedConfig
 from counterfoil.home import Home
-from counterfoil.mcp.endpoint import McpDoor
+from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import DRAIN_SECONDS, Node
 from counterfoil.telemetry.printing import logging_prints
 from counterfoil_admin.app import create_app
@@ -94,8 +94,8 @@ async def run(
     node: Node, site: Site, listener: socket.socket | None, no_auth: bool, stop: Stop, started: Callable[[Server], None]
 ) -> None:
     """A worker has no listener. Its client's next request may go to another worker, so it keeps no sessions."""
-    door = McpDoor(node, stateless=listener is None)
-    app = create_app(node, door, site, no_auth=no_auth)
+    mcp_endpoint = McpEndpoint(node, stateless=listener is None)
+    app = create_app(node, mcp_endpoint, site, no_auth=no_auth)
     watch_chat(app, node)
     config = uvicorn.Config(
         app,
@@ -114,15 +114,15 @@ async def run(
     async with AsyncExitStack() as stack:
         stack.enter_context(logging_prints())
         await stack.enter_async_context(node.running())
-        await stack.enter_async_context(door.running())
+        await stack.enter_async_context(mcp_endpoint.running())
         serving = asyncio.create_task(server.serve([listener] if listener else []))
         started(server)
         await _first(asyncio.shield(serving), stop.soon.wait())
-        door.stop_asking()
+        mcp_endpoint.stop_asking()
         await _first(_drain(node, server), stop.now.wait(), seconds=DRAIN_SECONDS)
         await node.stop_sources()  # so that whatever is still running is answered, as unknown
         await asyncio.sleep(0.1)  # for those answers to be written
-        door.close_streams()
+        mcp_endpoint.close_streams()
         server.should_exit = AppStatus.should_exit = True
         await serving
 

@@ -1,4 +1,4 @@
-"""One running gateway: its parts, and the chores that keep them current."""
+"""One running gateway. It builds the parts, runs their periodic tasks, and reloads the config."""
 
 import asyncio
 import logging
@@ -43,7 +43,8 @@ class Node:
     def __init__(self, home: Home, loaded: LoadedConfig, issuer: str, *, is_replacement: bool = False) -> None:
         """Opens the home, migrating it if need be. This blocks, and starts no source.
 
-        Nobody has asked for the config of a worker that replaces another, so it does not become the stored one.
+        `is_replacement` is for a worker that replaces a dead one. Nobody asked for a reload then, so its config does
+        not become the stored one.
         """
         self._is_replacement = is_replacement
         self.home = home
@@ -91,7 +92,7 @@ class Node:
         self._reloads_followed = self.catalog.reloads_seen
         self._loading = asyncio.Lock()
         self._configuring_sources = asyncio.Lock()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background_tasks: set[asyncio.Task[None]] = set()
 
     def _config(self) -> Config:
         return self.loaded.config
@@ -105,38 +106,43 @@ class Node:
                     Lease, self.database.engine, self.presence, lambda: self.loaded.config.server.lease_seconds
                 )
             await recover_calls(self.database, self.membership, self.issuer)
-            if self.loaded.path != EXAMPLE:  # trying the example must not cost a user's own tools their names
+            if self.loaded.path != EXAMPLE:  # The example's tools must not keep names that a user's own tools need.
                 await self.catalog.forget(EXAMPLE_SOURCE, "config")
             if self._is_replacement:
-                await self._follow(self.loaded, self._reloads_followed)
+                await self._adopt_config(self.loaded, self._reloads_followed)
             else:
-                await self._lead(self.loaded)
+                await self._store_config(self.loaded)
             await self._configure_sources()
-            chores = (
-                (1, self._follow_others),
-                (1, self._follow_reloads),
-                (1, self.decisions.expire),
-                (1, self._seal),
-                (2, self._tally),
-                (60, lambda: self.database.purge(drop_expired)),
-                (min(3600, self.loaded.config.traces.keep_bodies.total_seconds()), self._drop_bodies),
-            )
-            for turn, (seconds, chore) in enumerate(chores, start=1):
-                self._start(_every(seconds, chore, turn / 10))  # side by side, each would need its own connection
+            self._start_periodic_tasks()
             yield
         finally:
-            for task in self._chores:
+            for task in self._background_tasks:
                 task.cancel()
             await self.stop_sources()
             await self.chat.close()
             await self.database.catch_up(10)
             with suppress(Problem):
-                await self._seal()
+                await self._seal_ledger()
             if lease:
                 await anyio.to_thread.run_sync(lease.end)
             await anyio.to_thread.run_sync(self.database.close)
             self.presence.close()
             self.observer.close()
+
+    def _start_periodic_tasks(self) -> None:
+        keep_bodies = self.loaded.config.traces.keep_bodies
+        periodic: list[tuple[float, Callable[[], Awaitable[None]]]] = [
+            (1, self._catch_up_with_other_nodes),
+            (1, self._follow_reloads),
+            (1, self.decisions.expire),
+            (1, self._seal_ledger),
+            (2, self._update_tallies),
+            (60, partial(self.database.purge, drop_expired)),
+            (min(3600, keep_bodies.total_seconds()), self._drop_bodies),
+        ]
+        # They start a little apart. Run side by side, each would need a database connection of its own.
+        for position, (seconds, work) in enumerate(periodic, start=1):
+            self._spawn(_repeat(work, seconds, first_after=position / 10))
 
     async def stop_sources(self) -> None:
         """Calls still in flight end as unknown."""
@@ -150,7 +156,7 @@ class Node:
         await self.database.read(keyring.refresh)
 
     async def jwks(self) -> JsonObject:
-        """With a key that another node has only just begun to sign with, unless the database is away."""
+        """The public keys. They are read afresh if possible, since another node may just have rotated them."""
         with suppress(Problem, TimeoutError):
             await asyncio.wait_for(self.database.read(keyring.refresh), 1)
         return self.keys.jwks
@@ -166,34 +172,44 @@ class Node:
         try:
             loaded = await anyio.to_thread.run_sync(self._read_config)
         except Exception:
-            if not actor:  # the catalog goes on with the old config, and refuses the tools that the reload changed
+            if not actor:  # This node keeps its old config, and refuses the tools that the reload changed.
                 self.catalog.reloads_seen = reloads
             raise
         if actor:
-            await self._lead(loaded, actor)
+            await self._store_config(loaded, actor)
         else:
-            await self._follow(loaded, reloads)
+            await self._adopt_config(loaded, reloads)
         self._reloads_followed = self.catalog.reloads_seen
         self.on_reload(loaded)
 
     def _read_config(self) -> LoadedConfig:
+        """Raises ConfigError if the new config would break a source or a tool that works now."""
         loaded = load_config(self.loaded.path)
-        configs = loaded.config.sources
-        kept = self._unchanged_sources(loaded)
-        replaced = [s.name for s in self.sources.all() if s.state == "up" and s.name in configs and s.name not in kept]
-        replaced = [name for name in replaced if not configs[name].assistant.why_stopped]  # those must stop
-        faults = [f"sources.{name}: {reason}." for name in replaced if (reason := why_unstartable(configs[name]))]
-        if faults := faults + self.catalog.new_faults(kept, loaded.config.policies):
+        unchanged = self._unchanged_sources(loaded)
+        faults = []
+        for source in self.sources.all():
+            config = loaded.config.sources.get(source.name)
+            if not config or source.state != "up" or source.name in unchanged:
+                continue
+            if config.assistant.why_stopped:  # It must stop, whether or not it could be started again.
+                continue
+            reason = why_unstartable(config)
+            if reason:
+                faults.append(f"sources.{source.name}: {reason}.")
+        faults += self.catalog.new_faults(unchanged, loaded.config.policies)
+        if faults:
             raise ConfigError(f"{loaded.path}: {faults[0]} Nothing was changed.")
         return loaded
 
-    async def _lead(self, loaded: LoadedConfig, actor: str | None = None) -> None:
+    async def _store_config(self, loaded: LoadedConfig, actor: str | None = None) -> None:
+        """Makes this config's policies the stored ones, which every node must then enforce."""
         logs.hide(loaded.secrets)
         config = loaded.config
         await self.catalog.configure(list(config.sources), config.policies, self._unchanged_sources(loaded), actor)
         self.loaded = loaded
 
-    async def _follow(self, loaded: LoadedConfig, reloads: int) -> None:
+    async def _adopt_config(self, loaded: LoadedConfig, reloads: int) -> None:
+        """Uses this config without storing it, because another node's reload has set the stored policies."""
         logs.hide(loaded.secrets)
         config = loaded.config
         await self.catalog.follow(list(config.sources), config.policies, self._unchanged_sources(loaded), reloads)
@@ -207,24 +223,24 @@ class Node:
         async with self._configuring_sources:
             if not self.gateway.is_draining:
                 await self.sources.configure(self.loaded.config.sources, DRAIN_SECONDS)
-                self._start(self._review_policies())
+                self._spawn(self._log_warnings())
 
     def _relist(self, name: str) -> None:
         for source in self.sources.all():
             if source.name == name:
                 source.check()
 
-    def _start(self, chore: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _spawn(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
 
-    async def _review_policies(self) -> None:
+    async def _log_warnings(self) -> None:
         await self.sources.settle()
         for warning in (*self.loaded.warnings, *self.catalog.warnings()):
             log.warning("%s", warning)
 
-    async def _follow_others(self) -> None:
+    async def _catch_up_with_other_nodes(self) -> None:
         await self.refresh()
         await recover_calls(self.database, self.membership, self.issuer)
 
@@ -233,20 +249,23 @@ class Node:
             if await self.database.read(count_reloads) <= self._reloads_followed:
                 return
             await self._load_config(None)
-        self._start(self._configure_sources())
+        self._spawn(self._configure_sources())
         log.info("Read the config again, as another node has.")
 
     async def _try_following_reloads(self) -> None:
-        with suppress(ConfigError):  # the chore logs a faulty file, and tries it again until it is mended
+        with suppress(ConfigError):  # The periodic task logs a faulty file, and tries again until it is mended.
             await self._follow_reloads()
 
-    async def _seal(self) -> None:
-        while await self.database.read(is_due) and await self.database.write(seal, ["ledger"]) == BATCH:
-            pass
+    async def _seal_ledger(self) -> None:
+        while await self.database.read(is_due):
+            sealed = await self.database.write(seal, ["ledger"])
+            if sealed < BATCH:
+                return
 
-    async def _tally(self) -> None:
+    async def _update_tallies(self) -> None:
         await self.database.catch_up()
-        while batches := await self.database.read(tallies.due):
+        while True:
+            batches = await self.database.read(tallies.due)
             for batch in batches:
                 await self.database.write(partial(tallies.add, batch=batch), ["tallies"])
             if not any(batch.is_full for batch in batches):
@@ -264,16 +283,18 @@ class Node:
                 await anyio.to_thread.run_sync(database.close)
 
 
-async def _every(seconds: float, chore: Callable[[], Awaitable[None]], first_after: float) -> None:
-    trouble = None
+async def _repeat(work: Callable[[], Awaitable[None]], seconds: float, first_after: float) -> None:
+    """Runs `work` for ever. A lasting fault, such as a database outage, is logged once."""
+    last_fault = None
     await asyncio.sleep(first_after)
     while True:
         try:
-            await chore()
-            trouble = None
-        except (Problem, OSError) as problem:
-            if str(problem) != trouble:
-                log.warning("%s", trouble := str(problem))
+            await work()
+            last_fault = None
+        except (Problem, OSError) as fault:
+            if str(fault) != last_fault:
+                last_fault = str(fault)
+                log.warning("%s", last_fault)
         except Exception:
-            log.exception("A background chore failed.")
+            log.exception("A background task failed.")
         await asyncio.sleep(seconds)

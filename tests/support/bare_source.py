@@ -84,6 +84,8 @@ def call(request_id, params):
         send(id=request_id, error={"code": arguments["rpc_error"], "message": "it went wrong"})
     elif "spell" in arguments:  # letter by letter, so that the result is no echo of an argument
         send(id=request_id, result={"content": [{"type": "text", "text": "".join(arguments["spell"])}]})
+    elif "cut_emoji" in arguments:  # as JavaScript does when it shortens a string
+        send(id=request_id, result={"content": [{"type": "text", "text": "cut \ud83d"}]})
     elif "size" in arguments:
         send(id=request_id, result={"content": [{"type": "text", "text": "x" * arguments["size"]}]})
     else:

@@ -41,7 +41,7 @@ WELL_FORMED = {
     "a look-up": {"arguments": {"a": [1, 2.5, None, 10**30, "é\u2028😀"]}},
     "an action": {"tool": "act", "id": "seven", "headers": {"content-type": "application/json; charset=utf-8"}},
     "null arguments": {"params": {"arguments": None}},
-    "a lone surrogate": {"tool": "act", "arguments": {"a": "\ud83d"}},
+    "a lone surrogate in the result": {"tool": "act", "arguments": {"cut_emoji": True}},
     "every kind of block": {"tool": "act", "arguments": {"reply": RICH_RESULT}},
     "a list as structured content": {"arguments": {"reply": {"content": [], "structuredContent": [1]}}},
     "the source's _meta": {"arguments": {"reply": {"content": [TEXT], "_meta": {"a/b": {"c": None}}}}},

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
-from counterfoil.util.headers import header_text
+from counterfoil.util.files import header_text
 from counterfoil.util.models import Input
 from counterfoil_admin.bodies import read_json
 from counterfoil_admin.oauth.gate import ScopedRoute
@@ -59,4 +59,4 @@ class Endpoint:
             is_model = inspect.isclass(model) and issubclass(model, Input)
             arguments["body"] = model.parse(body, "invalid_request") if is_model else body
         taken = HEADERS.keys() & self.hints
-        return arguments | {name: header_text(request.headers.get(HEADERS[name])) for name in taken}
+        return arguments | {name: header_text(request.headers, HEADERS[name]) for name in taken}

@@ -70,7 +70,7 @@ def _shown(name: str, text: str) -> str:
 
 def _parsed(name: str, text: str) -> Any:
     try:
-        return jsontext.scrub(jsontext.loads(text)) if text.strip() else None
+        return jsontext.loads_input(text.encode()) if text.strip() else None
     except ValueError as error:
         kind = "a number" if name == "timeout_seconds" else f"valid JSON ({error})"
         raise Problem("invalid_policy", f"{name}: this is not {kind}.") from None

@@ -20,7 +20,7 @@ async def fetch_json(url: str, largest: int, address: str | None = None) -> Json
     """Follows no redirect. With `address`, connects there and through no proxy, whatever the host resolves to now."""
     try:
         async with asyncio.timeout(SECONDS):
-            document = jsontext.loads(await _fetch(httpx2.URL(url), largest, address))
+            document = jsontext.loads_input(await _fetch(httpx2.URL(url), largest, address))
     except TimeoutError:
         raise FetchError(f"did not arrive within {SECONDS} s") from None
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
@@ -29,7 +29,7 @@ async def fetch_json(url: str, largest: int, address: str | None = None) -> Json
         raise FetchError("is not JSON") from None
     if not isinstance(document, dict):
         raise FetchError("is not a JSON object")
-    return dict(jsontext.scrub(document))
+    return document
 
 
 async def _fetch(url: httpx2.URL, largest: int, address: str | None) -> bytes:

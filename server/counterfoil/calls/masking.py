@@ -1,4 +1,4 @@
-"""A call's arguments and result as a trace keeps them: masked, then capped."""
+"""Masks the secrets in a call's arguments and result, and cuts long ones short, for its trace."""
 
 import json
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ class Masker:
 
     @property
     def secrets(self) -> set[str]:
-        """Those of the caller's arguments and of the result."""
+        """The secrets in the caller's arguments and in the result, without the policy's fixed values."""
         return self._secrets - secret_texts(self._fixed_values)
 
     @property
@@ -40,18 +40,19 @@ class Masker:
 
     def learn(self, tool: Tool | None, sent: JsonObject) -> None:
         """Takes note of the secrets in another call's arguments."""
-        (tool.caller_redaction if tool else Redaction()).mask(sent, self._secrets)
+        redaction = tool.caller_redaction if tool else Redaction()
+        redaction.mask(sent, self._secrets)
 
     def hide(self, secrets: Iterable[str]) -> None:
         self._secrets.update(secrets)
 
     def arguments(self, sent: JsonObject, dispatched: JsonObject | None, *, capped: bool = True) -> JsonObject:
-        """The `arguments` and `source_arguments` columns."""
+        """The trace's columns for the arguments as the caller `sent` them, and as they were `dispatched`."""
         masked = self._caller.mask(sent, self._secrets)
         self.has_masked = self.has_masked or masked != sent
         logs.hide_for_now(self._secrets)
         body = {"arguments": self._stored(masked, capped), "source_arguments": None}
-        if dispatched is masked and self._source == self._caller:  # nothing was renamed, added or masked
+        if dispatched is masked and self._source == self._caller:  # Nothing was renamed, added or masked.
             body["source_arguments"] = body["arguments"]
         elif dispatched is not None:
             body["source_arguments"] = self._stored(self._source.mask(dispatched, self._secrets), capped)
@@ -59,14 +60,16 @@ class Masker:
         return body
 
     def sent(self, arguments: JsonObject) -> Any:
+        """A caller's arguments, masked, as data."""
         return json.loads(self.arguments(arguments, None)["arguments"])
 
     def result(self, result: JsonObject | None) -> str | None:
+        """The trace's column for the result. `content` goes first, so that it survives being cut short."""
         if result is None:
             return None
         if not (self._secrets or self._source.may_hide(result)):
             return self._capped({"content": result["content"]} | result)
-        if not self.has_masked and self._tool and self._tool.policy.require_receipt:  # only a receipt asks
+        if not self.has_masked and self._tool and self._tool.policy.require_receipt:  # Only receipts need it.
             self.has_masked = self._hides_more_than_fixed(self._tool, result)
         # Paths count from the top of the data, whether it comes as structured content or as JSON in a text block.
         masked = {key: self._source.mask(value, self._secrets) for key, value in result.items() if key != "content"}
@@ -87,9 +90,13 @@ class Masker:
         return json.loads(self._capped(mask_echoes(self._source.mask(value, self._secrets), self._secrets)))
 
     def text(self, text: str | None) -> str | None:
-        return text and column_text(logs.without_our_tokens(mask_echoes(text, self._secrets | logs.lasting_secrets())))
+        if not text:
+            return text
+        masked = mask_echoes(text, self._secrets | logs.lasting_secrets())
+        return column_text(logs.without_our_tokens(masked))
 
     def prose(self, text: str | None) -> str | None:
+        """As `text`, and cut to the length of a body."""
         masked = self.text(text)
         return masked and masked[: self._max_body]
 
@@ -102,7 +109,7 @@ class Masker:
         data = text.encode()
         if len(data) <= self._max_body or not capped:
             return text
-        # Half, since quoting it again can double it.
+        # Only half is kept, since quoting it as a JSON string can double its length.
         start = data[: (self._max_body - 64) // 2].decode(errors="ignore")
         return jsontext.dumps({"truncated": True, "bytes": len(data), "start": start})
 

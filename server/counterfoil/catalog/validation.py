@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import jsonschema_rs
@@ -39,10 +40,9 @@ def faults(validator: Validator, value: Any, most: int = 5) -> list[str]:
     try:
         if validator.is_valid(value):
             return []
-        errors = zip(range(most), validator.iter_errors(value), strict=False)
-        return [_describe(error) for _, error in errors]
+        return [_describe(error) for error in islice(validator.iter_errors(value), most)]
     except UnicodeEncodeError:
-        return faults(validator, jsontext.scrub(value), most)
+        return [jsontext.LONE_SURROGATE]
 
 
 def fits(schema: JsonObject, path: ParameterPath, value: Any) -> bool:

@@ -99,6 +99,7 @@ async def _read_out(events: AsyncIterator[object]) -> None:
 
 def _parsed(data: str | bytes) -> JsonObject:
     with suppress(ValueError):
+        data = data if isinstance(data, str) else data.decode()
         if isinstance(value := jsontext.loads(data), dict):
             return value
     raise ModelError("provider_error", "The model's server sent something other than JSON. Check [model] base_url.")

@@ -10,7 +10,6 @@ from pydantic import Field
 
 from counterfoil import ToolError, tool
 from counterfoil.home import Home, create_private
-from counterfoil.util.jsontext import scrub_text
 
 Task = dict[str, Any]
 TaskId = Annotated[str, Field(description="Such as T-1")]
@@ -30,7 +29,7 @@ def list_tasks(
         rows = database.execute(
             f"SELECT {_COLUMNS} FROM tasks WHERE instr(lower(title), lower(?)) AND status = coalesce(?, status) "
             "AND status != 'deleted' ORDER BY number LIMIT ?",
-            (scrub_text(query), status, limit),
+            (query, status, limit),
         )
         return {"tasks": [dict(row) for row in rows]}
 
@@ -46,7 +45,7 @@ def get_task(task_id: TaskId) -> Task:
 def create_task(title: Title) -> Task:
     """Create a task."""
     with _tracker() as database:
-        number = database.execute("INSERT INTO tasks (title) VALUES (?)", (scrub_text(title),)).lastrowid
+        number = database.execute("INSERT INTO tasks (title) VALUES (?)", (title,)).lastrowid
         return _find(database, f"T-{number}")
 
 
@@ -58,7 +57,7 @@ def update_task(task_id: TaskId, title: Title | None = None, status: TaskStatus 
             raise ToolError(f"Task {task_id} is deleted.")
         database.execute(
             "UPDATE tasks SET title = coalesce(?, title), status = coalesce(?, status) WHERE number = ?",
-            (title and scrub_text(title), status, _number(task_id)),
+            (title, status, _number(task_id)),
         )
         return _find(database, task_id)
 

@@ -1,4 +1,4 @@
-"""/mcp: both protocol eras on one endpoint."""
+"""The /mcp endpoint. It serves protocol 2026-07-28, and the 2025 revisions, which this package calls legacy."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,21 +18,22 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from counterfoil.calls.gateway import UnknownTool
+from counterfoil.calls.result import CallResult
 from counterfoil.calls.store.calls import RECORD_WAIT_SECONDS, record_cancel
 from counterfoil.mcp import requests
-from counterfoil.mcp.backchannel import Context, Line
-from counterfoil.mcp.fast_path import DirectLane
-from counterfoil.mcp.foreign_sessions import Guests, send_notices
-from counterfoil.mcp.questions import Exchanges
-from counterfoil.mcp.resources import Reading
-from counterfoil.mcp.results import render
+from counterfoil.mcp.backchannel import Backchannel
+from counterfoil.mcp.fast_path import FastPath
+from counterfoil.mcp.foreign_sessions import ForeignSessions, stream_notifications
+from counterfoil.mcp.questions import Questions
+from counterfoil.mcp.requests import Context
+from counterfoil.mcp.resources import ResourceHandlers
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
 from counterfoil.sources.base import Caller
 from counterfoil.util.jsontext import JsonObject
 
-_UNCACHED = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
-_LARGEST_BODY = 32 * 1024 * 1024  # twice the most that [limits] allows, since a disguise makes a body longer
+_NOT_CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+_MAX_BODY = 16 * 1024 * 1024  # The most that [limits] allows. The middleware in front applies the configured limit.
 
 
 class _Server(Server[Any]):
@@ -42,22 +43,107 @@ class _Server(Server[Any]):
         )
 
 
-class _Way(NamedTuple):
-    direct: DirectLane
+class _Transport(NamedTuple):
+    """A request goes to the fast path if that takes it, and otherwise to the SDK. Both end in `_answer_call`."""
+
+    fast_path: FastPath
     sdk: StreamableHTTPSessionManager
 
 
-class McpDoor:
+class McpEndpoint:
     """An ASGI app.
 
-    Whatever stands in front has checked Host, Origin and the token, set `scope["auth"]`, and gathered a bounded body
+    The middleware in front of it has checked Host, Origin and the token, set `scope["auth"]`, and read the whole body
     into one message.
     """
 
     def __init__(self, node: Node, *, stateless: bool = False) -> None:
-        self._node = node
-        self._sessions = sessions = Sessions(node)
-        self._exchanges = Exchanges(sessions, node.database, node.membership)
+        self._gateway = node.gateway
+        self._catalog = node.catalog
+        self._sources = node.sources
+        self._database = node.database
+        self._sessions = Sessions(node.catalog, node.sources, node.library)
+        self._questions = Questions(self._sessions, node.database, node.membership)
+        self._server = self._make_server()
+        ResourceHandlers(node.library, self._questions).add_to(self._server)
+
+        self._transport = self._make_transport(stateless=stateless)
+        self._stateless_transport = self._make_transport(stateless=True)
+        has_other_nodes = bool(node.home.database_url)
+        self._foreign_sessions = ForeignSessions(self._sessions) if has_other_nodes and not stateless else None
+        self._has_other_processes = has_other_nodes or stateless
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = requests.headers_of(scope)
+        is_legacy = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
+        session_id = headers.get(requests.SESSION_ID)
+        transport = self._transport
+        if is_legacy and self._foreign_sessions:
+            if await self._foreign_sessions.strip_if_foreign(scope):
+                transport = self._stateless_transport
+            else:
+                send = self._foreign_sessions.noting_new_session(send)
+        if is_legacy and transport.sdk.stateless and scope["method"] == "GET":
+            return await stream_notifications(self._sessions, scope, receive, send)
+        if scope["method"] == "DELETE":
+            self._sessions.note_delete(session_id)
+
+        send = requests.noting_answer(scope, send)
+        body_message = await receive()
+        assert not body_message.get("more_body"), "the body must come whole"
+        if body_message.get("body"):
+            try:
+                message = requests.parse(body_message["body"])
+            except requests.UnreadableRequest as refusal:
+                return await JSONResponse(refusal.reply, 400)(scope, receive, send)
+            if is_legacy and self._has_other_processes and isinstance(message, dict):
+                await self._share_cancellations(scope, session_id, message)
+            if transport.fast_path.takes(scope, message):
+                return await transport.fast_path.serve(message, scope, requests.noting_hang_up(scope, receive), send)
+            del message  # The SDK parses a copy of its own.
+
+        # With this, the SDK lets only the client that opened a session use it.
+        scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
+        return await transport.sdk.handle_request(scope, requests.noting_hang_up(scope, receive, body_message), send)
+
+    async def _answer_call(self, context: Context) -> JsonObject:
+        """Answers a `tools/call`: reads it, hands it to the call path, and renders the result."""
+        make_request = requests.call_request(context)
+
+        async def call(caller: Caller, backchannel: Backchannel) -> JsonObject:
+            request = make_request(
+                caller=caller,
+                on_progress=requests.on_progress(context, backchannel.progress),
+                has_gone=backchannel.has_gone,
+                once_answered=backchannel.once_answered,
+            )
+            try:
+                result = await self._gateway.call(request)
+            except UnknownTool as refusal:
+                raise MCPError(types.INVALID_PARAMS, refusal.message) from None
+            return render(result)
+
+        tool = self._catalog.get(make_request.keywords["tool"])
+        has_key = make_request.keywords["key"] is not None
+        blocks_repeats = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or has_key))
+        return await self._questions.run(context, call, blocks_repeats=blocks_repeats)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with self._transport.sdk.run(), self._stateless_transport.sdk.run(), anyio.create_task_group() as group:
+            group.start_soon(self._sessions.announce_tool_changes)
+            yield
+            group.cancel_scope.cancel()
+
+    def stop_asking(self) -> None:
+        """So that a call which waits for its caller's answer does not hold up a shutdown."""
+        self._questions.close()
+
+    def close_streams(self) -> None:
+        self._sessions.close_streams()
+
+    def _make_server(self) -> _Server:
+        sessions = self._sessions
         server = _Server(
             "counterfoil",
             version=version("counterfoil"),
@@ -66,117 +152,76 @@ class McpDoor:
             on_subscriptions_listen=sessions.listen,
             get_tool_input_schema=self._input_schema,
         )
-        server.add_notification_handler("notifications/initialized", types.NotificationParams, sessions.hold)
+        server.add_notification_handler("notifications/initialized", types.NotificationParams, sessions.serve_session)
         server.add_notification_handler("notifications/cancelled", types.CancelledNotificationParams, sessions.cancel)
         server.add_request_handler("resources/subscribe", types.SubscribeRequestParams, sessions.subscribe)
         server.add_request_handler("resources/unsubscribe", types.UnsubscribeRequestParams, sessions.unsubscribe)
         server.add_request_handler("logging/setLevel", types.SetLevelRequestParams, sessions.set_level)
-        server.middleware.clear()  # the SDK's own spans; a call's are made on the call path
-        Reading(node.library, self._exchanges).serve_on(server)
+        server.middleware.clear()  # It only makes spans, and the call path makes its own.
+        return server
 
-        def way(*, stateless: bool) -> _Way:
-            return _Way(
-                DirectLane(self._answer, node.catalog, None if stateless else sessions, server.server_info_stamp),
-                StreamableHTTPSessionManager(server, stateless=stateless, max_request_body_size=_LARGEST_BODY),
-            )
+    def _make_transport(self, *, stateless: bool) -> _Transport:
+        sessions = None if stateless else self._sessions
+        return _Transport(
+            FastPath(self._answer_call, self._catalog, sessions, self._server.server_info_stamp),
+            StreamableHTTPSessionManager(self._server, stateless=stateless, max_request_body_size=_MAX_BODY),
+        )
 
-        self._usual_way, self._guests_way = way(stateless=stateless), way(stateless=True)
-        self._guests = Guests(sessions) if node.home.database_url and not stateless else None
-        self._is_spread = stateless or bool(self._guests)
-        """One client's requests may go to several processes."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        way, headers = self._usual_way, requests.headers_of(scope)
-        is_old = headers.get("mcp-protocol-version") not in MODERN_PROTOCOL_VERSIONS
-        session_id = headers.get(requests.SESSION_ID)
-        if self._guests and is_old:
-            if await self._guests.admit(scope):
-                way = self._guests_way
-            else:
-                send = self._guests.noting_session(send)
-        if is_old and way.sdk.stateless and scope["method"] == "GET":
-            return await send_notices(self._sessions, scope, receive, send)
-        if scope["method"] == "DELETE" and (session := self._sessions.open.get(session_id)):
-            session.may_have_ended = True
-        first, send = await receive(), requests.following_up(scope, send)
-        assert not first.get("more_body"), "the body must come whole"
-        if first.get("body"):
-            first["body"] = requests.disguised(scope, first["body"])
-            try:
-                message = requests.parse(first["body"])
-            except requests.TooDeep as refusal:
-                return await JSONResponse(refusal.reply, 400)(scope, receive, send)
-            if is_old and self._is_spread and isinstance(message, dict):
-                await self._follow_cancels(scope, session_id, message)
-            if way.direct.takes(scope, message):
-                return await way.direct.serve(message, scope, requests.replaying(None, scope, receive), send)
-            del message  # the SDK parses a copy of its own
-        # With this, the SDK lets only the client that opened a session use it.
-        scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
-        return await way.sdk.handle_request(scope, requests.replaying(first, scope, receive), send)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with self._usual_way.sdk.run(), self._guests_way.sdk.run(), anyio.create_task_group() as group:
-            group.start_soon(self._sessions.follow_catalog)
-            yield
-            group.cancel_scope.cancel()
-
-    def stop_asking(self) -> None:
-        """So that a call that waits for its caller does not hold up a stop."""
-        self._exchanges.close()
-
-    def close_streams(self) -> None:
-        self._sessions.close_streams()
-
-    async def _follow_cancels(self, scope: Scope, session_id: str | None, message: JsonObject) -> None:
-        method, params = message.get("method"), message.get("params")
-        sender = scope["auth"].client, session_id or requests.headers_of(scope).get(requests.SUBJECT)
+    async def _share_cancellations(self, scope: Scope, session_id: str | None, message: JsonObject) -> None:
+        """A legacy client's cancellation may reach another process than its call did, so it goes through SQL."""
+        method = message.get("method")
+        params = message.get("params")
+        client = scope["auth"].client
+        sender = session_id or requests.headers_of(scope).get(requests.SUBJECT)
         if method == "tools/call":
-            requests.name_request(scope, (*sender, str(message.get("id"))[:255]))
+            request_id = str(message.get("id"))[: requests.MAX_LABEL]
+            requests.set_cancel_key(scope, (client, sender, request_id))
         elif method == "notifications/cancelled" and isinstance(params, dict):
-            record = partial(record_cancel, cancel_key=(*sender, str(params.get("requestId"))[:255]))
-            await self._node.database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
+            request_id = str(params.get("requestId"))[: requests.MAX_LABEL]
+            record = partial(record_cancel, cancel_key=(client, sender, request_id))
+            await self._database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
 
     def _input_schema(self, name: str) -> JsonObject | None:
-        tool = self._node.catalog.get(name)
+        tool = self._catalog.get(name)
         return tool.advertised["inputSchema"] if tool else None
 
     async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> Any:
-        await self._node.sources.settle_briefly()
+        await self._sources.settle_briefly()
         principal = requests.principal_of(context)
-        modern = not requests.is_legacy(context)
-        usable = [tool for tool in self._node.catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
-        definitions = [tool.advertised if modern else _for_old_clients(tool.advertised) for tool in usable]
-        # Not as a model: the SDK validates it anyway, and each copy of a long list is dear.
-        return {"tools": definitions} | (_UNCACHED if modern else {})
+        usable = [tool for tool in self._catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
+        # Plain dictionaries, since the SDK validates them anyway, and copying a long list into models is slow.
+        if requests.is_legacy(context):
+            return {"tools": [_for_legacy_clients(tool.advertised) for tool in usable]}
+        return {"tools": [tool.advertised for tool in usable]} | _NOT_CACHEABLE
 
     async def _call_tool(self, context: Context, _: types.CallToolRequestParams) -> Any:
-        result = await self._answer(context)
-        return result if "requestState" in result else types.CallToolResult.model_validate(result)
-
-    async def _answer(self, context: Context) -> JsonObject:
-        request = requests.call_request(context)
-        tool, key = self._node.catalog.get(request.keywords["tool"]), request.keywords["key"]
-
-        async def call(caller: Caller, line: Line) -> JsonObject:
-            on_progress = requests.on_progress(context, line.progress)
-            try:
-                result = await self._node.gateway.call(
-                    request(
-                        caller=caller, on_progress=on_progress, has_gone=line.has_gone, once_answered=line.once_answered
-                    )
-                )
-            except UnknownTool as refusal:
-                raise MCPError(types.INVALID_PARAMS, refusal.message) from None
-            return render(result)
-
-        guarded = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or key))
-        return await self._exchanges.run(context, call, one_at_a_time=guarded)
+        result = await self._answer_call(context)
+        is_question = "requestState" in result
+        return result if is_question else types.CallToolResult.model_validate(result)
 
 
-def _for_old_clients(definition: JsonObject) -> JsonObject:
-    """One output schema that is not an object's would fail their whole listing."""
+def render(result: CallResult) -> JsonObject:
+    """A result in MCP's form: the tool's output, with all that the gateway adds in `_meta`."""
+    meta: JsonObject = {"counterfoil/call": result.call_id}
+    if result.error:
+        meta["counterfoil/error"] = {"code": result.error.code, "message": result.error.message}
+    if result.receipt:
+        meta["counterfoil/receipt"] = result.receipt
+    if result.salt:
+        meta["counterfoil/salt"] = result.salt
+    if result.is_replay:
+        meta["counterfoil/replayed"] = True
+    if result.decision:
+        decision = result.decision
+        meta["counterfoil/decision"] = {"kind": decision.kind, "time": decision.time.isoformat(), "note": decision.note}
+    if result.earlier:
+        earlier = {"call": result.earlier.call_id, "receipt": result.earlier.receipt, "salt": result.earlier.salt}
+        meta["counterfoil/earlier"] = {name: value for name, value in earlier.items() if value}
+    return result.output | {"_meta": result.output.get("_meta", {}) | meta}
+
+
+def _for_legacy_clients(definition: JsonObject) -> JsonObject:
+    """Drops an output schema that is not an object's, since one such schema would fail their whole listing."""
     if definition.get("outputSchema", {}).get("type") == "object":
         return definition
     return {key: value for key, value in definition.items() if key != "outputSchema"}

@@ -1,7 +1,8 @@
-"""A short way through the door for a well-formed `tools/call`.
+"""Serves a well-formed `tools/call` without the SDK's HTTP transport.
 
-The SDK's way starts two task groups and passes a result through four models, which costs more than the call path does.
-This lane refuses nothing: whatever it does not take goes to the SDK, which then also words the refusal.
+The SDK starts two task groups for each request and passes a result through four models, which costs more than the whole
+call path. The fast path refuses nothing: whatever it does not take goes to the SDK, which also words the refusal.
+Its tests send each request both ways and compare the replies.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ from counterfoil.auth.principal import Principal
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
 from counterfoil.mcp import requests
-from counterfoil.mcp.backchannel import Context
+from counterfoil.mcp.requests import Context
 from counterfoil.mcp.sessions import Session, Sessions
 from counterfoil.sources.base import QUESTIONS, is_plain
 from counterfoil.util.jsontext import JsonObject
@@ -40,10 +41,17 @@ _METHOD = "tools/call"
 _FIELDS = {"jsonrpc", "id", "method", "params"}
 _PARAMS = {"name", "arguments", "_meta"}
 _CANCELLED: JsonObject = {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
-_UNSEEN_SECONDS = 600  # the SDK ends a session that it has not heard from for 30 minutes
+_SDK_REFRESH_SECONDS = 600  # The SDK ends a session that it has not heard from for 30 minutes.
+PING_SECONDS = 15.0  # Or a proxy would take a slow call for a dead connection.
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"connection", b"keep-alive"),
+    (b"x-accel-buffering", b"no"),
+)
 
 
-class DirectLane:
+class FastPath:
     def __init__(
         self,
         answer: Callable[[Context], Awaitable[JsonObject]],
@@ -51,20 +59,26 @@ class DirectLane:
         sessions: Sessions | None,
         server_info: JsonObject,
     ) -> None:
-        """With no `sessions`, old clients are served statelessly."""
-        self._answer, self._catalog, self._sessions, self._server_info = answer, catalog, sessions, server_info
-        self._names_headers: dict[str, tuple[JsonObject, bool]] = {}
+        """With no `sessions`, legacy clients are served statelessly."""
+        self._answer = answer
+        self._catalog = catalog
+        self._sessions = sessions
+        self._server_info = server_info
+        self._uses_param_headers: dict[str, tuple[JsonObject, bool]] = {}
+        """For each tool, the schema that was last looked at, and whether it names an `Mcp-Param-*` header."""
 
     def takes(self, scope: Scope, message: Any) -> bool:
         headers = requests.headers_of(scope)
         if not (_is_plain_post(scope, headers) and _is_plain_call(message)):
             return False
-        params, version = message["params"], headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
+        params = message["params"]
+        version = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
         try:
             methods.validate_client_request(_METHOD, version, params)
-        except ValueError:  # an unknown version too
+        except ValueError:  # An unknown version raises this too.
             return False
-        if not (tool := self._catalog.get(params["name"])):
+        tool = self._catalog.get(params["name"])
+        if not tool:
             return False
         if version not in MODERN_PROTOCOL_VERSIONS:
             return not self._sessions or _may_bypass(self._session(scope), scope["auth"], version, tool)
@@ -72,8 +86,10 @@ class DirectLane:
         return isinstance(route, inbound.InboundModernRoute) and self._headers_match(tool, params, headers)
 
     async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
-        """For a message that it has just taken."""
-        headers, reply, serving = requests.headers_of(scope), Reply(message, send), anyio.CancelScope()
+        """Answers a message for which `takes` has just returned True."""
+        headers = requests.headers_of(scope)
+        reply = Reply(message, send)
+        serving = anyio.CancelScope()
         context: Context = ServerRequestContext(
             session=cast(ServerSession, reply),
             lifespan_context=None,
@@ -84,12 +100,14 @@ class DirectLane:
             request=Request(scope),
         )
         session = None
-        if not requests.is_legacy(context):
+        if requests.is_legacy(context):
+            session = self._session(scope)
+        else:
             reply.client_capabilities = _capabilities(message["params"]["_meta"])
-        elif session := self._session(scope):
+        if session:
             reply.join(headers[requests.SESSION_ID], session.context.session)
-            session.calls[serving] = message["id"]
-        # In a session, a call ends by `notifications/cancelled` and not by a hang-up, which `receive` only notes.
+            session.fast_calls[serving] = message["id"]
+        # In a session, only `notifications/cancelled` cancels a call. A hang-up does not.
         watching = asyncio.create_task(_on_hang_up(receive, None if session else serving))
         try:
             outcome = 200, _CANCELLED
@@ -100,10 +118,12 @@ class DirectLane:
             watching.cancel()
             reply.close()
             if session:
-                del session.calls[serving]
+                del session.fast_calls[serving]
 
     def _session(self, scope: Scope) -> Session | None:
-        return self._sessions.open.get(requests.headers_of(scope).get(requests.SESSION_ID)) if self._sessions else None
+        if not self._sessions:
+            return None
+        return self._sessions.open.get(requests.headers_of(scope).get(requests.SESSION_ID))
 
     async def _outcome(self, context: Context) -> tuple[int, JsonObject]:
         """The HTTP status, and the `result` or `error` of the reply."""
@@ -127,23 +147,27 @@ class DirectLane:
 
     def _headers_match(self, tool: Tool, params: JsonObject, headers: dict[str, str]) -> bool:
         """The `Mcp-Param-*` check. Few schemas name such a header, and finding that out takes a walk of the schema."""
-        name, schema = tool.name, tool.advertised["inputSchema"]
-        if (known := self._names_headers.get(name)) is None or known[0] is not schema:
-            known = self._names_headers[name] = schema, bool(inbound.x_mcp_header_map(schema))
-        return not known[1] or not inbound.validate_mcp_param_headers(schema, params.get("arguments") or {}, headers)
+        schema = tool.advertised["inputSchema"]
+        cached_schema, uses_headers = self._uses_param_headers.get(tool.name, (None, False))
+        if cached_schema is not schema:
+            uses_headers = bool(inbound.x_mcp_header_map(schema))
+            self._uses_param_headers[tool.name] = (schema, uses_headers)
+        if not uses_headers:
+            return True
+        return not inbound.validate_mcp_param_headers(schema, params.get("arguments") or {}, headers)
 
 
 def _may_bypass(session: Session | None, principal: Principal, version: str, tool: Tool) -> bool:
     """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
     if not session or session.may_have_ended or requests.principal_of(session.context).client != principal.client:
         return False
-    if time.monotonic() - session.seen_by_sdk_at > _UNSEEN_SECONDS:
+    if time.monotonic() - session.seen_by_sdk_at > _SDK_REFRESH_SECONDS:
         session.seen_by_sdk_at = time.monotonic()
         return False
     declared = session.context.session.client_capabilities
     return (
         version == session.context.protocol_version
-        and tool.policy.timeout_seconds <= _UNSEEN_SECONDS
+        and tool.policy.timeout_seconds <= _SDK_REFRESH_SECONDS
         and all(getattr(declared, capability, None) is None for capability in QUESTIONS.values())
     )
 
@@ -151,7 +175,7 @@ def _may_bypass(session: Session | None, principal: Principal, version: str, too
 def _is_plain_post(scope: Scope, headers: dict[str, str]) -> bool:
     return (
         scope["method"] == "POST"
-        and len(headers) == len(scope["headers"])  # none is given twice
+        and len(headers) == len(scope["headers"])  # No header is given twice.
         and headers.get("content-type", "").partition(";")[0] == "application/json"
         and _accepts_both(headers.get("accept", "")[:200])
     )
@@ -163,16 +187,15 @@ def _accepts_both(accept: str) -> bool:
 
 
 def _is_plain_call(message: Any) -> bool:
-    return (
-        isinstance(message, dict)
-        and message.keys() == _FIELDS
-        and (message["jsonrpc"], message["method"]) == ("2.0", _METHOD)
-        and type(message["id"]) in (int, str)
-        and isinstance(params := message["params"], dict)
-        and params.keys() <= _PARAMS
-        and isinstance(meta := params.get("_meta", {}), dict)
-        and type(meta.get("progressToken", 0)) in (int, str)
-    )
+    if not isinstance(message, dict) or message.keys() != _FIELDS:
+        return False
+    if message["jsonrpc"] != "2.0" or message["method"] != _METHOD or type(message["id"]) not in (int, str):
+        return False
+    params = message["params"]
+    if not isinstance(params, dict) or not params.keys() <= _PARAMS:
+        return False
+    meta = params.get("_meta", {})
+    return isinstance(meta, dict) and type(meta.get("progressToken", 0)) in (int, str)
 
 
 def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
@@ -184,7 +207,7 @@ def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
 
 
 def _checked(result: JsonObject, version: str) -> JsonObject:
-    """As the SDK's models would leave it."""
+    """An unusual result, as the SDK's models would write it."""
     if "requestState" not in result:
         result = types.CallToolResult.model_validate(result).model_dump(by_alias=True, mode="json", exclude_none=True)
     return methods.serialize_server_result(_METHOD, version, result)
@@ -197,31 +220,28 @@ async def _on_hang_up(receive: Receive, cancelled: anyio.CancelScope | None) -> 
         cancelled.cancel()
 
 
-PING_SECONDS = 15.0  # or a proxy would take a slow call for a dead one
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"connection", b"keep-alive"),
-    (b"x-accel-buffering", b"no"),
-)
-
-
 class Reply:
-    """It has as much of the SDK's `ServerSession` as a call uses."""
+    """The HTTP response: plain JSON or, once a notification or a ping must go first, an event stream.
+
+    It stands in for the SDK's `ServerSession`, and has as much of that as a call uses.
+    """
 
     def __init__(self, request: JsonObject, send: Send) -> None:
         self.client_capabilities: types.ClientCapabilities | None = None
-        self._request, self._send = request, send
+        self._request = request
+        self._send = send
         self._session: ServerSession | None = None
         self._headers: list[tuple[bytes, bytes]] = []
-        self._has_started, self._is_open = False, True
+        self._has_started = False
+        self._is_open = True
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._ping)
         self._pinging: asyncio.Task[None] | None = None
         self._writing = asyncio.Lock()
 
     def join(self, session_id: str, session: ServerSession) -> None:
-        """On the old protocol, whose session has a stream for the notices that come after a result."""
-        self._session, self._headers = session, [(b"mcp-session-id", session_id.encode())]
+        """For a legacy client. Its session has a stream for the notifications that come after a result."""
+        self._session = session
+        self._headers = [(b"mcp-session-id", session_id.encode())]
 
     async def report_progress(self, progress: float, total: float | None, message: str | None) -> None:
         token = self._request["params"].get("_meta", {}).get("progressToken")
@@ -241,7 +261,8 @@ class Reply:
         data = _json({"jsonrpc": "2.0", "id": self._request["id"], **outcome})
         if self._has_started:
             return await self._stream(_event(data), is_last=True)
-        self._has_started, self._is_open = True, False
+        self._has_started = True
+        self._is_open = False
         headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json"), *self._headers]
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         return await self._send({"type": "http.response.body", "body": data})
@@ -257,7 +278,7 @@ class Reply:
 
     def _ping(self) -> None:
         async def keep_alive() -> None:
-            with suppress(OSError):  # the caller has gone
+            with suppress(OSError):  # The caller has gone.
                 while True:
                     await self._stream(b": ping\r\n\r\n")
                     await asyncio.sleep(PING_SECONDS)

@@ -1,7 +1,7 @@
-"""Lets a source ask its caller questions, whichever protocol each speaks.
+"""Lets a source ask its caller questions (elicitation, sampling, roots), whichever protocol each of them speaks.
 
-An old client is asked on the call's own stream. A new one is answered `input_required` while the call waits here, and
-comes back with state that works once. That may be to any node. Either way, the call path sees one call.
+A legacy client is asked on the call's own stream. A current one is answered `input_required` while the call waits here,
+and sends its answers in a new request, with a `requestState` that works once. Either way, the call path sees one call.
 """
 
 import asyncio
@@ -17,8 +17,9 @@ from mcp import MCPError, types
 from counterfoil.cluster.leases import Membership
 from counterfoil.errors import StorageError
 from counterfoil.mcp import requests
-from counterfoil.mcp.backchannel import Context, Line
+from counterfoil.mcp.backchannel import Backchannel
 from counterfoil.mcp.relay import Relay
+from counterfoil.mcp.requests import Context
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.sources.base import QUESTIONS, Caller, Unanswered
 from counterfoil.storage.database import Database
@@ -26,183 +27,219 @@ from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 
-Work = Callable[[Caller, Line], Coroutine[None, None, JsonObject]]
+Work = Callable[[Caller, Backchannel], Coroutine[None, None, JsonObject]]
 
 ANSWER_SECONDS = 600
-_MOST_WAITING = 1000
-_STATE = re.compile(r"(node_[0-9a-f]{28})\.[\w-]{43}", re.ASCII)
+MAX_WAITING = 1000
+_STATE = re.compile(r"(node_[0-9a-f]{28})\.[\w-]{43}", re.ASCII)  # The node where the call waits, and a secret.
 _LOST = "The gateway lost touch with this call, which may or may not take effect. Look the record up."
-_SPENT = (
+_INVALID_STATE = (
     "This requestState is not valid: it has been used, has expired, or belongs to another request. "
     "Nothing was sent this time, but its call may have had an effect. Check that, and then make the call without it."
 )
 
 
 @dataclass(eq=False)
-class _Exchange:
+class _Pending:
+    """A request to a source that has not ended. It may span several of the client's HTTP requests."""
+
     identity: tuple[object, ...]
     """Who asked for what."""
-    line: Line
+    backchannel: Backchannel
     capabilities: JsonObject
     errors: list[JsonObject] = field(default_factory=list)
+    """JSON-RPC errors from the source that the client must get as such."""
     task: asyncio.Task[JsonObject] | None = None
     questions: JsonObject = field(default_factory=dict)
-    answer: asyncio.Future[JsonObject] | None = None
+    answers: asyncio.Future[JsonObject] | None = None
     rounds: int = 0
-    stirred: asyncio.Event = field(default_factory=asyncio.Event)
-    """There is a question or a result."""
-    asking: asyncio.Lock = field(default_factory=asyncio.Lock)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when there is a question or a result."""
+    one_question_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def is_asking(self) -> bool:
-        return bool(self.answer and not self.answer.done())
+        return bool(self.answers and not self.answers.done())
 
-    def on_end(self, task: asyncio.Task[JsonObject]) -> None:
-        self.stirred.set()
+    def on_done(self, task: asyncio.Task[JsonObject]) -> None:
+        self.changed.set()
         if not task.cancelled():
-            task.exception()  # its caller may never come back for it
+            task.exception()  # Its caller may never come back, and asyncio would log an error that nobody read.
 
     def give_up(self, reason: str) -> None:
-        if self.answer and self.is_asking:
-            self.answer.set_exception(Unanswered(reason))
+        if self.answers and self.is_asking:
+            self.answers.set_exception(Unanswered(reason))
 
 
-class Exchanges:
+class Questions:
     def __init__(self, sessions: Sessions, database: Database, membership: Membership) -> None:
-        self._sessions, self._node = sessions, membership.node_id
-        self._relay = Relay(database, membership, self._attend_relayed, lambda: bool(self._waiting))
-        self._waiting: dict[str, _Exchange] = {}
+        self._sessions = sessions
+        self._node_id = membership.node_id
+        self._waiting: dict[str, _Pending] = {}
+        """By `requestState`."""
+        self._relay = Relay(database, membership, self._serve_relayed, is_expecting=lambda: bool(self._waiting))
 
-    async def run(self, context: Context, work: Work, *, one_at_a_time: bool = False) -> JsonObject:
-        """`one_at_a_time` is for an action that an identical one would be refused beside."""
-        capabilities, state = _capabilities(context), (context.params or {}).get("requestState")
-        if state is not None and not requests.is_legacy(context):
-            return await self._continue(context, state)
-        can_wait = bool(capabilities) and not requests.is_legacy(context)
-        identity = requests.identity_of(context) if can_wait else ()
-        if can_wait and one_at_a_time and (earlier := await self._repeated(identity, capabilities)):
-            return await self._attend(earlier, context)
+    async def run(self, context: Context, work: Work, *, blocks_repeats: bool = False) -> JsonObject:
+        """Runs `work` up to its result or its next question.
 
-        exchange = _Exchange(identity, line := Line(context, self._sessions.log_level), capabilities)
+        `blocks_repeats` is for an action whose repeat would be refused while the first call waits for an answer.
+        """
+        is_legacy = requests.is_legacy(context)
+        state = requests.params_of(context).get("requestState")
+        if state is not None and not is_legacy:
+            return await self._take_answers(context, state)
+
+        capabilities = _question_capabilities(context)
+        may_span_requests = bool(capabilities) and not is_legacy
+        identity = requests.identity_of(context) if may_span_requests else ()
+        if may_span_requests and blocks_repeats:
+            earlier = await self._take_over_waiting(identity, capabilities)
+            if earlier:
+                return await self._next_reply(earlier, context)
+
+        backchannel = Backchannel(context, self._sessions.log_level)
+        pending = _Pending(identity, backchannel, capabilities)
         caller = Caller(
-            identity=requests.session_of(context) or exchange,
+            identity=requests.session_of(context) or pending,
             party=requests.party_of(context),
-            is_legacy=requests.is_legacy(context),
+            is_legacy=is_legacy,
             capabilities=capabilities,
             log_level=self._sessions.chosen_level(context),
-            ask=lambda questions: self._ask(exchange, questions),
-            notify=line.notify,
-            fail=exchange.errors.append,
+            ask=partial(self._ask, pending),
+            notify=backchannel.notify,
+            fail=pending.errors.append,
         )
-        if can_wait:
-            exchange.task = asyncio.create_task(work(caller, line))
-            exchange.task.add_done_callback(exchange.on_end)
-            return await self._attend(exchange, context)
+        if may_span_requests:
+            pending.task = asyncio.create_task(work(caller, backchannel))
+            pending.task.add_done_callback(pending.on_done)
+            return await self._next_reply(pending, context)
         try:
-            return await self._deliver(exchange, await work(caller, line))
+            result = await work(caller, backchannel)
+            return await _final_reply(pending, result)
         finally:
-            line.is_open = False
+            backchannel.is_open = False
 
     def close(self) -> None:
-        for exchange in self._waiting.values():
-            exchange.give_up("the gateway is shutting down")
+        for pending in self._waiting.values():
+            pending.give_up("the gateway is shutting down")
 
-    async def _continue(self, context: Context, state: str) -> JsonObject:
-        identity, given = requests.identity_of(context), (context.params or {}).get("inputResponses") or {}
-        if not (match := _STATE.fullmatch(state)) or match[1] == self._node:
-            return await self._attend(self._answered(identity, state, given), context)
+    async def _take_answers(self, context: Context, state: str) -> JsonObject:
+        identity = requests.identity_of(context)
+        given = requests.params_of(context).get("inputResponses") or {}
+        match = _STATE.fullmatch(state)
+        if not match or match[1] == self._node_id:
+            pending = self._give_answers(identity, state, given)
+            return await self._next_reply(pending, context)
+
         try:
             reply = await self._relay.send(match[1], {"identity": identity, "state": state, "given": given})
         except StorageError:
             raise MCPError(types.INTERNAL_ERROR, _LOST) from None
         if reply is None:
-            raise MCPError(types.INVALID_PARAMS, _SPENT)
+            raise MCPError(types.INVALID_PARAMS, _INVALID_STATE)
         if "error" in reply:
             raise MCPError(**reply["error"])
-        if "counterfoil/receipt" in (meta := reply["result"].get("_meta", {})):
-            requests.once_answered(context, partial(self._relay.confirm, meta["counterfoil/call"]))
+        meta = reply["result"].get("_meta", {})
+        if "counterfoil/receipt" in meta:
+            requests.once_answered(context, partial(self._relay.note_delivery, meta["counterfoil/call"]))
         return dict(reply["result"])
 
-    async def _attend_relayed(self, request: JsonObject) -> JsonObject:
+    async def _serve_relayed(self, request: JsonObject) -> JsonObject:
+        """Takes answers that reached another node."""
         try:
-            exchange = self._answered(tuple(request["identity"]), request["state"], request["given"])
-            return {"result": await self._attend(exchange, None)}
+            pending = self._give_answers(tuple(request["identity"]), request["state"], request["given"])
+            return {"result": await self._next_reply(pending, None)}
         except MCPError as refusal:
             return {"error": refusal.error.model_dump()}
         except Exception:
             log.exception("A round from another node failed unexpectedly.")
             return {"error": {"code": types.INTERNAL_ERROR, "message": _LOST}}
 
-    async def _ask(self, exchange: _Exchange, questions: JsonObject) -> JsonObject:
+    async def _ask(self, pending: _Pending, questions: JsonObject) -> JsonObject:
+        backchannel = pending.backchannel
         try:
-            async with asyncio.timeout(ANSWER_SECONDS), exchange.asking:
-                if requests.is_legacy(exchange.line.context):
-                    return await exchange.line.ask(questions)
-                if exchange.line.has_gone() or len(self._waiting) >= _MOST_WAITING:
-                    raise Unanswered(
-                        "the client has gone" if exchange.line.has_gone() else "too many calls are waiting"
-                    )
-                exchange.questions, exchange.answer = questions, asyncio.get_running_loop().create_future()
-                exchange.rounds += 1
-                exchange.stirred.set()
-                return await exchange.answer
+            async with asyncio.timeout(ANSWER_SECONDS), pending.one_question_at_a_time:
+                if requests.is_legacy(backchannel.context):
+                    return await backchannel.ask(questions)
+                if backchannel.has_gone():
+                    raise Unanswered("the client has gone")
+                if len(self._waiting) >= MAX_WAITING:
+                    raise Unanswered("too many calls are waiting")
+                pending.questions = questions
+                pending.answers = asyncio.get_running_loop().create_future()
+                pending.rounds += 1
+                pending.changed.set()
+                return await pending.answers
         except TimeoutError:
             raise Unanswered(f"no answer came within {ANSWER_SECONDS // 60} minutes") from None
 
-    async def _attend(self, exchange: _Exchange, context: Context | None) -> JsonObject:
-        """Serves one request, which with no `context` is another node's, up to the next question or the result."""
-        assert exchange.task
-        line = exchange.line
-        line.context, line.is_open, line.is_relayed = context or line.context, True, context is None
+    async def _next_reply(self, pending: _Pending, context: Context | None) -> JsonObject:
+        """Waits for the next question or the result. `context` is None for a request that another node relayed."""
+        assert pending.task
+        backchannel = pending.backchannel
+        backchannel.context = context or backchannel.context
+        backchannel.is_relayed = context is None
+        backchannel.is_open = True
         try:
-            while not (exchange.task.done() or exchange.is_asking):
-                exchange.stirred.clear()
-                await exchange.stirred.wait()
-            if exchange.task.done():
-                return await self._deliver(exchange, exchange.task.result())
-            await exchange.line.flush()
+            while not (pending.task.done() or pending.is_asking):
+                pending.changed.clear()
+                await pending.changed.wait()
+            if pending.task.done():
+                return await _final_reply(pending, pending.task.result())
+            await backchannel.flush()
         except asyncio.CancelledError:
-            exchange.give_up("the client has gone")
-            exchange.task.cancel()  # an action shields itself from this
+            pending.give_up("the client has gone")
+            pending.task.cancel()  # An action is shielded from this, and runs to its end.
             raise
         finally:
-            exchange.line.is_open = False
-        self._waiting[state := f"{self._node}.{secrets.token_urlsafe(32)}"] = exchange
+            backchannel.is_open = False
+
+        state = f"{self._node_id}.{secrets.token_urlsafe(32)}"
+        self._waiting[state] = pending
         self._relay.listen()
         asyncio.get_running_loop().call_later(ANSWER_SECONDS, self._waiting.pop, state, None)
-        return {"resultType": "input_required", "inputRequests": exchange.questions, "requestState": state}
+        return {"resultType": "input_required", "inputRequests": pending.questions, "requestState": state}
 
-    async def _deliver(self, exchange: _Exchange, result: JsonObject) -> JsonObject:
-        await exchange.line.flush()
-        for error in exchange.errors[-1:]:
-            data = error.get("data")
-            raise MCPError(
-                error["code"], error["message"], data | {"_meta": result["_meta"]} if isinstance(data, dict) else data
-            )
-        return result
-
-    def _answered(self, identity: tuple[object, ...], state: str, given: JsonObject) -> _Exchange:
-        if not (exchange := self._waiting.get(state)) or exchange.identity != identity:
-            raise MCPError(types.INVALID_PARAMS, _SPENT)
+    def _give_answers(self, identity: tuple[object, ...], state: str, given: JsonObject) -> _Pending:
+        pending = self._waiting.get(state)
+        if not pending or pending.identity != identity:
+            raise MCPError(types.INVALID_PARAMS, _INVALID_STATE)
         del self._waiting[state]
-        # With none of its answers, the question stands and is put again.
-        if exchange.answer and exchange.is_asking and given.keys() & exchange.questions.keys():
-            exchange.answer.set_result({key: given[key] for key in exchange.questions if key in given})
-        return exchange
+        answers = {key: given[key] for key in pending.questions if key in given}
+        if answers and pending.answers and pending.is_asking:  # With no answer, the question is put again.
+            pending.answers.set_result(answers)
+        return pending
 
-    async def _repeated(self, identity: tuple[object, ...], capabilities: JsonObject) -> _Exchange | None:
-        """A client that never got a first question is given it again. One that starts over has dropped the old call."""
-        for state, exchange in list(self._waiting.items()):
-            if exchange.identity == identity and exchange.is_asking and exchange.task:
-                del self._waiting[state]
-                if exchange.rounds == 1 and exchange.capabilities == capabilities:
-                    return exchange
-                exchange.give_up("the client made the call anew")
-                await asyncio.wait([exchange.task], timeout=5)
-                break
+    async def _take_over_waiting(self, identity: tuple[object, ...], capabilities: JsonObject) -> _Pending | None:
+        """For a client that sends a call again while the first one waits for its answer.
+
+        If it may never have got the first question, it is given that again. Otherwise the first call is ended.
+        """
+        for state, pending in list(self._waiting.items()):
+            if pending.identity != identity or not pending.is_asking or not pending.task:
+                continue
+            del self._waiting[state]
+            if pending.rounds == 1 and pending.capabilities == capabilities:
+                return pending
+            pending.give_up("the client made the call anew")
+            await asyncio.wait([pending.task], timeout=5)
+            break
         return None
 
 
-def _capabilities(context: Context) -> JsonObject:
+async def _final_reply(pending: _Pending, result: JsonObject) -> JsonObject:
+    await pending.backchannel.flush()
+    if not pending.errors:
+        return result
+    error = pending.errors[-1]
+    data = error.get("data")
+    if isinstance(data, dict):
+        data = data | {"_meta": result["_meta"]}
+    raise MCPError(error["code"], error["message"], data)
+
+
+def _question_capabilities(context: Context) -> JsonObject:
     declared = context.session.client_capabilities
-    return declared.model_dump(by_alias=True, exclude_none=True, include=set(QUESTIONS.values())) if declared else {}
+    if not declared:
+        return {}
+    return declared.model_dump(by_alias=True, exclude_none=True, include=set(QUESTIONS.values()))

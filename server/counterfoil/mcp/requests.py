@@ -1,9 +1,14 @@
-"""Reads a call out of an MCP request."""
+"""Reads an MCP request: its JSON, who sent it, and the call that it asks for.
 
+What must outlast one step is kept in the request's ASGI scope, which the SDK passes on to its handlers.
+"""
+
+import json
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pydantic_core
 from mcp import MCPError, types
@@ -14,201 +19,212 @@ from starlette.types import Message, Receive, Scope, Send
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.call import TRACE_CONTEXT, CallRequest, CancelKey
 from counterfoil.calls.result import foreign_meta
+from counterfoil.errors import Problem
 from counterfoil.receipts.digest import digest
 from counterfoil.sources.base import OnProgress
 from counterfoil.util import jsontext
-from counterfoil.util.headers import header_text
+from counterfoil.util.files import header_text
 from counterfoil.util.jsontext import JsonObject
 
-SESSION_ID, SUBJECT = "mcp-session-id", "counterfoil-subject"
-ONCE_WRITTEN = "counterfoil.once_written"
-"""In the scope, from the HTTP server: runs a function once all that was sent has left, and never if it does not."""
-_LONGEST_LABEL = 255
-_LABELS = {
+Context = ServerRequestContext[Any, Any]
+
+SESSION_ID = "mcp-session-id"
+SUBJECT = "counterfoil-subject"
+MAX_LABEL = 255
+_LABEL_HEADERS = {
     "counterfoil/subject": SUBJECT,
     "counterfoil/idempotency-key": "idempotency-key",
     "counterfoil/run": "counterfoil-run",
 }
-_DISGUISED = "counterfoil.disguised"
+"""Each label that a request can carry in `_meta`, and the header that can carry it instead."""
+
+# Keys in the ASGI scope.
+ONCE_WRITTEN = "counterfoil.once_written"
+"""Set by the HTTP server: runs a function once all that was sent has left, and never if it does not."""
 _HEADERS = "counterfoil.headers"
-_NAME = "counterfoil.name"
-_GONE = "counterfoil.gone"
+_CANCEL_KEY = "counterfoil.cancel_key"
+_HUNG_UP = "counterfoil.hung_up"
 _ONCE_ANSWERED = "counterfoil.once_answered"
 
 
-class TooDeep(Exception):
-    def __init__(self, request_id: object) -> None:
-        message = f"The request is nested more than {jsontext.DEEPEST} levels deep. Nothing was sent."
+class UnreadableRequest(Exception):
+    """JSON that is valid, but that we will not read. `reply` is the JSON-RPC error."""
+
+    def __init__(self, request_id: object, reason: str) -> None:
         self.reply = {
             "jsonrpc": "2.0",
             "id": request_id if type(request_id) in (int, str) else None,
-            "error": {"code": types.INVALID_REQUEST, "message": message},
+            "error": {"code": types.INVALID_REQUEST, "message": f"{reason} Nothing was sent."},
         }
 
 
-def disguised(scope: Scope, body: bytes) -> bytes:
-    """Gets lone surrogates past the SDK's parser."""
-    changed = jsontext.disguise_wire(body)
-    scope[_DISGUISED] = changed != body
-    return changed
-
-
-def replaying(first: Message | None, scope: Scope, receive: Receive) -> Receive:
-    """Gives a message that has been read once more, and notes if the caller hangs up."""
-
-    async def receive_noting() -> Message:
-        nonlocal first
-        message, first = first or await receive(), None
-        if message["type"] == "http.disconnect":
-            scope[_GONE] = True  # on the old protocol, this does not cancel the call
-        return message
-
-    return receive_noting
-
-
-def following_up(scope: Scope, send: Send) -> Send:
-    """Runs what was left with `once_answered`, as soon as the answer has been written."""
-    waiting: list[Callable[[], None]] = []
-    scope[_ONCE_ANSWERED] = waiting
-
-    async def send_then(message: Message) -> None:
-        await send(message)
-        while waiting and _is_answer(message) and not scope.get(_GONE):
-            scope.get(ONCE_WRITTEN, operator.call)(waiting.pop())
-
-    return send_then
-
-
-def _is_answer(message: Message) -> bool:
-    """Not the end of the response: a client may hang up on an event stream as soon as it has the result."""
-    return b'"counterfoil/call"' in message.get("body", b"")
-
-
-def name_request(scope: Scope, name: CancelKey) -> None:
-    scope[_NAME] = name
-
-
-def once_answered(context: ServerRequestContext[Any, Any], then: Callable[[], None]) -> None:
-    assert context.request
-    context.request.scope[_ONCE_ANSWERED].append(then)
-
-
 def parse(body: bytes) -> Any:
-    """None if it is not JSON, which is the SDK's to say. Raises TooDeep."""
+    """None if it is not JSON, which is left to the SDK to report. Raises UnreadableRequest."""
+    too_deep = f"The request is nested more than {jsontext.DEEPEST} levels deep."
     try:
         message = pydantic_core.from_json(body)
     except ValueError as error:
-        if "recursion limit" not in str(error):
-            return None
-        raise TooDeep(_leading_id(body)) from None
+        if "recursion limit" in str(error):
+            raise UnreadableRequest(_id_of_unreadable(body), too_deep) from None
+        if jsontext.escapes_lone_surrogate(body.decode(errors="replace")):
+            reason = f"The request cannot be read: {jsontext.LONE_SURROGATE}."
+            raise UnreadableRequest(_id_of_unreadable(body), reason) from None
+        return None
     if jsontext.is_too_deep(message, body):
-        raise TooDeep(message.get("id") if isinstance(message, dict) else None)
+        raise UnreadableRequest(message.get("id") if isinstance(message, dict) else None, too_deep)
     return message
 
 
-def _leading_id(body: bytes) -> object:
-    """The id of a message that cannot be read whole, if it comes early."""
-    start = pydantic_core.from_json(body[:200], allow_partial=True) if body[:1] == b"{" else {}
-    return start.get("id") if "params" in start else None
+def _id_of_unreadable(body: bytes) -> object:
+    """A client can match an error to its request only by the id, so this tries a more lenient reader."""
+    with suppress(ValueError, RecursionError, AttributeError):
+        return jsontext.scrub(json.loads(body).get("id"))
+    with suppress(ValueError, AttributeError):  # Too deep even for that, but the id may come before the params.
+        start = pydantic_core.from_json(body[:200], allow_partial=True)
+        return start.get("id") if "params" in start else None
+    return None
 
 
 def headers_of(scope: Scope) -> dict[str, str]:
-    """The first value of each, by its name in lower case. Starlette's own searches them all at each look-up."""
-    if (headers := scope.get(_HEADERS)) is None:
+    """The first value of each header, by its name in lower case. Starlette's own class searches a list each time."""
+    headers: dict[str, str] | None = scope.get(_HEADERS)
+    if headers is None:
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(scope["headers"])}
         scope[_HEADERS] = headers
     return headers
 
 
-def principal_of(context: ServerRequestContext[Any, Any]) -> Principal:
-    assert context.request
-    principal: Principal = context.request.scope["auth"]
+def noting_hang_up(scope: Scope, receive: Receive, already_read: Message | None = None) -> Receive:
+    """Wraps `receive` to note if the caller hangs up. A message that has already been read is given first."""
+    unread = [already_read] if already_read else []
+
+    async def receive_and_note() -> Message:
+        message = unread.pop() if unread else await receive()
+        if message["type"] == "http.disconnect":
+            scope[_HUNG_UP] = True  # On a 2025 protocol, this does not cancel the call.
+        return message
+
+    return receive_and_note
+
+
+def noting_answer(scope: Scope, send: Send) -> Send:
+    """Wraps `send` to run the functions given to `once_answered`, as soon as a call's result has been written."""
+    waiting: list[Callable[[], None]] = []
+    scope[_ONCE_ANSWERED] = waiting
+
+    async def send_and_note(message: Message) -> None:
+        await send(message)
+        # The end of the response would be too late: a client may hang up as soon as it has the result.
+        while waiting and b'"counterfoil/call"' in message.get("body", b"") and not scope.get(_HUNG_UP):
+            once_written = scope.get(ONCE_WRITTEN, operator.call)
+            once_written(waiting.pop())
+
+    return send_and_note
+
+
+def set_cancel_key(scope: Scope, cancel_key: CancelKey) -> None:
+    scope[_CANCEL_KEY] = cancel_key
+
+
+def once_answered(context: Context, then: Callable[[], None]) -> None:
+    _scope_of(context)[_ONCE_ANSWERED].append(then)
+
+
+def has_hung_up(context: Context) -> bool:
+    return bool(_scope_of(context).get(_HUNG_UP))
+
+
+def principal_of(context: Context) -> Principal:
+    principal: Principal = _scope_of(context)["auth"]
     return principal
 
 
-def is_legacy(context: ServerRequestContext[Any, Any]) -> bool:
+def is_legacy(context: Context) -> bool:
+    """Whether the client speaks a 2025 revision of the protocol, which has sessions."""
     return context.protocol_version not in MODERN_PROTOCOL_VERSIONS
 
 
-def session_of(context: ServerRequestContext[Any, Any]) -> str | None:
-    assert context.request
-    return headers_of(context.request.scope).get(SESSION_ID) if is_legacy(context) else None
+def session_of(context: Context) -> str | None:
+    return headers_of(_scope_of(context)).get(SESSION_ID) if is_legacy(context) else None
 
 
-def has_hung_up(context: ServerRequestContext[Any, Any]) -> bool:
-    assert context.request
-    return bool(context.request.scope.get(_GONE))
+def params_of(context: Context) -> JsonObject:
+    return cast(JsonObject, context.params or {})
 
 
-def meta_of(context: ServerRequestContext[Any, Any]) -> JsonObject:
-    return (context.params or {}).get("_meta") or {}
+def meta_of(context: Context) -> JsonObject:
+    return params_of(context).get("_meta") or {}
 
 
-def passed_meta(meta: JsonObject) -> JsonObject:
-    passed = foreign_meta(meta)
-    passed.pop("progressToken", None)
-    return passed and dict(jsontext.scrub(passed))
+def meta_for_source(context: Context) -> JsonObject:
+    meta = foreign_meta(meta_of(context))
+    meta.pop("progressToken", None)  # The connection to the source uses a token of its own.
+    return meta
 
 
-def on_progress(context: ServerRequestContext[Any, Any], report: OnProgress) -> OnProgress | None:
+def on_progress(context: Context, report: OnProgress) -> OnProgress | None:
+    """`report`, if the client has asked for progress."""
     return None if meta_of(context).get("progressToken") is None else report
 
 
-def identity_of(context: ServerRequestContext[Any, Any]) -> tuple[object, ...]:
-    """What stays the same over the rounds of one request."""
-    assert context.request
-    params, scope = context.params or {}, context.request.scope
-    labels = (_label(scope, meta_of(context), key) for key in _LABELS)
+def identity_of(context: Context) -> tuple[object, ...]:
+    """What stays the same over the rounds of one request, so that a later round can be matched to it."""
+    params = params_of(context)
     target = digest([params.get("name"), params.get("uri"), params.get("arguments") or {}])
+    labels = [_raw_label(context, key) for key in _LABEL_HEADERS]
     return principal_of(context).client, context.method, target, *labels
 
 
-def _trace_context(headers: Mapping[str, str], meta: JsonObject) -> JsonObject:
-    """W3C trace context may come in `_meta` or, failing that, in headers."""
-    return {} if "traceparent" in meta else {name: headers[name] for name in TRACE_CONTEXT if name in headers}
-
-
-def party_of(context: ServerRequestContext[Any, Any]) -> tuple[str, str]:
+def party_of(context: Context) -> tuple[str, str]:
     """The client and its subject."""
-    assert context.request
-    return principal_of(context).client, str(
-        _label(context.request.scope, meta_of(context), "counterfoil/subject") or ""
-    )
+    subject = _raw_label(context, "counterfoil/subject") or ""
+    return principal_of(context).client, str(subject)
 
 
-def _label(scope: Scope, meta: JsonObject, key: str) -> object:
-    return meta.get(key, header_text(headers_of(scope).get(_LABELS[key])))
-
-
-def call_request(context: ServerRequestContext[Any, Any]) -> partial[CallRequest]:
-    """For a `tools/call` whose params are valid. What it returns takes the fields that lead back to the caller."""
-    assert context.request
-    assert context.params
-    scope = context.request.scope
-    name, arguments, meta = context.params["name"], context.params.get("arguments") or {}, meta_of(context)
-    if scope.get(_DISGUISED):
-        name, arguments, meta = jsontext.reveal([name, arguments, meta])
-
-    def label(key: str) -> str | None:
-        value = _label(scope, meta, key)
-        if value is not None and not (isinstance(value, str) and value.isprintable() and len(value) <= _LONGEST_LABEL):
-            raise MCPError(
-                types.INVALID_PARAMS, f"{key} must be a string of up to {_LONGEST_LABEL} printable characters."
-            )
-        if value == "" and key == "counterfoil/run":  # a variable that was left unset must not slip out of its run
-            raise MCPError(types.INVALID_PARAMS, f"{key} is empty. Give the run's id, or leave it out.")
-        return value or None
-
+def call_request(context: Context) -> partial[CallRequest]:
+    """Reads a `tools/call` whose params are valid. The fields that lead back to the caller are still to be given."""
+    scope = _scope_of(context)
+    params = params_of(context)
+    run = _label(context, "counterfoil/run")
+    if run == "":  # A script's unset variable must not take the call out of its run.
+        raise MCPError(types.INVALID_PARAMS, "counterfoil/run is empty. Give the run's id, or leave it out.")
+    meta = meta_for_source(context)
+    if "traceparent" not in meta:  # W3C trace context may come in headers instead.
+        headers = headers_of(scope)
+        meta = {name: headers[name] for name in TRACE_CONTEXT if name in headers} | meta
     return partial(
         CallRequest,
         principal=principal_of(context),
-        tool=name,
-        arguments=arguments,
-        subject=label("counterfoil/subject") or "",
-        key=label("counterfoil/idempotency-key"),
-        run=label("counterfoil/run"),
-        meta=_trace_context(headers_of(scope), meta) | passed_meta(meta),
-        cancel_key=scope.get(_NAME),
+        tool=params["name"],
+        arguments=params.get("arguments") or {},
+        subject=_label(context, "counterfoil/subject") or "",
+        key=_label(context, "counterfoil/idempotency-key") or None,
+        run=run,
+        meta=meta,
+        responses=params.get("inputResponses"),
         objects_only=is_legacy(context),
-        responses=(context.params or {}).get("inputResponses"),
+        cancel_key=scope.get(_CANCEL_KEY),
     )
+
+
+def _label(context: Context, key: str) -> str | None:
+    value = _raw_label(context, key)
+    if value is None or (isinstance(value, str) and value.isprintable() and len(value) <= MAX_LABEL):
+        return value
+    raise MCPError(types.INVALID_PARAMS, f"{key} must be a string of up to {MAX_LABEL} printable characters.")
+
+
+def _raw_label(context: Context, key: str) -> object:
+    meta = meta_of(context)
+    if key in meta:
+        return meta[key]
+    try:
+        return header_text(headers_of(_scope_of(context)), _LABEL_HEADERS[key])
+    except Problem as problem:
+        raise MCPError(types.INVALID_PARAMS, problem.message) from None
+
+
+def _scope_of(context: Context) -> Scope:
+    assert context.request
+    scope: Scope = context.request.scope
+    return scope

@@ -1,11 +1,11 @@
-"""Who wants to hear what: an old client's session, or a new one's `subscriptions/listen` stream."""
+"""Tells clients when tools, prompts or resources change, in a legacy session or on a `listen` stream."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from mcp import MCPError, types
@@ -14,22 +14,29 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.subscriptions import event_to_notification
 
 from counterfoil.auth.principal import Principal
+from counterfoil.catalog.catalog import Catalog
 from counterfoil.mcp import requests
-from counterfoil.mcp.backchannel import Context
-from counterfoil.node import Node
+from counterfoil.mcp.requests import Context
+from counterfoil.sources.resources import Library
+from counterfoil.sources.sources import Sources
 from counterfoil.sources.supervisor import Source
 
-_MOST_SUBSCRIPTIONS = 256
+MAX_SUBSCRIPTIONS = 256
+
+
+class _Subscription(NamedTuple):
+    sources: list[Source]
+    cleanup: ExitStack
 
 
 @dataclass(eq=False)
-class _Audience:
-    """As a bus for the SDK's handler, it carries only what its client may hear."""
+class _Listener:
+    """One client that listens for changes. It also serves as the event bus that the SDK's `ListenHandler` takes."""
 
     principal: Principal
     deliver: Callable[[ServerEvent], None] = lambda _: None
-    log_level: str | None = None
-    watched: dict[str, tuple[list[Source], ExitStack]] = field(default_factory=dict)
+    subscriptions: dict[str, _Subscription] = field(default_factory=dict)
+    """By resource URI."""
 
     async def publish(self, event: ServerEvent) -> None:
         self.deliver(event)
@@ -38,162 +45,190 @@ class _Audience:
         self.deliver = listener
         return lambda: None
 
+    def watches(self, source: Source, uri: str) -> bool:
+        # A source may announce a change to a part of what was subscribed to.
+        matching = [each for subscribed, each in self.subscriptions.items() if uri.startswith(subscribed)]
+        return any(source.name == other.name for subscription in matching for other in subscription.sources)
+
 
 @dataclass(eq=False)
 class Session:
-    """An old client's session, as far as the direct lane must know it."""
+    """A legacy client's session."""
 
     context: Context
-    """Of its `initialized`."""
-    calls: dict[anyio.CancelScope, types.RequestId] = field(default_factory=dict)
-    """Those in flight that the SDK does not know of."""
+    """That of its `notifications/initialized`."""
+    listener: _Listener
+    log_level: str | None = None
+    fast_calls: dict[anyio.CancelScope, types.RequestId] = field(default_factory=dict)
+    """Its calls in flight on the fast path. The SDK does not know of them, so we must cancel them ourselves."""
     seen_by_sdk_at: float = field(default_factory=time.monotonic)
     may_have_ended: bool = False
     """A DELETE has named it. The SDK answers that before it tells us."""
 
 
-class Notices:
-    """Those that wait to be sent. A slow reader gets one for several alike."""
+class EventQueue:
+    """Events that wait to be sent. Equal ones merge, so a slow reader cannot make it grow."""
 
     def __init__(self) -> None:
-        self._due: dict[ServerEvent, None] = {}
+        self._events: dict[ServerEvent, None] = {}
         self._arrived = asyncio.Event()
 
     def add(self, event: ServerEvent) -> None:
-        self._due[event] = None
+        self._events[event] = None
         self._arrived.set()
 
     async def next(self) -> ServerEvent:
-        while not self._due:
+        while not self._events:
             self._arrived.clear()
             await self._arrived.wait()
-        del self._due[event := next(iter(self._due))]
-        return event
+        oldest = next(iter(self._events))
+        del self._events[oldest]
+        return oldest
 
 
 class Sessions:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._audiences: set[_Audience] = set()
-        self._sessions: dict[str | None, _Audience] = {}
+    def __init__(self, catalog: Catalog, sources: Sources, library: Library) -> None:
+        self._catalog = catalog
+        self._library = library
+        self._listeners: set[_Listener] = set()
         self._streams: set[ListenHandler] = set()
         self.open: dict[str | None, Session] = {}
-        node.sources.on_event = self._pass_on
+        sources.on_event = self._announce_source_event
 
-    async def follow_catalog(self) -> None:
-        async for _ in self._node.catalog.changes():
-            for audience in list(self._audiences):
-                audience.deliver(ToolsListChanged())
+    async def announce_tool_changes(self) -> None:
+        async for _ in self._catalog.changes():
+            for listener in list(self._listeners):
+                listener.deliver(ToolsListChanged())
 
     def close_streams(self) -> None:
-        """An open stream of notices would keep the server from stopping."""
+        """An open stream would keep the server from stopping."""
         for stream in list(self._streams):
             stream.close()
 
     async def listen(
         self, context: Context, params: types.SubscriptionsListenRequestParams
     ) -> types.SubscriptionsListenResult:
-        with self._audience(requests.principal_of(context)) as audience:
-            self._streams.add(stream := ListenHandler(audience))
+        with self._listener(requests.principal_of(context)) as listener:
+            stream = ListenHandler(listener)
+            self._streams.add(stream)
             try:
                 for uri in params.notifications.resource_subscriptions or ():
-                    await self._watch(audience, uri, is_legacy=False)
+                    await self._subscribe(listener, uri, is_legacy=False)
                 return await stream(context, params)
             finally:
                 self._streams.discard(stream)
 
-    async def hold(self, context: Context, _: types.NotificationParams) -> None:
-        """Runs for as long as an old-protocol session does: the SDK cancels it when the session ends."""
-        if (key := requests.session_of(context)) in self._sessions or key is None:
+    async def serve_session(self, context: Context, _: types.NotificationParams) -> None:
+        """Handles `initialized`, and runs for as long as the session does. The SDK cancels it when the session ends."""
+        session_id = requests.session_of(context)
+        if session_id is None or session_id in self.open:
             return
-        with self._audience(requests.principal_of(context)) as audience:
-            audience.deliver, self._sessions[key] = (notices := Notices()).add, audience
-            self.open[key] = Session(context)
+        with self._listener(requests.principal_of(context)) as listener:
+            queue = EventQueue()
+            listener.deliver = queue.add
+            self.open[session_id] = Session(context, listener)
             try:
                 while True:
-                    await context.session.send_notification(event_to_notification(await notices.next(), {}))
+                    event = await queue.next()
+                    await context.session.send_notification(event_to_notification(event, {}))
             finally:
-                del self._sessions[key]
-                for call in self.open.pop(key).calls:
+                for call in self.open.pop(session_id).fast_calls:
                     call.cancel()
+
+    def note_delete(self, session_id: str | None) -> None:
+        if session_id in self.open:
+            self.open[session_id].may_have_ended = True
 
     async def cancel(self, context: Context, params: types.CancelledNotificationParams) -> None:
-        if (session := self.open.get(requests.session_of(context))) and params.request_id is not None:
-            for call, request_id in session.calls.items():
-                if coerce_request_id(request_id) == coerce_request_id(params.request_id):
-                    call.cancel()
+        session = self.open.get(requests.session_of(context))
+        if not session or params.request_id is None:
+            return
+        for call, request_id in session.fast_calls.items():
+            if coerce_request_id(request_id) == coerce_request_id(params.request_id):
+                call.cancel()
 
     async def subscribe(self, context: Context, params: types.SubscribeRequestParams) -> types.EmptyResult:
-        if not await self._watch(await self._session(context), str(params.uri), is_legacy=True):
-            raise MCPError(types.INVALID_PARAMS, "Unknown resource", {"uri": str(params.uri)})
+        session = await self._require_session(context)
+        uri = str(params.uri)
+        if not await self._subscribe(session.listener, uri, is_legacy=True):
+            raise MCPError(types.INVALID_PARAMS, "Unknown resource", {"uri": uri})
         return types.EmptyResult()
 
     async def unsubscribe(self, context: Context, params: types.UnsubscribeRequestParams) -> types.EmptyResult:
-        if watched := (await self._session(context)).watched.pop(str(params.uri), None):
-            watched[1].close()
+        session = await self._require_session(context)
+        subscription = session.listener.subscriptions.pop(str(params.uri), None)
+        if subscription:
+            subscription.cleanup.close()
         return types.EmptyResult()
 
     async def set_level(self, context: Context, params: Any) -> types.EmptyResult:
-        (await self._session(context)).log_level = params.level
+        session = await self._require_session(context)
+        session.log_level = params.level
         return types.EmptyResult()
 
     def chosen_level(self, context: Context) -> str | None:
         if not requests.is_legacy(context):
             return requests.meta_of(context).get(types.LOG_LEVEL_META_KEY)
-        session = self._sessions.get(requests.session_of(context))
+        session = self.open.get(requests.session_of(context))
         return session.log_level if session else None
 
     def log_level(self, context: Context) -> str | None:
-        """An old client hears everything until it chooses, and a new one nothing."""
-        return self.chosen_level(context) or ("debug" if requests.is_legacy(context) else None)
+        """Until it chooses a level, a legacy client gets every log message, and a current one gets none."""
+        default = "debug" if requests.is_legacy(context) else None
+        return self.chosen_level(context) or default
 
-    async def is_held(self, key: str | None) -> bool:
-        for _ in range(20):  # its `initialized` may be just behind
-            if key in self._sessions:
-                return True
+    async def wait_for_session(self, session_id: str | None) -> Session | None:
+        """Waits a moment, since a client's next request can overtake its `initialized`."""
+        for _ in range(20):
+            if session_id in self.open:
+                return self.open[session_id]
             await anyio.sleep(0.01)
-        return False
+        return None
 
     @contextmanager
-    def hearing(self, principal: Principal) -> Iterator[Notices]:
+    def events_for(self, principal: Principal) -> Iterator[EventQueue]:
         """For a client that has no session here."""
-        with self._audience(principal) as audience:
-            audience.deliver = (notices := Notices()).add
-            yield notices
+        with self._listener(principal) as listener:
+            queue = EventQueue()
+            listener.deliver = queue.add
+            yield queue
 
-    async def _session(self, context: Context) -> _Audience:
-        if not await self.is_held(key := requests.session_of(context)):
+    async def _require_session(self, context: Context) -> Session:
+        session = await self.wait_for_session(requests.session_of(context))
+        if not session:
             raise MCPError(types.INVALID_REQUEST, "This needs a session here. Send notifications/initialized first.")
-        return self._sessions[key]
+        return session
 
     @contextmanager
-    def _audience(self, principal: Principal) -> Iterator[_Audience]:
-        self._audiences.add(audience := _Audience(principal))
+    def _listener(self, principal: Principal) -> Iterator[_Listener]:
+        listener = _Listener(principal)
+        self._listeners.add(listener)
         try:
-            yield audience
+            yield listener
         finally:
-            self._audiences.discard(audience)
-            for _, subscription in audience.watched.values():
-                subscription.close()
+            self._listeners.discard(listener)
+            for subscription in listener.subscriptions.values():
+                subscription.cleanup.close()
 
-    async def _watch(self, audience: _Audience, uri: str, *, is_legacy: bool) -> bool:
-        if len(audience.watched) >= _MOST_SUBSCRIPTIONS:
-            raise MCPError(types.INVALID_PARAMS, f"One client may watch at most {_MOST_SUBSCRIPTIONS} resources.")
-        sources = await self._node.library.holders(audience.principal, uri)
-        if sources and uri not in audience.watched and audience in self._audiences:
-            audience.watched[uri] = sources, (subscription := ExitStack())
+    async def _subscribe(self, listener: _Listener, uri: str, *, is_legacy: bool) -> bool:
+        """Returns False if no source has that resource."""
+        if len(listener.subscriptions) >= MAX_SUBSCRIPTIONS:
+            raise MCPError(types.INVALID_PARAMS, f"One client may watch at most {MAX_SUBSCRIPTIONS} resources.")
+        sources = await self._library.holders(listener.principal, uri)
+        is_still_listening = listener in self._listeners
+        if sources and is_still_listening and uri not in listener.subscriptions:
+            cleanup = ExitStack()
+            listener.subscriptions[uri] = _Subscription(sources, cleanup)
             for source in sources:
-                subscription.enter_context(source.watching(uri))
+                cleanup.enter_context(source.watching(uri))
             await asyncio.gather(*(source.subscribe(uri, is_legacy=is_legacy) for source in sources))
         return bool(sources)
 
-    def _pass_on(self, source: Source, event: ServerEvent) -> None:
-        for audience in list(self._audiences):
+    def _announce_source_event(self, source: Source, event: ServerEvent) -> None:
+        for listener in list(self._listeners):
             if isinstance(event, ResourceUpdated):
-                # A source may announce a part of what was subscribed to.
-                watched = (sources for uri, (sources, _) in audience.watched.items() if event.uri.startswith(uri))
-                hears = any(source.name == other.name for sources in watched for other in sources)
+                may_hear = listener.watches(source, event.uri)
             else:
-                hears = source in self._node.library.open_to(audience.principal)
-            if hears:
-                audience.deliver(event)
+                may_hear = source in self._library.open_to(listener.principal)
+            if may_hear:
+                listener.deliver(event)

@@ -70,7 +70,7 @@ class _Client(httpx2.AsyncClient):
 
     def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
         if (body := options.pop("json", None)) is not None:
-            options["content"] = jsontext.reveal_wire(jsontext.dumps(body).encode())
+            options["content"] = jsontext.dumps(body).encode()
             options["headers"] = {**(options.get("headers") or {}), "content-type": "application/json"}
             if "method" in body and "id" in body:
                 options["extensions"] = {**(options.get("extensions") or {}), _METHOD: body["method"]}

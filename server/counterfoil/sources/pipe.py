@@ -14,7 +14,6 @@ from mcp import ConnectionClosedError, MCPError, types
 from mcp.shared.dispatcher import coerce_request_id
 
 from counterfoil.sources.base import LARGEST_MESSAGE, NotSent, OnProgress
-from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
 _FIRST_ID = 1_000_000_000  # clear of the SDK's, which count from 1
@@ -123,7 +122,4 @@ def _number(value: object) -> float | None:
 
 
 def _line(message: JsonObject) -> bytes:
-    try:
-        return pydantic_core.to_json(message, inf_nan_mode="null")
-    except ValueError:  # a lone surrogate, which must reach the source unchanged
-        return jsontext.reveal_wire(pydantic_core.to_json(jsontext.disguise(message), inf_nan_mode="null"))
+    return pydantic_core.to_json(message, inf_nan_mode="null")

@@ -43,7 +43,6 @@ from counterfoil.sources.notices import Listener
 from counterfoil.sources.pages import read_pages
 from counterfoil.sources.pipe import Pipe
 from counterfoil.sources.stdio import stdio_transport
-from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
@@ -236,8 +235,6 @@ class Remote:
             assert ask.on_progress
             ask.on_progress(progress, total, message)
 
-        if ask.method == "tools/call":
-            params = params | {"arguments": jsontext.disguise(params["arguments"])}
         result: JsonObject = await self.client.session.send_request(
             _Request(method=ask.method, params=params), _RAW, progress_callback=relay if ask.on_progress else None
         )

@@ -67,7 +67,7 @@ async def stdio_transport(
     async def queue() -> None:
         with suppress(*_CLOSED):
             async for item in from_session:
-                pipe.put(jsontext.reveal_wire(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode()))
+                pipe.put(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
 
     async def drain_errors(process: Process) -> None:
         nonlocal last_words

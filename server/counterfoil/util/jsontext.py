@@ -1,50 +1,48 @@
-"""JSON that libraries choke on.
+"""Reading, writing and walking JSON.
 
-Half of a surrogate pair is legal in JSON, and JavaScript emits one whenever it cuts a string inside an emoji.
-The MCP SDK can neither parse nor write it. Arguments must reach a source unchanged, so they cross the SDK in
-disguise. In a result it becomes U+FFFD, or the caller's own SDK would lose the result and its receipt.
+JSON can spell half of a surrogate pair, which is not a character, and which neither the MCP SDK nor a database takes.
+JavaScript writes one whenever it cuts a string inside an emoji. A request that has one is refused. In a source's result
+it becomes U+FFFD, because the action has happened by then, and its caller must still get the result and the receipt.
 """
 
 import json
 import math
 import re
-import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
 JsonObject = dict[str, Any]
 
 DEEPEST = 100
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
-_CONTAINERS = (dict, list)
 SURROGATE = re.compile("[\ud800-\udfff]")
-_ANY_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(d[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
-_DISGUISE = f"surrogate{secrets.token_hex(16)}"
-_DISGUISED = re.compile(f"{_DISGUISE}([0-9a-fA-F]{{4}})")
+LONE_SURROGATE = "a string has a lone surrogate, which is half of a character such as an emoji"
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+# Matches each escape whole, so that `\\ud800` is not taken for one. Only a lone surrogate fills the group.
+_ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0-9a-f]{2})|.)", re.IGNORECASE)
 
 
 def dumps(value: Any) -> str:
     return scrub_text(_ENCODER.encode(value))
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not a JSON value")
 
 
-def _finite(digits: str) -> float:
-    if math.isinf(value := float(digits)):
+def _finite_float(digits: str) -> float:
+    value = float(digits)
+    if math.isinf(value):
         raise ValueError("a number is too large")
     return value
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse, parse_float=_finite)
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=_finite_float)
 
 
-def loads(text: str | bytes) -> Any:
-    """Raises ValueError for anything but standard JSON that recursive code can walk."""
-    if isinstance(text, bytes):
-        text = text.decode(json.detect_encoding(text), "surrogatepass")
+def loads(text: str) -> Any:
+    """Raises ValueError for anything but standard JSON that is shallow enough for recursive code to walk."""
     try:
         value = _DECODER.decode(text)
         if not is_too_deep(value, text):
@@ -54,6 +52,14 @@ def loads(text: str | bytes) -> Any:
     raise ValueError(f"it is nested more than {DEEPEST} levels deep")
 
 
+def loads_input(data: bytes) -> Any:
+    """For what a client sends. Also raises ValueError for bytes that are not UTF-8, and for a lone surrogate."""
+    text = data.decode("utf-8-sig")
+    if escapes_lone_surrogate(text):
+        raise ValueError(LONE_SURROGATE)
+    return loads(text)
+
+
 def is_too_deep(value: Any, text: str | bytes) -> bool:
     """`text` is the value's JSON. With few brackets in it, there is no need to walk the value."""
     opened = text.count("{") + text.count("[") if isinstance(text, str) else text.count(b"{") + text.count(b"[")
@@ -61,11 +67,16 @@ def is_too_deep(value: Any, text: str | bytes) -> bool:
 
 
 def _depth(value: Any) -> int:
-    level, depth = [value], 0
-    while level := [item for item in level if isinstance(item, _CONTAINERS)]:
-        level = [inner for item in level for inner in (item.values() if isinstance(item, dict) else item)]
+    depth = 0
+    level = [value]
+    while True:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return depth
         depth += 1
-    return depth
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
 
 
 def embedded(text: str) -> JsonObject | list[Any] | None:
@@ -80,6 +91,7 @@ def embedded(text: str) -> JsonObject | list[Any] | None:
 
 
 def leaves(value: Any) -> Iterator[Any]:
+    """Every string, number, boolean and null in a value, in no set order."""
     pending = [value]
     while pending:
         item = pending.pop()
@@ -106,7 +118,13 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def escapes_lone_surrogate(text: str) -> bool:
+    """Whether JSON text spells one."""
+    return bool(_SURROGATE_ESCAPE.search(text)) and any(match[1] for match in _ESCAPE.finditer(text))
+
+
 def scrub_text(text: str) -> str:
+    """Replaces lone surrogates with U+FFFD."""
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
@@ -115,29 +133,8 @@ def scrub(value: Any) -> Any:
 
 
 def scrub_wire(data: bytes) -> bytes:
-    """Serialised JSON, with lone surrogates and bytes that are not UTF-8 as U+FFFD."""
-    return _replace_lone_escapes(data.decode(errors="replace"), lambda _: r"\ufffd").encode()
-
-
-def disguise(value: Any) -> Any:
-    return map_strings(value, lambda text: SURROGATE.sub(lambda match: f"{_DISGUISE}{ord(match[0]):x}", text))
-
-
-def disguise_wire(data: bytes) -> bytes:
-    if b"\\u" not in data:
-        return data
-    return _replace_lone_escapes(data.decode("latin-1"), lambda digits: _DISGUISE + digits).encode("latin-1")
-
-
-def reveal(value: Any) -> Any:
-    return map_strings(value, lambda text: _DISGUISED.sub(lambda match: chr(int(match[1], 16)), text))
-
-
-def reveal_wire(data: bytes) -> bytes:
-    return data.replace(_DISGUISE.encode(), b"\\u")
-
-
-def _replace_lone_escapes(text: str, replacement: Callable[[str], str]) -> str:
-    if not _ANY_SURROGATE_ESCAPE.search(text):
-        return text
-    return _ESCAPE.sub(lambda match: replacement(match[1]) if match[1] else match[0], text)
+    """A source's JSON, with lone surrogates and bytes that are not UTF-8 replaced with U+FFFD."""
+    text = data.decode(errors="replace")
+    if _SURROGATE_ESCAPE.search(text):
+        text = _ESCAPE.sub(lambda match: r"\ufffd" if match[1] else match[0], text)
+    return text.encode()

@@ -69,7 +69,7 @@ def test_verify_needs_only_the_keys(gateway, tmp_path):
     gateway.call("list_tasks")
     done, failed = (receipt_of(gateway.call(tool, {"task_id": "T-3"})) for tool in ("delete_task", "update_task"))
     keys = tmp_path / "keys.json"
-    keys.write_text(json.dumps(gateway.jwks), "utf-16")
+    keys.write_text(json.dumps(gateway.jwks), "utf-8-sig")
     (tmp_path / "receipt").write_text(f"{done}\r\n")
     checked = run("verify", tmp_path / "receipt", "--jwks", keys, "--arguments", '{ "task_id": "T-3" }')
     assert (checked.returncode, json.loads(checked.stdout)["tool"]) == (0, "delete_task")

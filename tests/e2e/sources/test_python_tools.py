@@ -18,7 +18,8 @@ class Slot(BaseModel):
 @counterfoil.tool(require_receipt=True, rename={"slot": "when"})
 async def book(slot: Slot, note: str = "") -> dict:
     """Book a slot."""
-    return {"next": slot.day + datetime.timedelta(days=1), "note": note, "big": 2**70, "nan": float("nan")}
+    cut = chr(0xD800)
+    return {"next": slot.day + datetime.timedelta(days=1), "note": note + cut, "big": 2**70, "nan": float("nan")}
 
 @counterfoil.tool(name="meet", require_receipt=False)
 def wait_for_the_other() -> str:
@@ -53,7 +54,7 @@ def gateway(serve_shared):
 def test_marked_functions_become_tools(gateway):
     assert gateway.tool_names() == ["add", "book", "fail", "meet", "move"]
     assert gateway.get("/tools/book")["source_definition"]["description"] == "Book a slot."
-    result = gateway.call("book", {"when": {"day": "2030-01-31"}, "note": "a\0\ud800"})
+    result = gateway.call("book", {"when": {"day": "2030-01-31"}, "note": "a\0"})
     assert result["structuredContent"] == {"next": "2030-02-01", "note": "a\0\ufffd", "big": 2**70, "nan": None}
     assert receipt_of(result)
     assert text_of(gateway.call("add", {"a": 1, "b": 2})) == "3"

@@ -109,7 +109,7 @@ def test_runs(gateway):
         response = gateway.request("POST", "/v1/runs", body, gateway.token)
         if response.is_success:
             gateway.finish(response.json()["id"], "Deleted T-1.")
-    for text in [*TEXTS, "\ud800"]:
+    for text in TEXTS:
         run = gateway.open_run(task=f"Delete {text}")
         assert gateway.finish(run, f"I deleted `{text}` and sent {text}.")["status"] == "failed"
         gateway.request("POST", "/v1/runs", {"capture": True, "subject": text}, gateway.new_token("mcp"))

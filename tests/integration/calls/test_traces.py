@@ -21,15 +21,29 @@ def gateway(serve_shared):
 
 @pytest.mark.parametrize("tool", ["act", "look"])
 def test_awkward_values_reach_the_source_exactly_and_are_traced(gateway, tool):
-    sent = {"nul": "a\0b", "half\ud83d": "c\udc00", "emoji": "\U0001f600", "big": 2**64 + 1, "none": None}
-    readable = {"nul": "a\0b", "half\ufffd": "c\ufffd", "emoji": "\U0001f600", "big": 2**64 + 1, "none": None}
+    sent = {"nul": "a\0b", "emoji": "\U0001f600", "big": 2**64 + 1, "none": None}
     result = gateway.call(tool, sent)
     trace = gateway.trace(result)
     assert gateway.received()[-1]["arguments"] == sent
-    assert result["structuredContent"] == trace["arguments"] == trace["result"]["structuredContent"] == readable
+    assert result["structuredContent"] == trace["arguments"] == trace["result"]["structuredContent"] == sent
     assert trace["status"] == "succeeded"
     if tool == "act":
         assert verify_receipt(receipt_of(result), gateway.jwks, arguments=sent, result=result)
+
+
+@pytest.mark.parametrize("arguments", [{"a": "c\udc00"}, {"half\ud83d": 1}])
+def test_a_request_with_a_lone_surrogate_is_refused_with_its_id_and_the_cause(gateway, arguments):
+    before = gateway.received()
+    reply = gateway.rpc("tools/call", {"name": "act", "arguments": arguments}).json()
+    assert (reply["id"], reply["error"]["code"]) == (1, -32600)
+    assert "lone surrogate" in reply["error"]["message"]
+    assert gateway.received() == before
+
+
+def test_a_lone_surrogate_in_a_result_costs_the_caller_neither_the_result_nor_its_receipt(gateway):
+    result = gateway.call("act", {"cut_emoji": True})
+    assert text_of(result) == text_of(gateway.trace(result)["result"]) == "cut \ufffd"
+    assert verify_receipt(receipt_of(result), gateway.jwks, result=result)["outcome"] == "succeeded"
 
 
 @pytest.mark.anyio

@@ -27,7 +27,7 @@ POSITION = "(SELECT position FROM ledger WHERE record = :call)"
 def history(serve_shared):
     """A stopped gateway's home, the id of a call in the middle of its ledger, and checkpoints from then and the end."""
     gateway = serve_shared(bare())
-    gateway.call("act", {"n": 0, "odd": "\0\ud800"})
+    gateway.call("act", {"n": 0, "odd": "\0\U0001f600"})
     call = id_of(gateway.call("act", {"n": 1}))
     eventually(lambda: gateway.sql("SELECT position FROM ledger WHERE record = ?", call) != [(None,)])
     early = gateway.cli("audit", "checkpoint").stdout

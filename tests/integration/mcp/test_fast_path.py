@@ -9,7 +9,7 @@ import httpx2
 import pytest
 
 from counterfoil.mcp import fast_path
-from counterfoil.mcp.fast_path import DirectLane
+from counterfoil.mcp.fast_path import FastPath
 
 from tests.support.gateway import NEW, bare, eventually, is_replay, program_source
 from tests.support.raw_calls import (
@@ -72,7 +72,7 @@ def session(gateway):
 
 def is_taken(body, headers):
     tools = {name: make_tool(obj()) for name in ("look", "act", "chatter", "ask_new")}
-    lane = DirectLane(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
+    lane = FastPath(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
     return lane.takes({"method": "POST", "headers": [(k.encode(), v.encode()) for k, v in headers]}, body)
 
 

@@ -10,7 +10,7 @@ from mcp.client.oauth import ClientCredentialsAuth
 from counterfoil.auth.scopes import SCOPES
 from counterfoil.config.loading import EXAMPLE, load_config
 from counterfoil.home import Home
-from counterfoil.mcp.endpoint import McpDoor
+from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import Node
 from counterfoil_admin.app import create_app
 from counterfoil_admin.site import Site
@@ -50,7 +50,7 @@ def gateway(serve_shared):
 def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
     node = Node(Home(tmp_path), load_config(EXAMPLE), "http://127.0.0.1")
     with closing(node.database):
-        routes = create_app(node, McpDoor(node), Site("127.0.0.1", 1)).routes
+        routes = create_app(node, McpEndpoint(node), Site("127.0.0.1", 1)).routes
     assert {route.path for route in routes} > PUBLIC
     for route in routes:
         path = re.sub(r"\{.*?\}", "x", route.path)

@@ -70,9 +70,9 @@ def test_a_bad_contract_is_refused(tasks, terms, says):
 
 def test_awkward_text_and_secrets_in_a_run_are_stored_safely(tasks):
     expect = [{"tool": "act", "arguments": {"password": "hunter22", "n": 2**70}}]
-    run_id = tasks.open_run(expect=expect, task="a\0b \ud800", known=["\ud800"])
+    run_id = tasks.open_run(expect=expect, task="a\0b \U0001f600", known=["\0"])
     assert not tasks.call("act", expect[0]["arguments"], meta=within(run_id))["isError"]
-    assert tasks.finish(run_id, "I deleted \0\ud800 T-1.")["code"] == "unbacked_claim"
+    assert tasks.finish(run_id, "I deleted \0 T-1.")["code"] == "unbacked_claim"
     assert "hunter22" not in tasks.api("GET", f"/runs/{run_id}").raise_for_status().text
 
 
@@ -129,9 +129,23 @@ def test_a_call_that_names_only_its_run_is_made_for_the_runs_subject(tasks):
         assert id_of(tasks.call("act", meta=key("k") | labels)) == id_of(results[0])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
-def test_a_subject_and_a_key_are_the_same_in_a_header_as_in_meta(tasks, encoding):
-    headers = {"Counterfoil-Subject": "zoë".encode(encoding), "Idempotency-Key": "clé".encode(encoding)}
+def test_a_body_with_a_lone_surrogate_is_refused_with_the_cause(tasks):
+    response = tasks.request("POST", "/v1/runs", {"task": "cut \ud83d"}, tasks.token)
+    assert response.status_code == 400
+    assert "lone surrogate" in response.json()["detail"]
+
+
+def test_a_header_that_is_not_utf_8_is_refused_with_the_cause(tasks):
+    headers = {"Counterfoil-Subject": "zoë".encode("latin-1")}
+    opened = tasks.request("POST", "/v1/runs", {}, tasks.token, headers)
+    called = tasks.rpc("tools/call", {"name": "act"}, headers=headers)
+    assert "header is not UTF-8" in opened.json()["detail"]
+    assert "header is not UTF-8" in called.json()["error"]["message"]
+    assert tasks.sent("act") == []
+
+
+def test_a_subject_and_a_key_are_the_same_in_a_header_as_in_meta(tasks):
+    headers = {"Counterfoil-Subject": "zoë".encode(), "Idempotency-Key": "clé".encode()}
     run_id = tasks.request("POST", "/v1/runs", {"capture": True}, tasks.token, headers).json()["id"]
     first = tasks.call("act", meta=key("clé") | {"counterfoil/subject": "zoë"})
     assert (tasks.trace(first)["run"], id_of(tasks.call("act", headers=headers))) == (run_id, id_of(first))

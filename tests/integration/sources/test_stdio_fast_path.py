@@ -94,7 +94,7 @@ async def fate(remote, arguments, wants_progress=False):
 @both_eras
 @pytest.mark.parametrize("wants_progress", [False, True])
 async def test_both_ways_send_and_accept_the_same(tmp_path, era, wants_progress):
-    odd = [{"quote_id": 1, "a": ["\udc00é", None, 10**30, 1e-7]}, {"reports": REPORTS}]
+    odd = [{"quote_id": 1, "a": ["\U0001f600é", None, 10**30, 1e-7]}, {"reports": REPORTS}]
     async with connected(tmp_path, era) as remote:
         without_pipe = copy.copy(remote)
         without_pipe._pipe = None

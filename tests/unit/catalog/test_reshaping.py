@@ -132,6 +132,11 @@ def test_a_number_that_json_cannot_carry_is_refused():
     assert "NaN" in refusal(make_tool({"type": "object"}), {"n": [float("inf")]})
 
 
+@pytest.mark.parametrize("sent", [{"view": {"n": "\ud83d"}}, {"view": '{"n": "\\ud83d"}'}, {"other": "\ud83d"}])
+def test_a_lone_surrogate_that_a_model_wrote_is_refused(sent):
+    assert "lone surrogate" in refusal(make_tool(obj(view=obj(n=TEXT))), sent)
+
+
 def test_an_undeclared_older_draft_is_understood():
     tool = make_tool(obj(n={"type": "number", "minimum": 0, "exclusiveMinimum": True}))
     assert tool.to_source({"n": 1}) == {"n": 1}

@@ -38,9 +38,7 @@ def test_a_default_may_hold_variables(given, value, tmp_path):
         load(tmp_path, text)
 
 
-@pytest.mark.parametrize(
-    "data", [OURS.encode(), OURS.encode("utf-8-sig"), OURS.encode("utf-16"), OURS.replace("\n", "\r\n").encode()]
-)
+@pytest.mark.parametrize("data", [OURS.encode(), OURS.encode("utf-8-sig"), OURS.replace("\n", "\r\n").encode()])
 def test_our_file_reads_the_same_however_it_was_saved(data, tmp_path):
     source = load(tmp_path, data, KEY='a"b${c}').config.sources["a"]
     assert source.env == {"KEY": 'a"b${c}', "PORT": "80", "RAW": "${KEY} $KEY"}
@@ -86,6 +84,7 @@ def test_conveniences(tmp_path):
         ("c.toml", '[guard]\nerror_patterns = ["("]', "not a regular expression"),
         ("c.toml", "\n[sources.a", "not valid TOML"),
         ("c.toml", "# caf\xe9".encode("latin-1"), "line 1 is not UTF-8"),
+        ("c.toml", OURS.encode("utf-16"), "line 1 is not UTF-8. Save the file as UTF-8"),
         ("c.json", '{\n"mcpServers": {"a": }}', "not valid JSON: line 2"),
         ("c.json", '{"servers": {"a":\n{"command": "C:\\Users\\new"}}}', r"line 2 has \U, which is not an escape"),
         ("c.json", r'{"servers": {"a": {"command": "C:\users"}}}', r"line 1 has \u,"),

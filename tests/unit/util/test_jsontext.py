@@ -1,9 +1,10 @@
+import codecs
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from counterfoil.util import jsontext
 
@@ -11,11 +12,15 @@ awkward = st.lists(st.sampled_from(["\ud800", "\udc00", "\\", "ud800", "\U0001f6
 
 
 @given(awkward)
-def test_lone_surrogates_cross_the_sdks_parser_and_writer_unchanged(text):
+def test_a_clients_json_is_refused_exactly_where_the_sdks_parser_would_fail(text):
     wire = json.dumps({text: text}).encode()
-    value = jsontext.reveal(from_json(jsontext.disguise_wire(wire)))
-    assert value == json.loads(wire)
-    assert json.loads(jsontext.reveal_wire(to_json(jsontext.disguise(value)))) == value
+    try:
+        expected = from_json(wire)
+    except ValueError:
+        with pytest.raises(ValueError, match="lone surrogate"):
+            jsontext.loads_input(wire)
+    else:
+        assert jsontext.loads_input(wire) == jsontext.loads_input(codecs.BOM_UTF8 + wire) == expected
 
 
 @given(awkward)

@@ -1,6 +1,7 @@
 """Turns a caller's arguments into the source's."""
 
 import copy
+import json
 from typing import Any
 
 from counterfoil.catalog import schemas, validation
@@ -9,6 +10,8 @@ from counterfoil.errors import Refusal
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import EACH, ParameterPath, format_path
+
+_STRICT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 
 
 def to_source(
@@ -19,10 +22,11 @@ def to_source(
     source_validator: validation.Validator | None = None,
 ) -> JsonObject:
     """Validates against the advertised `schema`, undoes renames and adds values. Raises `invalid_arguments`."""
-    if not jsontext.is_finite(arguments):
-        raise _invalid("a number is NaN or too large for JSON")
-    if faults := validation.faults(validator, arguments):
+    _check_can_be_sent(arguments)
+    faults = validation.faults(validator, arguments)
+    if faults:
         arguments = _decode(schema, [schema], arguments)
+        _check_can_be_sent(arguments)
         faults = validation.faults(validator, arguments)
     restored: JsonObject = _restore(arguments, edit, ())  # first, since an old name explains the faults best
     if faults:
@@ -31,6 +35,16 @@ def to_source(
     if source_validator and (faults := validation.faults(source_validator, restored)):
         raise _invalid(f"with the gateway's renames undone and its values added, {'; '.join(faults)}")
     return restored
+
+
+def _check_can_be_sent(arguments: JsonObject) -> None:
+    """Python's JSON reader takes some values that cannot be written as JSON in UTF-8."""
+    try:
+        _STRICT_JSON.encode(arguments).encode()
+    except UnicodeEncodeError:
+        raise _invalid(jsontext.LONE_SURROGATE) from None
+    except ValueError:
+        raise _invalid("a number is NaN or too large for JSON") from None
 
 
 def _invalid(reason: str) -> Refusal:
