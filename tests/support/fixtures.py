@@ -13,7 +13,7 @@ FIXTURES = ROOT / "tests/fixtures"
 RELEASES = sorted(path.parent.name for path in FIXTURES.glob("*/recorded.json"))
 _SHIFTED = """#!{python}
 from datetime import timedelta
-from counterfoil import clock
+from counterfoil.util import clock
 now = clock.now
 clock.now = lambda: now() + timedelta(seconds={seconds})
 from counterfoil_admin.cli.main import main

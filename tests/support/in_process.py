@@ -16,6 +16,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, chdir, contextmanager, redirect_stderr, redirect_stdout
 from unittest import mock
 
+import pytest
 import uvloop
 from sse_starlette.sse import AppStatus
 
@@ -26,7 +27,7 @@ from counterfoil_admin import serving
 from counterfoil_admin.cli.main import main
 from counterfoil_admin.site import Site
 
-from tests.support.gateway import Gateway, environment
+from tests.support.gateway import Gateway
 
 HOST = "127.0.0.1"
 
@@ -38,7 +39,7 @@ def run(*words, env=None, stdin=""):
     stderr = io.StringIO()
     status = 0
     with (
-        mock.patch.dict(os.environ, environment(**env or {}), clear=True),
+        _variables(env or {}),
         mock.patch.multiple(sys, argv=argv, stdin=io.StringIO(stdin), stdout=stdout, stderr=stderr),
     ):
         try:
@@ -53,10 +54,9 @@ class InProcessGateway(Gateway):
 
     def launch(self, env):
         assert not self.options, "Only a gateway process takes options."
+        self.env["COUNTERFOIL_HOME"] = str(self.home)  # as `serve` does, for Python sources that keep files there
         self._cleanup = ExitStack()
-        self._cleanup.enter_context(
-            mock.patch.dict(os.environ, environment(COUNTERFOIL_HOME=str(self.home), **env), clear=True)
-        )
+        self._cleanup.enter_context(_variables(self.env | env))
         self._cleanup.enter_context(_logging_to(self.folder / "log"))
         listener = self._cleanup.enter_context(socket.create_server((HOST, self.port), backlog=2048))
         self._started = Future()
@@ -108,6 +108,18 @@ def forget_secrets():
     """The product masks a secret for as long as its process lives, so one test's would be masked in the next."""
     logs._lasting.clear()
     logs._recent.clear()
+
+
+@contextmanager
+def _variables(given):
+    """Sets these, and hides any other setting of the product that the developer's shell has."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ.keys() - given.keys():
+            if name.startswith("COUNTERFOIL_"):
+                patch.delenv(name)
+        for name, value in given.items():
+            patch.setenv(name, value)
+        yield
 
 
 @contextmanager
