@@ -26,7 +26,7 @@ from counterfoil.home import Home
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.retention import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import RunKeeper
-from counterfoil.sources.child import why_unstartable
+from counterfoil.sources.kinds import why_unstartable
 from counterfoil.sources.resources import Library
 from counterfoil.sources.sources import Sources
 from counterfoil.storage import keyring, tallies

@@ -23,7 +23,7 @@ def check(
 ) -> None:
     """Read a config, ours or an assistant's, and start nothing. Secrets are masked."""
     from counterfoil.config.loading import load_config
-    from counterfoil.sources.child import why_unstartable
+    from counterfoil.sources.kinds import why_unstartable
 
     loaded = load_config(file)
     sources = loaded.config.sources

@@ -22,11 +22,12 @@ from counterfoil.config.model import Config
 from counterfoil.errors import StorageError
 from counterfoil.outcomes.reader import read_outcome
 from counterfoil.outcomes.states import UNDER_WAY, Event, Status, advance
-from counterfoil.sources.base import Caller, Dispatch, NoAnswer, NotSent, Unanswered, error_result, through_rounds
+from counterfoil.sources.base import Caller, Dispatch, NoAnswer, NotSent, Unanswered, through_rounds
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util import clock, jsontext
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import error_result
 
 log = logging.getLogger(__name__)
 

@@ -37,11 +37,11 @@ from counterfoil.errors import StorageError
 from counterfoil.ledger.entries import has_expired
 from counterfoil.outcomes.states import UNDER_WAY, Status
 from counterfoil.receipts.verify import approval_notice_start
-from counterfoil.sources.base import error_result
 from counterfoil.storage.database import Database, ReadLane
 from counterfoil.storage.writer import Job
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import error_result
 
 EXTRA_WAIT_SECONDS = 30  # How long a retry waits for the earlier call, beyond the tool's own timeout.
 

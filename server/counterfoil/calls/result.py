@@ -11,10 +11,9 @@ from counterfoil.errors import Problem, Refusal
 from counterfoil.outcomes.gateway_errors import EARLIER_RESULT, error_text, status_of_code
 from counterfoil.outcomes.states import Status
 from counterfoil.receipts.verify import receipt_block
-from counterfoil.sources.base import error_result
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.util.values import text_of
+from counterfoil.util.values import error_result, text_of
 
 MAX_EARLIER_OUTPUT = 20_000
 _RESERVED_META = ("counterfoil/", "io.modelcontextprotocol/")

@@ -17,7 +17,7 @@ from counterfoil.chat.journal import Journal
 from counterfoil.errors import Refusal
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
-from counterfoil.sources.base import error_result
+from counterfoil.util.values import error_result
 
 _SIDE_BY_SIDE = 16
 

@@ -72,7 +72,7 @@ class ResourceHandlers:
                 params["ref"] = reference | {"name": name}
             else:
                 sources = await self._library.holders(principal, reference["uri"])
-            if len(sources) != 1 or not sources[0].offers("completions"):
+            if len(sources) != 1 or not sources[0].supports("completions"):
                 return {"completion": {"values": []}}
             result = await self._library.request(sources[0], context.method, params, caller)
             return _for_client(result)

@@ -1,1 +1,1 @@
-"""Where tools really run, and the tasks that keep them connected."""
+"""Sources: the servers and modules where tools really run."""

@@ -1,8 +1,9 @@
 """What the gateway needs from a source, whatever its kind, and what a source may ask of the caller."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import anyio
 from pydantic import BaseModel
@@ -11,51 +12,10 @@ from pydantic_core import to_jsonable_python
 from counterfoil.catalog.tool import Offer
 from counterfoil.util.jsontext import JsonObject
 
-QUESTIONS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling", "roots/list": "roots"}
-"""Each request that a source can make of a client, and the capability that it needs."""
-
-
-class Unanswered(Exception):
-    """Its text says why a source's question gets no answer, in a phrase."""
-
-
-@dataclass(frozen=True)
-class Caller:
-    identity: Hashable
-    """Equal only where one person stands behind both: in one session, or one request."""
-    party: Hashable
-    """The client and its subject, which outlast a session or a request."""
-    is_legacy: bool
-    capabilities: JsonObject
-    log_level: str | None
-    """None if it has not chosen one."""
-    ask: Callable[[JsonObject], Awaitable[JsonObject]]
-    """Takes requests by key, and returns their results by key. Raises Unanswered."""
-    notify: Callable[[str, JsonObject], None]
-    """Takes a notification's method and params. It must not block."""
-    fail: Callable[[JsonObject], None]
-    """Takes a JSON-RPC error that the client can act on, and so must get as one."""
-
-    @property
-    def takes_questions(self) -> bool:
-        return "elicitation" in self.capabilities or "sampling" in self.capabilities
-
-
-def check_askable(caller: Caller | None, questions: JsonObject) -> Caller:
-    if caller is None:
-        raise Unanswered("no client is connected to this call")
-    for question in questions.values():
-        needed = QUESTIONS.get(question["method"], question["method"])
-        if (declared := caller.capabilities.get(needed)) is None:
-            raise Unanswered(f"this client does not support {needed}")
-        if needed == "elicitation" and (mode := question.get("params", {}).get("mode") or "form") not in (
-            declared or ["form"]
-        ):
-            raise Unanswered(f"this client does not support {mode} elicitation")
-    return caller
-
-
 LARGEST_MESSAGE = 64 * 1024 * 1024
+MAX_ROUNDS = 50
+QUESTIONS = {"elicitation/create": "elicitation", "sampling/createMessage": "sampling", "roots/list": "roots"}
+"""Each request that a source can make of a client, and the capability that the client needs for it."""
 _PLAIN_FIELDS = {"content", "structuredContent", "isError", "resultType", "_meta"}
 
 OnProgress = Callable[[float, float | None, str | None], None]
@@ -67,19 +27,15 @@ class SourceFault(Exception):
 
 
 class NotSent(SourceFault):
-    """The source certainly did not run the call."""
+    """The source certainly did not run the call, so the call is refused and may be tried again."""
 
 
 class NoAnswer(SourceFault):
-    """The call was sent, and may or may not have had its effect."""
-
-
-class WrongEra(NoAnswer):
-    """The source seems to have put a question in a way that its connection's protocol cannot carry."""
+    """The call was sent and may have had its effect, so its outcome is unknown."""
 
 
 class Disconnected(SourceFault):
-    """The connection is of no more use."""
+    """The connection is of no more use. The supervisor will open another."""
 
 
 class PartialListing(SourceFault):
@@ -90,8 +46,38 @@ class PartialListing(SourceFault):
         self.offers = offers
 
 
+class Unanswered(Exception):
+    """A source's question gets no answer. Its text says why, in a phrase."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    """The client behind a request, as far as a source may reach it."""
+
+    identity: Hashable
+    """Equal for two callers only if one person is behind both: they share a session, or a request."""
+    party: Hashable
+    """The client and its subject, which outlast a session or a request."""
+    is_legacy: bool
+    capabilities: JsonObject
+    log_level: str | None
+    """None if it has not chosen one."""
+    ask: Callable[[JsonObject], Awaitable[JsonObject]]
+    """Takes questions by key, and returns their answers by key. Raises Unanswered."""
+    notify: Callable[[str, JsonObject], None]
+    """Takes a notification's method and params. It must not block."""
+    fail: Callable[[JsonObject], None]
+    """Takes a JSON-RPC error that the client can act on, and so must get as one."""
+
+    @property
+    def takes_questions(self) -> bool:
+        return "elicitation" in self.capabilities or "sampling" in self.capabilities
+
+
 @dataclass(frozen=True)
 class Dispatch:
+    """A call as its source gets it: under the source's own tool and parameter names."""
+
     name: str
     arguments: JsonObject
     meta: JsonObject = field(default_factory=dict)
@@ -100,14 +86,14 @@ class Dispatch:
     round: JsonObject = field(default_factory=dict)
     """`inputResponses` and `requestState`, after the source has asked for input."""
     last_check: Callable[[], Awaitable[None]] | None = None
-    """Awaited once the call's turn has come. It may raise NotSent."""
+    """The supervisor awaits this just before it sends. It may raise NotSent."""
     party: tuple[str, str] | None = None
-    """The client and subject, for a call with no `caller`. Without either, it counts as another client's."""
+    """The client and subject, for a call that has no `caller`."""
 
 
 @dataclass(frozen=True)
-class Ask:
-    """Any request but a tool call."""
+class Request:
+    """Any MCP request to a source, such as `resources/read`."""
 
     method: str
     params: JsonObject
@@ -115,24 +101,103 @@ class Ask:
     on_progress: OnProgress | None = None
 
 
-class Connection(Protocol):
-    async def list_tools(self) -> list[Offer]:
-        """All of them, or a SourceFault."""
+class Connection(ABC):
+    """One open connection to a source. A kind of source that has only tools needs only the first two methods."""
 
+    ended: str | None = None
+    """Why the connection is of no more use, once that is known."""
+
+    @abstractmethod
+    async def list_tools(self) -> list[Offer]:
+        """All of the source's tools. Raises a SourceFault. The supervisor also uses this as its health check."""
+
+    @abstractmethod
     async def call(self, dispatch: Dispatch) -> JsonObject:
-        """Sends the call once, and returns the result in its wire form. Raises NotSent or NoAnswer."""
+        """Sends the call once, and never again. Returns `content`, `isError` and perhaps `structuredContent`.
+
+        Raises NotSent if the source certainly did not run it, and otherwise NoAnswer. The supervisor times it.
+        """
+
+    def supports(self, capability: str) -> bool:
+        """Whether the source has "resources", "prompts" or "completions"."""
+        return False
+
+    async def request(self, request: Request) -> JsonObject:
+        """For what it `supports`. Raises the source's own MCPError, NotSent or NoAnswer."""
+        raise NotSent("it has only tools")
+
+    async def subscribe(self, uri: str) -> None:
+        """Asks for updates to a resource."""
+        return
+
+    def unsubscribe(self, uri: str) -> None:
+        return
+
+    def sending_for(self, caller: Caller | None, party: Hashable) -> AbstractAsyncContextManager[object]:
+        """Wraps each call. Entering it may wait, and that wait does not count towards the call's timeout."""
+        return nullcontext()
+
+
+def check_askable(caller: Caller | None, questions: JsonObject) -> Caller:
+    """Raises Unanswered unless the caller has declared that it can answer these."""
+    if caller is None:
+        raise Unanswered("no client is connected to this call")
+    for question in questions.values():
+        capability = QUESTIONS.get(question["method"], question["method"])
+        declared = caller.capabilities.get(capability)
+        if declared is None:
+            raise Unanswered(f"this client does not support {capability}")
+        if capability != "elicitation":
+            continue
+        mode = question.get("params", {}).get("mode") or "form"
+        if mode not in (declared or ["form"]):
+            raise Unanswered(f"this client does not support {mode} elicitation")
+    return caller
+
+
+async def through_rounds(
+    send: Callable[[JsonObject], Awaitable[JsonObject]], caller: Caller | None, responses: JsonObject | None
+) -> JsonObject:
+    """Sends a request, and sends it again with the caller's answers for as long as the source says `input_required`.
+
+    `send` takes the params that differ between rounds. Raises Unanswered if the source is left waiting for an answer.
+    """
+    result = await send({"inputResponses": responses} if responses else {})
+    for _ in range(MAX_ROUNDS):
+        if result.get("resultType") != "input_required":
+            return result
+        params = {}
+        if result.get("requestState") is not None:
+            params["requestState"] = result["requestState"]
+        questions = result.get("inputRequests")
+        if questions:
+            params["inputResponses"] = await check_askable(caller, questions).ask(questions)
+        else:
+            await anyio.sleep(0.1)  # It has no question, and only wants to be asked again.
+        try:
+            result = await send(params)
+        except NotSent as fault:
+            raise _unfinished(result, f"the next round could not be sent: {fault}") from None
+    raise _unfinished(result, f"it was still asking after {MAX_ROUNDS} rounds")
+
+
+def _unfinished(result: JsonObject, reason: str) -> Exception:
+    """A source that has a question is waiting, and has done nothing. One with no question may be at work."""
+    return Unanswered(reason) if result.get("inputRequests") else NoAnswer(reason)
 
 
 def wire_form(model: BaseModel) -> JsonObject:
+    """One of the SDK's models, as the JSON that MCP sends."""
     return model.model_dump(by_alias=True, mode="json", exclude_none=True, exclude={"result_type"})
 
 
 def is_plain(result: JsonObject) -> bool:
-    """Whether a tool's result is of the commonest shape, which is valid in either era without asking the SDK.
+    """Whether a tool's result has the commonest shape, which is valid in every protocol version without asking the SDK.
 
     That is text blocks, perhaps an object as structured content, and no null in `_meta`.
     """
-    content, meta = result.get("content"), result.get("_meta", {})
+    content = result.get("content")
+    meta = result.get("_meta", {})
     return (
         result.keys() <= _PLAIN_FIELDS
         and result.get("resultType", "complete") == "complete"
@@ -155,39 +220,7 @@ def _is_plain_text(block: object) -> bool:
 
 
 def plain_wire_form(result: JsonObject) -> JsonObject:
-    """What `wire_form` would make of a plain result's model."""
+    """What `wire_form` would make of a plain result, without building the SDK's model."""
     fields = {key: value for key, value in result.items() if key != "resultType"}
     fields.setdefault("isError", False)
     return dict(to_jsonable_python(fields, inf_nan_mode="null"))
-
-
-def error_result(text: str) -> JsonObject:
-    return {"content": [{"type": "text", "text": text}], "isError": True}
-
-
-_MOST_ROUNDS = 50
-
-
-async def through_rounds(
-    send: Callable[[JsonObject], Awaitable[JsonObject]], caller: Caller | None, responses: JsonObject | None
-) -> JsonObject:
-    """`send` takes the round's own params. Raises Unanswered where the source waits for an answer."""
-    result = await send({"inputResponses": responses} if responses else {})
-    for _ in range(_MOST_ROUNDS):
-        if result.get("resultType") != "input_required":
-            return result
-        params = {"requestState": state} if (state := result.get("requestState")) is not None else {}
-        if questions := result.get("inputRequests"):
-            params["inputResponses"] = await check_askable(caller, questions).ask(questions)
-        else:
-            await anyio.sleep(0.1)  # it only wants to be asked again
-        try:
-            result = await send(params)
-        except NotSent as fault:
-            raise _unfinished(result, f"the next round could not be sent: {fault}") from None
-    raise _unfinished(result, f"it was still asking after {_MOST_ROUNDS} rounds")
-
-
-def _unfinished(result: JsonObject, reason: str) -> Exception:
-    """A source that has a question is waiting. One that only wants to be asked again may be at work."""
-    return Unanswered(reason) if result.get("inputRequests") else NoAnswer(reason)

@@ -25,18 +25,27 @@ from pydantic_core import to_jsonable_python
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.decorator import Mark, ToolError, mark_of
-from counterfoil.sources.base import Connection, Disconnected, Dispatch, NoAnswer, NotSent, error_result, wire_form
+from counterfoil.sources.base import Connection, Disconnected, Dispatch, NoAnswer, NotSent, wire_form
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import explain
+from counterfoil.util.values import error_result
 
 log = logging.getLogger(__name__)
 _THREADS = 32
 
 
 @asynccontextmanager
-async def connect_functions(config: SourceConfig) -> AsyncIterator[Connection]:
-    yield _Functions(await anyio.to_thread.run_sync(_load, config, abandon_on_cancel=True))
+async def connect_python(_name: str, config: SourceConfig, *_callbacks: object) -> AsyncIterator[Connection]:
+    functions = await anyio.to_thread.run_sync(_load, config, abandon_on_cancel=True)
+    yield PythonConnection(functions)
+
+
+def why_unstartable(config: SourceConfig) -> str | None:
+    target = str(config.python)
+    if target.endswith(".py") and not Path(target).is_file():
+        return f"the file {target} does not exist. Correct `python`"
+    return None
 
 
 class _Function:
@@ -49,17 +58,18 @@ class _Function:
         self.offer = Offer(definition, mark.policy)
 
 
-class _Functions:
+class PythonConnection(Connection):
     def __init__(self, functions: dict[str, _Function]) -> None:
         self._functions = functions
         self._running: set[asyncio.Task[JsonObject | str]] = set()
-        self._threads = anyio.CapacityLimiter(_THREADS)  # its own, so that a slow function starves nothing else
+        self._threads = anyio.CapacityLimiter(_THREADS)  # Its own, so that a slow function starves nothing else.
 
     async def list_tools(self) -> list[Offer]:
         return [function.offer for function in self._functions.values()]
 
     async def call(self, dispatch: Dispatch) -> JsonObject:
-        if not (target := self._functions.get(dispatch.name)):
+        target = self._functions.get(dispatch.name)
+        if not target:
             raise NotSent("its module no longer has this function")
         try:
             keywords = target.signature.arg_model.model_validate(dispatch.arguments).model_dump_one_level()
@@ -81,10 +91,12 @@ class _Functions:
                 value = function()
             else:
                 value = await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=self._threads)
-            return _as_result(await value if inspect.isawaitable(value) else value)
+            if inspect.isawaitable(value):
+                value = await value
+            return _as_result(value)
         except (ToolError, SdkToolError) as error:
             return error_result(jsontext.scrub_text(str(error)))
-        except BaseException as error:  # SystemExit and a stray CancelledError too
+        except BaseException as error:  # This includes SystemExit and a stray CancelledError.
             log.exception("The function %s raised.", name)
             return type(error).__name__
 
@@ -94,21 +106,29 @@ def _as_result(value: Any) -> JsonObject:
         raise TypeError("a tool must return its result; a generator's body has not even run")
     if isinstance(value, types.CallToolResult):
         return dict(jsontext.scrub(wire_form(value)))
+    # Scrubbed before, because pydantic cannot convert a lone surrogate in a key, and after, for those inside objects.
     plain = to_jsonable_python(jsontext.scrub(value), fallback=str, bytes_mode="base64", inf_nan_mode="null")
     plain = jsontext.scrub(plain)
     text = plain if isinstance(plain, str) else jsontext.dumps(plain)
-    result: JsonObject = {"content": [] if value is None else [{"type": "text", "text": text}], "isError": False}
-    return result | {"structuredContent": plain} if isinstance(plain, dict) else result
+    content = [] if value is None else [{"type": "text", "text": text}]
+    result: JsonObject = {"content": content, "isError": False}
+    if isinstance(plain, dict):
+        result["structuredContent"] = plain
+    return result
 
 
 def _load(config: SourceConfig) -> dict[str, _Function]:
     target = str(config.python)
     functions: dict[str, _Function] = {}
     try:
-        for candidate in list(vars(_import(target, str(config.cwd))).values()):
+        module = _import(target, str(config.cwd))
+        for candidate in list(vars(module).values()):
             mark = mark_of(candidate)
-            if mark and functions.setdefault(mark.name, _Function(candidate, mark)).function is not candidate:
+            if not mark:
+                continue
+            if mark.name in functions and functions[mark.name].function is not candidate:
                 raise ValueError(f"two functions are both called {mark.name}")
+            functions[mark.name] = _Function(candidate, mark)
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == target]
         where = f" at line {frames[-1].lineno}" if frames else ""
@@ -131,6 +151,7 @@ def _import(target: str, config_folder: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, target)
     assert spec
     assert spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     spec.loader.exec_module(module)
     return module

@@ -11,8 +11,8 @@ from mcp.shared.uri_template import UriTemplate
 
 from counterfoil.auth.principal import Principal
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.sources.base import Ask, Caller, OnProgress, SourceFault, Unanswered, through_rounds
-from counterfoil.sources.pages import read_pages
+from counterfoil.sources.base import Caller, OnProgress, Request, SourceFault, Unanswered, through_rounds
+from counterfoil.sources.mcp.pages import read_pages
 from counterfoil.sources.sources import Sources
 from counterfoil.sources.supervisor import Source
 from counterfoil.util.jsontext import JsonObject
@@ -21,17 +21,21 @@ log = logging.getLogger(__name__)
 
 LISTS = {"prompts/list": "prompts", "resources/list": "resources", "resources/templates/list": "resourceTemplates"}
 _KEY = {"prompts/list": "name", "resources/list": "uri", "resources/templates/list": "uriTemplate"}
-_LIST_SECONDS, _READ_SECONDS = 10, 120
+_LIST_SECONDS = 10
+_READ_SECONDS = 120
 _Entries = dict[str, tuple[Source, JsonObject]]
+"""Prompts, resources or templates, by the name or URI that clients see, each with its source."""
 
 
 class Library:
     def __init__(self, sources: Sources, catalog: Catalog) -> None:
-        self._sources, self._catalog = sources, catalog
+        self._sources = sources
+        self._catalog = catalog
         self._listed: dict[tuple[str, str], list[JsonObject]] = {}
+        """The latest listing, by source and method."""
 
     def open_to(self, principal: Principal) -> list[Source]:
-        """A client that is limited to some tools must not read the same data another way."""
+        """The sources all of whose tools the client may use. Otherwise it could read forbidden data as a resource."""
         if principal.tools is None or "*" in principal.tools:
             return list(self._sources.all())
         tools = self._catalog.all()
@@ -48,17 +52,20 @@ class Library:
         """Its source, and its name there."""
         if name not in self._entries("prompts/list", self.open_to(principal)):
             await self._refresh("prompts/list")
-        if not (found := self._entries("prompts/list", self.open_to(principal)).get(name)):
+        prompts = self._entries("prompts/list", self.open_to(principal))
+        if name not in prompts:
             raise MCPError(types.INVALID_PARAMS, f"Unknown prompt: {name[:200]}")
-        return found[0], found[1]["name"]
+        source, prompt = prompts[name]
+        return source, prompt["name"]
 
     async def holders(self, principal: Principal, uri: str) -> list[Source]:
         """The source that lists a URI or template. For one that none lists, such as a tool's link, all that might."""
         await self._sources.settle_briefly()
-        sources = [source for source in self.open_to(principal) if source.offers("resources")]
+        sources = [source for source in self.open_to(principal) if source.supports("resources")]
         if len(sources) > 1 and not self._holder(sources, uri):
             await asyncio.gather(self._refresh("resources/list"), self._refresh("resources/templates/list"))
-        return [holder] if (holder := self._holder(sources, uri)) else sources
+        holder = self._holder(sources, uri)
+        return [holder] if holder else sources
 
     async def read(
         self, principal: Principal, params: JsonObject, caller: Caller, on_progress: OnProgress | None
@@ -69,7 +76,9 @@ class Library:
                 return await self.request(source, "resources/read", params, caller, on_progress)
             except MCPError as fault:
                 faults.append(fault)
-        raise faults[0] if faults else MCPError(types.INVALID_PARAMS, "Unknown resource", {"uri": params["uri"]})
+        if faults:
+            raise faults[0]
+        raise MCPError(types.INVALID_PARAMS, "Unknown resource", {"uri": params["uri"]})
 
     async def request(
         self, source: Source, method: str, params: JsonObject, caller: Caller, on_progress: OnProgress | None = None
@@ -78,7 +87,7 @@ class Library:
         first = {key: value for key, value in params.items() if key not in ("inputResponses", "requestState")}
 
         async def send(more: JsonObject) -> JsonObject:
-            return await source.request(Ask(method, first | more, caller, on_progress), _READ_SECONDS)
+            return await source.request(Request(method, first | more, caller, on_progress), _READ_SECONDS)
 
         try:
             return await through_rounds(send, caller, params.get("inputResponses"))
@@ -89,7 +98,8 @@ class Library:
 
     def _holder(self, sources: Sequence[Source], uri: str) -> Source | None:
         templates = self._entries("resources/templates/list", sources)
-        if found := self._entries("resources/list", sources).get(uri) or templates.get(uri):
+        found = self._entries("resources/list", sources).get(uri) or templates.get(uri)
+        if found:
             return found[0]
         for template, (source, _) in templates.items():
             with suppress(ValueError):
@@ -100,17 +110,21 @@ class Library:
     def _entries(self, method: str, among: Sequence[Source]) -> _Entries:
         """The first source in the config keeps a contested URI or name. A later one's prompt gets its source's name."""
         entries: _Entries = {}
-        for source in self._sources.all() if method == "prompts/list" else among:
+        is_prompts = method == "prompts/list"
+        # A prompt's name must not depend on which sources a client may see.
+        for source in self._sources.all() if is_prompts else among:
             for item in self._listed.get((source.name, method), ()):
                 key = item[_KEY[method]]
-                if method == "prompts/list" and (key := source.config.prefix + key) in entries:
+                if is_prompts:
+                    key = source.config.prefix + key
+                if is_prompts and key in entries:
                     key = f"{source.name}_{key}"
                 entries.setdefault(key, (source, item))
         return {key: entry for key, entry in entries.items() if entry[0] in among}
 
     async def _refresh(self, method: str) -> None:
         await self._sources.settle_briefly()
-        offering = (source for source in self._sources.all() if source.offers(method.partition("/")[0]))
+        offering = (source for source in self._sources.all() if source.supports(method.partition("/")[0]))
         await asyncio.gather(*(self._list(source, method) for source in offering))
 
     async def _list(self, source: Source, method: str) -> None:
@@ -118,7 +132,7 @@ class Library:
 
         async def fetch(cursor: str | None) -> tuple[list[JsonObject], str | None]:
             params = {} if cursor is None else {"cursor": cursor}
-            page = await source.request(Ask(method, params), _LIST_SECONDS)
+            page = await source.request(Request(method, params), _LIST_SECONDS)
             return page[LISTS[method]], page.get("nextCursor")
 
         try:

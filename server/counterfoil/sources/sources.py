@@ -1,7 +1,7 @@
-"""All the configured sources."""
+"""All the configured sources. It starts and stops them, and hands their tools to the catalog."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
 import anyio
@@ -12,8 +12,8 @@ from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
 from counterfoil.sources.base import NotSent
-from counterfoil.sources.offers import served_offers
-from counterfoil.sources.supervisor import OnEvent, Source
+from counterfoil.sources.kinds import KINDS
+from counterfoil.sources.supervisor import OnEvent, Source, served_offers
 
 _HEAD_START_SECONDS = 2
 _FIRST_LISTING_SECONDS = 4
@@ -25,8 +25,9 @@ class Sources:
         self._sources: dict[str, Source] = {}
         self._configured_at = 0.0
         self._naming: dict[Source, asyncio.Task[None]] = {}
+        """For each source, a task that ends once it has started and its tools have their names."""
         self.on_event: OnEvent = lambda *_: None
-        catalog.settled_sources = self._settled_names
+        catalog.settled_sources = self._started_names
 
     def all(self) -> list[Source]:
         return list(self._sources.values())
@@ -60,32 +61,34 @@ class Sources:
         for source in kept.values():
             source.check()
         for name, config in configs.items():
-            if name not in kept:
-                if config.renamed_from:
-                    await self._catalog.rename_source(config.renamed_from, name)
-                await self._filter_stored_tools(name, config)
-        self._sources = {
-            name: kept.get(name) or Source(name, config, self._adopt, self._announce)
-            for name, config in configs.items()
-        }
+            if name in kept:
+                continue
+            if config.renamed_from:
+                await self._catalog.rename_source(config.renamed_from, name)
+            await self._filter_stored_tools(name, config)
+        self._sources = {name: kept.get(name) or self._start(name, config) for name, config in configs.items()}
         self._naming = {
             source: self._naming.get(source) or asyncio.create_task(self._name_tools_after(source))
             for source in self.all()
         }
         self._configured_at = anyio.current_time()
-        if kept:  # new policies may have lifted a hold
+        if kept:  # New policies may let a tool have a name that it had to wait for.
             await self._name_new_tools()
 
-    def _settled_names(self) -> list[str]:
-        return [source.name for source in self.all() if source.settled.is_set()]
+    def _start(self, name: str, config: SourceConfig) -> Source:
+        kind = KINDS[config.kind]
+        return kind.supervisor(name, config, kind.connect, self._adopt, self._announce)
+
+    def _started_names(self) -> list[str]:
+        return [source.name for source in self.all() if source.has_started.is_set()]
 
     async def _name_tools_after(self, source: Source) -> None:
         """Later sources may have tools that wait to see which names this one takes."""
-        await source.settled.wait()
+        await source.has_started.wait()
         await self._name_new_tools()
 
     async def _name_new_tools(self) -> None:
-        with suppress(Problem):  # the database is away, and the catalog tries again at each refresh
+        with suppress(Problem):  # The database is away. The catalog tries again at each refresh.
             await self._catalog.name_new_tools()
 
     async def _filter_stored_tools(self, name: str, config: SourceConfig) -> None:
@@ -104,10 +107,7 @@ class Sources:
             # A contested name should go to the source that comes first in the file, not to the quickest.
             # After this wait, the catalog still keeps back the tools whose names have a policy.
             with anyio.move_on_after(_HEAD_START_SECONDS):
-                await _settled(self.all()[: self.all().index(source)])
+                position = self.all().index(source)
+                for earlier in self.all()[:position]:
+                    await earlier.has_started.wait()
         await self._catalog.adopt(source.name, source.config.prefix, offers, whole=whole)
-
-
-async def _settled(sources: Iterable[Source]) -> None:
-    for source in sources:
-        await source.settled.wait()

@@ -100,6 +100,10 @@ def _ids_within(word: str) -> list[str]:
     return found
 
 
+def error_result(text: str) -> JsonObject:
+    return {"content": [{"type": "text", "text": text}], "isError": True}
+
+
 def text_of(result: JsonObject) -> str:
     blocks = (block.get("resource", block) for block in result.get("content", ()))
     return "\n".join(block.get("text") or block.get("uri", "") for block in blocks if {"text", "uri"} & block.keys())

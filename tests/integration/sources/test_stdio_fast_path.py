@@ -14,7 +14,6 @@ from mcp import types
 from mcp.types import methods
 
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources import pipe
 from counterfoil.sources.base import (
     Caller,
     Dispatch,
@@ -25,7 +24,8 @@ from counterfoil.sources.base import (
     plain_wire_form,
     wire_form,
 )
-from counterfoil.sources.remote import connect_remote
+from counterfoil.sources.mcp import fast_path
+from counterfoil.sources.mcp.connection import connect_mcp
 
 from tests.support.gateway import NEW, SUPPORT
 
@@ -66,7 +66,7 @@ FINE = f'"result": {{"resultType": "complete", {TEXT}}}'
 @asynccontextmanager
 async def connected(folder, era):
     config = SourceConfig(command=sys.executable, args=[str(SUPPORT / "scripted_source.py"), era], cwd=str(folder))
-    async with connect_remote("scripted", config, lambda: None, lambda _: None) as remote:
+    async with connect_mcp("scripted", config, lambda: None, lambda _: None) as remote:
         assert remote.is_legacy == (era == "old")
         yield remote
 
@@ -115,7 +115,7 @@ async def test_log_messages_that_share_a_write_with_the_result_come_before_it(tm
     async with connected(tmp_path, era) as remote:
         for count in (1, 2, 50):
             heard = []
-            async with remote.attribution.sending(listening := caller(heard), may_ask=False):
+            async with remote.sending_for(listening := caller(heard), None):
                 await remote.call(Dispatch("t", {"say": FINE, "logs": count}, caller=listening))
                 assert heard == list(range(count))
 
@@ -127,7 +127,7 @@ async def test_a_source_that_dies_leaves_its_call_unknown_and_takes_no_more(tmp_
 
 
 async def test_what_waits_for_a_source_that_does_not_read_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(pipe, "LARGEST_MESSAGE", 3_000_000)
+    monkeypatch.setattr(fast_path, "LARGEST_MESSAGE", 3_000_000)
     async with connected(tmp_path, "old") as remote:
         calls = []
         for number in range(8):

@@ -5,7 +5,7 @@ import pytest
 
 from counterfoil.config.loading import load_config
 from counterfoil.errors import Problem
-from counterfoil.sources.child import why_unstartable
+from counterfoil.sources.kinds import why_unstartable
 from counterfoil.util.redaction import mask_echoes
 
 from tests.support.gateway import ROOT

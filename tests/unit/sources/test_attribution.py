@@ -6,8 +6,8 @@ import contextvars
 import anyio
 import pytest
 
-from counterfoil.sources.attribution import Attribution
 from counterfoil.sources.base import Caller
+from counterfoil.sources.mcp.attribution import Attribution
 
 pytestmark = pytest.mark.anyio
 both_kinds = pytest.mark.parametrize("kind", [Attribution.for_question, Attribution.for_log_message])

@@ -1,7 +1,7 @@
-"""What is on its way to a stdio source, and the calls that wait for its answer without the SDK in between.
+"""Sends tool calls to a stdio source without the SDK's session, which costs more per request than the whole call path.
 
-The SDK's session spends more on a request than the whole call path does. It still holds the connection: the handshake,
-listings, and all that a source says unasked.
+The session still does the handshake, the listings, and all that a source sends unasked. Its lines share this queue.
+The tests send each call both ways and compare.
 """
 
 import asyncio
@@ -16,14 +16,16 @@ from mcp.shared.dispatcher import coerce_request_id
 from counterfoil.sources.base import LARGEST_MESSAGE, NotSent, OnProgress
 from counterfoil.util.jsontext import JsonObject
 
-_FIRST_ID = 1_000_000_000  # clear of the SDK's, which count from 1
-_OVERHEAD = 200  # the bytes that a queued line takes besides its own
+_FIRST_ID = 1_000_000_000  # Far from the SDK's ids, which count from 1.
+_OVERHEAD = 200  # The memory that a queued line takes, beside its own bytes.
 _BATCH = 64 * 1024
 
 _Reply = types.JSONRPCResponse | types.JSONRPCError
 
 
 class Pipe:
+    """The lines that wait to be written to a program's stdin, and the calls that wait for its answers."""
+
     def __init__(self) -> None:
         self._ids = itertools.count(_FIRST_ID)
         self._queue: OrderedDict[int, bytes] = OrderedDict()
@@ -49,9 +51,12 @@ class Pipe:
         while not self._queue:
             self._has_lines.clear()
             await self._has_lines.wait()
-        batch, size = [], 0
+        batch = []
+        size = 0
         while self._queue and size < _BATCH:
-            batch.append(line := self._withdraw(next(iter(self._queue))))
+            oldest = next(iter(self._queue))
+            line = self._withdraw(oldest)
+            batch.append(line)
             size += len(line)
         return b"\n".join([*batch, b""])
 
@@ -64,7 +69,8 @@ class Pipe:
             params = params | {"_meta": params.get("_meta", {}) | {"progressToken": number}}
             self._listening[number] = on_progress
         self.put(_line({"jsonrpc": "2.0", "id": number, "method": method, "params": params}), number)
-        self._waiting[number] = answered = asyncio.get_running_loop().create_future()
+        answered = asyncio.get_running_loop().create_future()
+        self._waiting[number] = answered
         try:
             reply = await answered
         except asyncio.CancelledError:
@@ -90,7 +96,8 @@ class Pipe:
         if not isinstance(message, _Reply):
             return False
         # Like the SDK, it takes an id that has come back as a string.
-        if not (answered := self._waiting.get(message.id and coerce_request_id(message.id))):
+        answered = self._waiting.get(message.id and coerce_request_id(message.id))
+        if not answered:
             return False
         if not answered.done():
             answered.set_result(message)
@@ -103,12 +110,15 @@ class Pipe:
                 answered.set_result(None)
 
     def _report(self, params: JsonObject) -> bool:
-        token, progress, total, text = map(params.get, ("progressToken", "progress", "total", "message"))
-        if not (isinstance(token, str | int) and (on_progress := self._listening.get(coerce_request_id(token)))):
+        token = params.get("progressToken")
+        on_progress = self._listening.get(coerce_request_id(token)) if isinstance(token, str | int) else None
+        if not on_progress:
             return False
+        message = params.get("message")
         with suppress(OverflowError):
-            if (done := _number(progress)) is not None:
-                on_progress(done, _number(total), text if isinstance(text, str) else None)
+            progress = _number(params.get("progress"))
+            if progress is not None:
+                on_progress(progress, _number(params.get("total")), message if isinstance(message, str) else None)
         return True
 
     def _withdraw(self, key: int) -> bytes:

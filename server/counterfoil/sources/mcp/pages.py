@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from mcp import MCPError, types
 
-from counterfoil.sources.faults import explain
+from counterfoil.sources.mcp.errors import explain
 
 _MOST_PAGES = 1000
 _Item = TypeVar("_Item")

@@ -1,9 +1,9 @@
-"""A source that is an MCP server."""
+"""A connection to an MCP server. It decides whether a failed call was not sent, or has an unknown outcome."""
 
 import logging
 import re
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any
@@ -17,105 +17,104 @@ from pydantic import TypeAdapter, ValidationError
 
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources.attribution import Attribution
 from counterfoil.sources.base import (
     LARGEST_MESSAGE,
-    Ask,
     Caller,
+    Connection,
     Disconnected,
     Dispatch,
     NoAnswer,
     NotSent,
     OnProgress,
     PartialListing,
+    Request,
     SourceFault,
-    WrongEra,
-    error_result,
     is_plain,
     plain_wire_form,
     wire_form,
 )
-from counterfoil.sources.faults import explain, suggests_other_era
-from counterfoil.sources.http import http_transport, never_arrived
-from counterfoil.sources.http_errors import HttpError
-from counterfoil.sources.inbox import Inbox
-from counterfoil.sources.notices import Listener
-from counterfoil.sources.pages import read_pages
-from counterfoil.sources.pipe import Pipe
-from counterfoil.sources.stdio import stdio_transport
+from counterfoil.sources.mcp.attribution import Attribution
+from counterfoil.sources.mcp.errors import HttpError, WrongProtocol, explain, suggests_wrong_protocol
+from counterfoil.sources.mcp.fast_path import Pipe
+from counterfoil.sources.mcp.http import http_transport, never_arrived
+from counterfoil.sources.mcp.notifications import Inbox, Subscriptions
+from counterfoil.sources.mcp.pages import read_pages
+from counterfoil.sources.mcp.stdio import stdio_transport
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import error_result
 
 log = logging.getLogger(__name__)
 
 _PING_SECONDS = 2
-_CAPABILITIES = "counterfoil/capabilities"
+_CAPABILITIES = "counterfoil/capabilities"  # Carries the caller's capabilities past the SDK. It is never sent.
 _FOR_THE_CLIENT = (types.MISSING_REQUIRED_CLIENT_CAPABILITY, types.URL_ELICITATION_REQUIRED)
 _BEFORE_THE_TOOL = (types.HEADER_MISMATCH, types.UNSUPPORTED_PROTOCOL_VERSION)
 _ABOUT_THE_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
 _MAY_ASK = ("tools/call", "prompts/get", "resources/read")
-_Request = types.Request[JsonObject, str]
+_SdkRequest = types.Request[JsonObject, str]
 _RAW: TypeAdapter[Any] = TypeAdapter(JsonObject)
 _IDENTITY = types.Implementation(name="counterfoil", version=version("counterfoil"))
 _CLIENT_INFO = wire_form(_IDENTITY)
 
 
 @asynccontextmanager
-async def connect_remote(
+async def connect_mcp(
     name: str, config: SourceConfig, on_change: Callable[[], None], on_event: Callable[[ServerEvent], None]
-) -> AsyncIterator["Remote"]:
-    """`on_change` is called whenever the tools, or the connection's health, are worth checking again."""
+) -> AsyncIterator["McpConnection"]:
     pipe = Pipe() if config.command else None
     attribution = Attribution(has_request_streams=config.kind == "http")
-    remote = Remote(on_change, attribution, config.questions, pipe)
+    connection = McpConnection(on_change, attribution, config.questions, pipe)
     inbox = Inbox(name, attribution, on_change, on_event)
     warnings: set[str] = set()
 
     def warn_once(warning: str) -> None:
-        if warning not in warnings:  # the tools are listed again every half minute
+        if warning not in warnings:  # The tools are listed again every half minute.
             warnings.add(warning)
             log.warning("Source %s: %s.", name, warning)
 
-    async def mend(message: Any, call_next: Any) -> Any:
+    async def middleware(message: Any, call_next: Any) -> Any:
         # The SDK stamps our own capabilities on each request, and the source needs the caller's.
-        if (capabilities := message.meta.get(_CAPABILITIES)) is not None:
+        capabilities = message.meta.get(_CAPABILITIES)
+        if capabilities is not None:
             message = message.with_meta({_CAPABILITIES: None, types.CLIENT_CAPABILITIES_META_KEY: capabilities})
         elif types.CLIENT_CAPABILITIES_META_KEY in message.meta:
             message = message.with_meta({types.CLIENT_CAPABILITIES_META_KEY: {}})
         result = await call_next(message)
         if message.method == "tools/list" and isinstance(result.get("tools"), list):
-            result["tools"] = [tool for raw in result["tools"] if (tool := _servable(raw, warn_once))]
+            checked = [_servable(tool, warn_once) for tool in result["tools"]]
+            result["tools"] = [tool for tool in checked if tool]
         return result
 
     # No roots: one process serves every client, and some servers take them for what they may touch.
     client = Client(
-        stdio_transport(name, config, pipe, remote.end) if pipe else http_transport(config, on_change),
+        stdio_transport(name, config, pipe, connection.end) if pipe else http_transport(config, on_change),
         mode="legacy" if config.kind == "sse" or config.protocol == "legacy" else "auto",
         client_info=_IDENTITY,
         message_handler=inbox.on_message,
         elicitation_callback=partial(inbox.on_question, "elicitation/create") if config.questions else None,
         sampling_callback=partial(inbox.on_question, "sampling/createMessage") if config.questions else None,
-        middleware=[mend],
+        middleware=[middleware],
         validate_tool_results=False,
         cache=None,
     )
     try:
         async with client, anyio.create_task_group() as group:
-            remote.client, remote.listener = client, Listener(client, group, on_change)
-            yield remote
+            connection.client = client
+            connection.subscriptions = Subscriptions(client, group, on_change)
+            yield connection
             group.cancel_scope.cancel()
     except Exception as error:
-        raise Disconnected(remote.ended or explain(error)) from error
+        raise Disconnected(connection.ended or explain(error)) from error
 
 
-class Remote:
+class McpConnection(Connection):
     client: Client
-    listener: Listener
+    subscriptions: Subscriptions
 
     def __init__(
         self, on_change: Callable[[], None], attribution: Attribution, passes_questions: bool, pipe: Pipe | None
     ) -> None:
-        self.attribution = attribution
-        self.ended: str | None = None
+        self._attribution = attribution
         self._pipe = pipe
         self._on_change = on_change
         self._passes_questions = passes_questions
@@ -128,6 +127,19 @@ class Remote:
     def end(self, reason: str) -> None:
         self.ended = self.ended or reason
         self._on_change()
+
+    def supports(self, capability: str) -> bool:
+        return getattr(self.client.server_capabilities, capability) is not None
+
+    async def subscribe(self, uri: str) -> None:
+        await self.subscriptions.subscribe(uri)
+
+    def unsubscribe(self, uri: str) -> None:
+        self.subscriptions.unsubscribe(uri)
+
+    def sending_for(self, caller: Caller | None, party: Hashable) -> AbstractAsyncContextManager[object]:
+        may_ask = self.is_legacy and self._passes_questions
+        return self._attribution.sending(caller, may_ask=may_ask, party=party)
 
     async def list_tools(self) -> list[Offer]:
         if self.ended:
@@ -161,14 +173,14 @@ class Remote:
 
     async def call(self, dispatch: Dispatch) -> JsonObject:
         params = {"name": dispatch.name, "arguments": dispatch.arguments, "_meta": dispatch.meta}
+        request = Request("tools/call", params | dispatch.round, dispatch.caller, dispatch.on_progress)
         try:
-            result = await self.request(
-                Ask("tools/call", params | dispatch.round, dispatch.caller, dispatch.on_progress)
-            )
+            result = await self.request(request)
             if is_plain(result):
                 return plain_wire_form(result)
-            is_whole = result.get("resultType") != "input_required"
-            return wire_form(types.CallToolResult.model_validate(result)) if is_whole else result
+            if result.get("resultType") == "input_required":
+                return result
+            return wire_form(types.CallToolResult.model_validate(result))
         except MCPError as error:
             if error.code in _FOR_THE_CLIENT and dispatch.caller:
                 dispatch.caller.fail(error.error.model_dump())
@@ -181,34 +193,40 @@ class Remote:
         except ValidationError as error:
             raise NoAnswer(explain(error)) from error
 
-    async def request(self, ask: Ask) -> JsonObject:
+    async def request(self, request: Request) -> JsonObject:
         """The result in its wire form. Raises the source's own MCPError, NotSent or NoAnswer."""
         if self.ended:
             raise NotSent(self.ended)
         if self._pipe and self._pipe.is_full:
             raise NotSent(f"it is not reading its input, of which {LARGEST_MESSAGE // 1024**2} MiB are waiting")
-        params = {key: value for key, value in ask.params.items() if key != "_meta"}
-        if meta := (ask.params.get("_meta") or {}) | await self._on_behalf_of(ask.caller):
+        params = {key: value for key, value in request.params.items() if key != "_meta"}
+        meta = (request.params.get("_meta") or {}) | await self._on_behalf_of(request.caller)
+        if meta:
             params["_meta"] = meta
         try:
-            if self._pipe and ask.method == "tools/call":
-                return await self._call_directly(self._pipe, params, ask.on_progress)
-            return await self._request_through_sdk(ask, params)
+            if self._pipe and request.method == "tools/call":
+                return await self._call_on_fast_path(self._pipe, params, request.on_progress)
+            return await self._request_through_sdk(request, params)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self._on_change()
-            if isinstance(error, SessionNotFoundError):
+            is_session_lost = isinstance(error, SessionNotFoundError)
+            if is_session_lost:
                 self.end(explain(error))
-            unsent = isinstance(error, SessionNotFoundError) or never_arrived(error.__cause__)
-            raise (NotSent if unsent else NoAnswer)(self.ended or explain(error)) from error
+            reason = self.ended or explain(error)
+            if is_session_lost or never_arrived(error.__cause__):
+                raise NotSent(reason) from error
+            raise NoAnswer(reason) from error
         except HttpError as error:
             if error.may_be_stale_session:
                 await self._end_if_session_is_lost()
-            self._check_after(ask)
-            raise (NotSent if error.is_refusal else NoAnswer)(explain(error)) from error
+            self._check_after(request)
+            if error.is_refusal:
+                raise NotSent(explain(error)) from error
+            raise NoAnswer(explain(error)) from error
         except MCPError as error:
-            self._check_after(ask)
-            if ask.method in _MAY_ASK and suggests_other_era(error, is_legacy=self.is_legacy):
-                raise WrongEra(explain(error)) from error
+            self._check_after(request)
+            if request.method in _MAY_ASK and suggests_wrong_protocol(error, is_legacy=self.is_legacy):
+                raise WrongProtocol(explain(error)) from error
             raise
         except ValidationError as error:
             raise NoAnswer(explain(error)) from error
@@ -220,33 +238,37 @@ class Remote:
         """
         with anyio.move_on_after(_PING_SECONDS, shield=True), suppress(MCPError, ValidationError):
             try:
-                await self.client.session.send_request(_Request(method="ping", params={}), _RAW)
+                await self.client.session.send_request(_SdkRequest(method="ping", params={}), _RAW)
             except HttpError as error:
                 if error.may_be_stale_session:
                     self.end(f"it no longer knows our session: {error}")
 
-    def _check_after(self, failed: Ask) -> None:
+    def _check_after(self, failed: Request) -> None:
         """The server behind a url may have been replaced. A listing finds out, and renews the `Mcp-Param-*` headers."""
         if not self._pipe and failed.method == "tools/call":
             self._on_change()
 
-    async def _request_through_sdk(self, ask: Ask, params: JsonObject) -> JsonObject:
+    async def _request_through_sdk(self, request: Request, params: JsonObject) -> JsonObject:
         async def relay(progress: float, total: float | None, message: str | None) -> None:
-            assert ask.on_progress
-            ask.on_progress(progress, total, message)
+            assert request.on_progress
+            request.on_progress(progress, total, message)
 
         result: JsonObject = await self.client.session.send_request(
-            _Request(method=ask.method, params=params), _RAW, progress_callback=relay if ask.on_progress else None
+            _SdkRequest(method=request.method, params=params),
+            _RAW,
+            progress_callback=relay if request.on_progress else None,
         )
         return result
 
-    async def _call_directly(self, pipe: Pipe, params: JsonObject, on_progress: OnProgress | None) -> JsonObject:
+    async def _call_on_fast_path(self, pipe: Pipe, params: JsonObject, on_progress: OnProgress | None) -> JsonObject:
         """Sends what the SDK would, and accepts what it would."""
         protocol = self.client.protocol_version
         if not self.is_legacy:
-            meta = params["_meta"] = dict(params.get("_meta", {}))
+            meta = dict(params.get("_meta", {}))
             meta[types.CLIENT_CAPABILITIES_META_KEY] = meta.pop(_CAPABILITIES, {})
-            meta[types.PROTOCOL_VERSION_META_KEY], meta[types.CLIENT_INFO_META_KEY] = protocol, _CLIENT_INFO
+            meta[types.PROTOCOL_VERSION_META_KEY] = protocol
+            meta[types.CLIENT_INFO_META_KEY] = _CLIENT_INFO
+            params["_meta"] = meta
         result = await pipe.request("tools/call", params, on_progress)
         if self.is_legacy:
             result.pop("resultType", None)
@@ -261,10 +283,10 @@ class Remote:
             meta = {_CAPABILITIES: caller.capabilities if self._passes_questions else {}}
             return meta | ({types.LOG_LEVEL_META_KEY: level} if level else {})
         if caller and caller.log_level and self.client.server_capabilities.logging and not self._logs_everything:
-            self._logs_everything = True  # the session is shared, so each caller's level is applied on our side
+            self._logs_everything = True  # The session is shared, so we apply each caller's level ourselves.
             with suppress(MCPError, HttpError, ValidationError), anyio.move_on_after(2):
                 await self.client.session.send_request(
-                    _Request(method="logging/setLevel", params={"level": "debug"}), _RAW
+                    _SdkRequest(method="logging/setLevel", params={"level": "debug"}), _RAW
                 )
         return {}
 
@@ -276,7 +298,7 @@ def _servable(raw: Any, warn: Callable[[str], None]) -> JsonObject | None:
         name = raw.get("name") if isinstance(raw, dict) else raw
         warn(f"skipped a malformed tool, {name!a:.100}")
         return None
-    execution = tool.pop("execution", None) or {}  # the gateway runs no call as an MCP task
+    execution = tool.pop("execution", None) or {}  # The gateway runs no call as an MCP task.
     if execution.get("taskSupport") == "required":
         warn(f"skipped the tool {tool['name']!a:.100}, which runs only as an MCP task")
         return None
@@ -284,7 +306,7 @@ def _servable(raw: Any, warn: Callable[[str], None]) -> JsonObject | None:
 
 
 def _readable(raw: Any) -> JsonObject | None:
-    """One malformed tool would fail the whole listing, ours to our callers as well as theirs to us."""
+    """None for a malformed tool. It would otherwise fail the whole listing, both the source's and our own."""
     try:
         tool = {**raw, "inputSchema": {"type": "object", **(raw.get("inputSchema") or {})}}
         methods.validate_server_result("tools/list", "2025-11-25", {"tools": [{**tool, "outputSchema": None}]})

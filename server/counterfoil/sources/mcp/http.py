@@ -13,7 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.base import LARGEST_MESSAGE
-from counterfoil.sources.http_errors import HttpError, error_in, http_error, is_servers_own_answer, not_mcp
+from counterfoil.sources.mcp.errors import HttpError, error_in, http_error, is_servers_own_answer, not_mcp
 from counterfoil.util import jsontext
 
 _METHOD = "counterfoil.method"
@@ -44,7 +44,8 @@ async def http_transport(config: SourceConfig, on_stream_end: Callable[[], None]
 
 
 def _client_credentials(config: SourceConfig) -> httpx2.Auth | None:
-    if not (oauth := config.oauth):
+    oauth = config.oauth
+    if not oauth:
         return None
     url = urlsplit(config.url or "")
     return ClientCredentialsAuth(
@@ -69,7 +70,9 @@ class _Client(httpx2.AsyncClient):
         self._is_sse = config.kind == "sse"
 
     def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
-        if (body := options.pop("json", None)) is not None:
+        """Notes the JSON-RPC method on the request, since `send` reads an error status by it."""
+        body = options.pop("json", None)
+        if body is not None:
             options["content"] = jsontext.dumps(body).encode()
             options["headers"] = {**(options.get("headers") or {}), "content-type": "application/json"}
             if "method" in body and "id" in body:

@@ -1,12 +1,16 @@
-"""What an HTTP error status says about a request to a source.
+"""Says what went wrong with an MCP server, and whether a tool could have run.
 
-The SDK reports most statuses as JSON-RPC -32603, which hides both the cause and whether a tool could have run.
+The SDK reports most HTTP statuses as JSON-RPC -32603, which hides both.
 """
 
+import ssl
+
 import httpx2
-from mcp import types
+from mcp import ConnectionClosedError, MCPError, SessionNotFoundError, types
 from mcp.shared._per_request_error import PerRequestError
 from pydantic import BaseModel, ValidationError
+
+from counterfoil.sources.base import NoAnswer, SourceFault
 
 NO_BACK_CHANNEL = "no back-channel"
 """The Python SDK's words when a tool, already running, asks a question that its connection cannot carry."""
@@ -27,6 +31,10 @@ _ADVICE = {
     404: "Check its url",
     405: 'Check its url, or set transport = "sse" if it is a legacy SSE server',
 }
+
+
+class WrongProtocol(NoAnswer):
+    """The source seems to have asked a question in a way that this connection's protocol version cannot carry."""
 
 
 class HttpError(PerRequestError):
@@ -80,3 +88,51 @@ def http_error(status: int, method: str | None, error: types.ErrorData | None, *
         is_refusal=method is not None and status < 500 and status not in _MAY_HAVE_RUN,
         may_be_stale_session=in_session and status in _STALE_SESSION,
     )
+
+
+def suggests_wrong_protocol(error: MCPError, *, is_legacy: bool) -> bool:
+    """The protocol has no code for this, so these are the Python SDK's words."""
+    if is_legacy:
+        return error.code == types.INTERNAL_ERROR and "returned an invalid result" in error.message
+    return error.code == types.INVALID_REQUEST and NO_BACK_CHANNEL in error.message
+
+
+def explain(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, ConnectionClosedError) and error.__cause__:
+        error = error.__cause__
+    # httpx2's own messages can quote a URL or a header.
+    match error:
+        case HttpError() | SourceFault():
+            return str(error)
+        case httpx2.HTTPStatusError() if error.response.status_code == 405:  # only the SSE transport raises these
+            return 'it answered HTTP 405. Check its url, or set transport = "http" if it is not a legacy SSE server'
+        case httpx2.HTTPStatusError():
+            return f"it answered HTTP {error.response.status_code}. Check its url"
+        case httpx2.ConnectError() | httpx2.ConnectTimeout():
+            return _why_not_connected(error)
+        case httpx2.HTTPError() | ConnectionClosedError():
+            return "the connection was lost"
+        case SessionNotFoundError():
+            return "it no longer knows our session"
+        case MCPError() if error.code == types.PARSE_ERROR and error.message.startswith("Failed to parse"):
+            return "its answer is not valid MCP"  # the SDK's own words list every field that it looked for
+        case MCPError():
+            return f"{error.message[:500]} (JSON-RPC {error.code})"
+        case ValidationError():
+            return "its answer is not valid MCP"
+    return f"{type(error).__name__}: {error}"
+
+
+def _why_not_connected(error: httpx2.TransportError) -> str:
+    host = error.request.url.netloc.decode()
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLError):
+        cause = cause.__cause__ or cause.__context__
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        reason = getattr(cause, "verify_message", None) or str(cause)
+        return f"the certificate of {host} is not trusted ({reason})"
+    if cause:
+        return f"the TLS handshake with {host} failed. Check that it serves https://"
+    return f"cannot connect to {host}. Check its url, and that it is running"

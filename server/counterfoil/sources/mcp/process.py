@@ -18,7 +18,8 @@ from counterfoil.sources.base import Disconnected
 
 _GRACE_SECONDS = 2
 
-# Waits on a pipe that only the gateway holds, so it wakes even if the gateway is killed outright.
+# Ends the program's process group once the gateway has gone. It waits on a pipe that only the gateway holds, so it
+# wakes even if the gateway is killed outright.
 _WATCHDOG = 'read -r _; sleep 2; kill -s TERM -- "-$1" || exit; sleep 2; kill -s KILL -- "-$1"'
 
 
@@ -30,12 +31,8 @@ def child_environment(config: SourceConfig) -> dict[str, str]:
 
 
 def why_unstartable(config: SourceConfig) -> str | None:
-    if config.assistant.why_stopped:
-        return config.assistant.why_stopped
     if config.cwd and not os.path.isdir(config.cwd):  # noqa: PTH112 (pathlib raises for a folder that is out of reach)
         return f"its folder {config.cwd} does not exist. Correct `cwd`"
-    if config.python and config.python.endswith(".py") and not Path(config.python).is_file():
-        return f"the file {config.python} does not exist. Correct `python`"
     if config.command and not shutil.which(config.command, path=child_environment(config)["PATH"]):
         if " " in config.command and not config.args:
             return f"the command '{config.command}' was not found. Put the program in `command` and the rest in `args`"
@@ -45,7 +42,8 @@ def why_unstartable(config: SourceConfig) -> str | None:
 
 @asynccontextmanager
 async def run_child(config: SourceConfig) -> AsyncIterator[Process]:
-    if reason := await anyio.to_thread.run_sync(why_unstartable, config):
+    reason = await anyio.to_thread.run_sync(why_unstartable, config)
+    if reason:
         raise Disconnected(reason)
     with anyio.CancelScope(shield=True):
         process = await _start(config)
@@ -72,7 +70,7 @@ async def _start(config: SourceConfig) -> Process:
     words = [str(config.command), *config.args]
     try:
         return await anyio.open_process(words, env=child_environment(config), cwd=config.cwd, start_new_session=True)
-    except FileNotFoundError:  # the command itself was just found
+    except FileNotFoundError:  # The command itself was found a moment ago.
         raise Disconnected(f"the interpreter that '{config.command}' names in its first line was not found") from None
     except OSError as error:
         raise Disconnected(f"the command '{config.command}' cannot be started: {error.strerror}") from None

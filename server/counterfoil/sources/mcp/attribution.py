@@ -2,6 +2,8 @@
 
 Over Streamable HTTP, a message on a request's own stream is that caller's. Any other message names no request, and
 may be about one that ended long ago. So it is passed on only while one client and subject has used the connection.
+That client may have several sessions. Their calls are then sent one session at a time, so that a question can only be
+for the session whose call is in flight.
 """
 
 import asyncio
@@ -14,7 +16,7 @@ import anyio
 
 from counterfoil.sources.base import Caller
 
-# Most sources never ask a question, so taking turns must cost little until one has.
+# Most sources never ask a question. Until one has, only its first calls wait for other sessions, and only briefly.
 _TRIAL_CALLS = 100
 _TRIAL_WAIT_SECONDS = 3
 _WAIT_SECONDS = 60
@@ -50,7 +52,8 @@ class Attribution:
         self._has_asked = False
         self._in_flight: list[_Request] = []
         self._waiting: list[_Request] = []
-        self._askable_count = 0  # of the requests in flight or waiting
+        self._askable_count = 0
+        """How many of the requests in flight or waiting have a caller that can be asked."""
         # Each keeps its first two entries, which is enough to tell one from several.
         self._parties: set[Hashable] = set()
         self._callers: dict[Hashable, Caller | None] = {}
@@ -67,8 +70,8 @@ class Attribution:
         request = _Request(caller)
         if not self.is_shared:
             self._parties.add(caller.party if caller else party)
-        if may_ask and self._needs_turn(request):
-            await self._await_turn(request)
+        if may_ask and self._may_have_to_wait(request):
+            await self._wait_for_other_sessions(request)
         if len(self._callers) < 2:
             self._callers[request.identity] = caller
         self._in_flight.append(request)
@@ -108,8 +111,7 @@ class Attribution:
                 return request.caller
         return self._in_flight[0].caller
 
-    def _needs_turn(self, request: _Request) -> bool:
-        """One client's sessions take turns, so that a question can only be for the one that is in flight."""
+    def _may_have_to_wait(self, request: _Request) -> bool:
         if self.is_shared:
             return False
         if not self._has_asked and self._trial_calls <= 0:
@@ -117,7 +119,7 @@ class Attribution:
         self._trial_calls -= request.can_be_asked
         return request.can_be_asked or self._askable_count > 0
 
-    async def _await_turn(self, request: _Request) -> None:
+    async def _wait_for_other_sessions(self, request: _Request) -> None:
         """A request that has waited too long is sent anyway, and a question that could be for either is refused."""
         self._waiting.append(request)
         self._askable_count += request.can_be_asked

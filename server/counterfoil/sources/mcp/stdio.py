@@ -7,7 +7,7 @@ behind, and does not say when or why the program ended.
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 
 import anyio
@@ -19,9 +19,8 @@ from mcp.shared.message import SessionMessage
 
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.base import LARGEST_MESSAGE
-from counterfoil.sources.child import exited, run_child
-from counterfoil.sources.lines import lines
-from counterfoil.sources.pipe import Pipe
+from counterfoil.sources.mcp.fast_path import Pipe
+from counterfoil.sources.mcp.process import exited, run_child
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
 
@@ -30,7 +29,8 @@ log = logging.getLogger(__name__)
 _VERSION = rb'"jsonrpc"\s*:\s*"2.0"'
 _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,(?!\s*"method")' % _VERSION)
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*([0-9]{1,18})\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
-_TURNS_TO_HANDLE = 3
+_KEPT_AT_EACH_END = 256
+_LOOP_TURNS_PER_NOTIFICATION = 3
 _CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 
 Streams = tuple[MemoryObjectReceiveStream[SessionMessage | Exception], MemoryObjectSendStream[SessionMessage]]
@@ -42,18 +42,19 @@ async def stdio_transport(
 ) -> AsyncIterator[Streams]:
     to_session, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
     outgoing, from_session = anyio.create_memory_object_stream[SessionMessage](0)
-    last_words = ""
+    last_stderr = ""
 
     async def read(process: Process, done: anyio.Event) -> None:
         assert process.stdout
         with suppress(*_CLOSED):
-            async for line, whole in lines(process.stdout, LARGEST_MESSAGE):
-                if (message := _parse(name, line, whole)) and not pipe.takes(message):
+            async for line, whole in _lines(process.stdout, LARGEST_MESSAGE):
+                message = _parse(name, line, whole)
+                if message and not pipe.takes(message):
                     await to_session.send(SessionMessage(message))
                 elif not isinstance(message, types.JSONRPCNotification):
                     continue
-                # A notice goes on in a task of its own, which neither a result nor a flood of others must overtake.
-                for _ in range(_TURNS_TO_HANDLE):
+                # The SDK handles a notification in a task. It must get to run before the next line overtakes it.
+                for _ in range(_LOOP_TURNS_PER_NOTIFICATION):
                     await asyncio.sleep(0)
         done.set()
 
@@ -70,17 +71,17 @@ async def stdio_transport(
                 pipe.put(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
 
     async def drain_errors(process: Process) -> None:
-        nonlocal last_words
+        nonlocal last_stderr
         assert process.stderr
         with suppress(*_CLOSED):
-            async for line, whole in lines(process.stderr, 64 * 1024):
+            async for line, whole in _lines(process.stderr, 64 * 1024):
                 if line.strip():
-                    last_words = _excerpt(line, whole)
-                    log.info("%s | %s", name, last_words)
+                    last_stderr = _excerpt(line, whole)
+                    log.info("%s | %s", name, last_stderr)
 
     async def watch_exit(process: Process, done: anyio.Event) -> None:
         await exited(process, 0.25)
-        await anyio.sleep(0.25)  # its last answer may still be in the pipe
+        await anyio.sleep(0.25)  # Its last answer may still be in the pipe.
         done.set()
 
     async with anyio.create_task_group() as group:
@@ -92,10 +93,11 @@ async def stdio_transport(
                     await done.wait()
                     with anyio.move_on_after(0.5):
                         await exited(process, 0.01)
-                    await anyio.sleep(0.05)  # for its last words
+                    await anyio.sleep(0.05)  # For its last line on stderr.
                     code = process.returncode
                     ending = "closed its pipes" if code is None else f"exited with status {code}"
-                    on_end(f"the program {ending}" + (f" after printing: {last_words[:300]}" if last_words else ""))
+                    printed = f" after printing: {last_stderr[:300]}" if last_stderr else ""
+                    on_end(f"the program {ending}{printed}")
                     to_session.close()
                     pipe.close()
 
@@ -117,7 +119,8 @@ def _parse(name: str, line: bytes, whole: bool) -> types.JSONRPCMessage | None:
             return _message(jsontext.scrub_wire(line))
     # An answer that cannot be read fails its own call at once, and no other.
     ends = line[:256] + line[-256:]
-    if re.search(_VERSION, ends) and (match := _LEADING_ID.match(line) or _TRAILING_ID.search(line[-256:])):
+    match = _LEADING_ID.match(line) or _TRAILING_ID.search(line[-256:])
+    if match and re.search(_VERSION, ends):
         reason = "is not valid JSON-RPC" if whole else f"is larger than {LARGEST_MESSAGE // 1024**2} MiB"
         error = types.ErrorData(code=types.PARSE_ERROR, message=f"its answer {reason}")
         return types.JSONRPCError(jsonrpc="2.0", id=int(match[1]), error=error)
@@ -134,3 +137,22 @@ def _message(line: bytes) -> types.JSONRPCMessage:
 def _excerpt(line: bytes, whole: bool) -> str:
     # Masked before it is cut, or half a secret would show.
     return logs.masked_for_log(line.decode(errors="replace").strip())[:2000] if whole else "(a line too long to log)"
+
+
+async def _lines(chunks: AsyncIterable[bytes], longest: int) -> AsyncIterator[tuple[bytes, bool]]:
+    """Yields each line and whether it is whole. Of a longer line, only its two ends are kept."""
+    pending = bytearray()
+    whole = True
+    async for chunk in chunks:
+        pieces = chunk.split(b"\n")
+        for index, piece in enumerate(pieces, start=1):
+            pending += piece
+            if len(pending) > longest:
+                del pending[_KEPT_AT_EACH_END:-_KEPT_AT_EACH_END]
+                whole = False
+            if index < len(pieces):
+                yield bytes(pending), whole
+                pending = bytearray()
+                whole = True
+    if pending:
+        yield bytes(pending), whole

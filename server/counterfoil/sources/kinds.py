@@ -1,0 +1,32 @@
+"""The kinds of source. Nothing outside a kind's own module branches on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from counterfoil.config.model import SourceConfig
+from counterfoil.sources import python
+from counterfoil.sources.mcp import process
+from counterfoil.sources.mcp.connection import connect_mcp
+from counterfoil.sources.mcp.protocols import McpSource
+from counterfoil.sources.supervisor import Connect, Source
+
+
+@dataclass(frozen=True)
+class SourceKind:
+    connect: Connect
+    why_unstartable: Callable[[SourceConfig], str | None] = lambda _: None
+    """Finds a fault without starting the source, so that a reload or `config check` can report it."""
+    supervisor: type[Source] = Source
+
+
+# By `SourceConfig.kind`.
+KINDS = {
+    "stdio": SourceKind(connect_mcp, process.why_unstartable, McpSource),
+    "http": SourceKind(connect_mcp, supervisor=McpSource),
+    "sse": SourceKind(connect_mcp, supervisor=McpSource),
+    "python": SourceKind(python.connect_python, python.why_unstartable),
+}
+
+
+def why_unstartable(config: SourceConfig) -> str | None:
+    return config.assistant.why_stopped or KINDS[config.kind].why_unstartable(config)

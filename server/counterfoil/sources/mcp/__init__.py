@@ -1,0 +1,1 @@
+"""Sources that are MCP servers, over stdio, Streamable HTTP or legacy SSE."""
