@@ -46,7 +46,6 @@ TOOLS.append({"name": "reset_login", "inputSchema": {"type": "object"}})
 PASSWORD = "for tests only, never in use"
 ODD = {
     "text": "NUL \0, é, 😀, \\ \t\r\n \\N \\.",
-    "half": "\ud83d",
     "large": 2**70,
     "small": 1e-7,
     "password": "hunter2",

@@ -10,7 +10,7 @@ from counterfoil_admin.console.signin import SIGN_IN
 
 from tests.support.chat import Chat
 from tests.support.fixtures import RELEASES, unpack
-from tests.support.gateway import code_of, eventually, id_of, is_replay, receipt_of, within
+from tests.support.gateway import code_of, eventually, id_of, is_replay, receipt_of, text_of, within
 from tests.support.model import ScriptedModel
 from tests.support.oauth import App, Visitor
 
@@ -86,11 +86,24 @@ def sending(gateway, *expected):
     assert [call for call in sent if call[0] != "get_task"] == list(expected)
 
 
-def check_keys_and_policies(gateway, held):
-    with sending(gateway, ("refund_order", {"order": "A-2", "account": "eu-1"})):
-        replayed = gateway.call(**held["keyed"])
+def check_keyed_retry(gateway, held):
+    keyed = held["keyed"]
+    with sending(gateway):
+        if "half" in keyed["arguments"]:  # A lone surrogate, which 0.1.0 let through.
+            params = {"name": keyed["tool"], "arguments": keyed["arguments"]}
+            assert "lone surrogate" in gateway.rpc("tools/call", params, meta=keyed["meta"]).json()["error"]["message"]
+            mended = gateway.call(keyed["tool"], keyed["arguments"] | {"half": "\ufffd"}, meta=keyed["meta"])
+            assert code_of(mended) == "idempotency_conflict"
+            assert id_of(held["result"]) in text_of(mended)
+            return
+        replayed = gateway.call(**keyed)
         assert is_replay(replayed)
         assert (receipt_of(replayed), replayed["content"]) == (receipt_of(held["result"]), held["result"]["content"])
+
+
+def check_keys_and_policies(gateway, held):
+    check_keyed_retry(gateway, held)
+    with sending(gateway, ("refund_order", {"order": "A-2", "account": "eu-1"})):
         assert code_of(gateway.call("send_invoice")) == "tool_disabled"
         assert [code_of(gateway.call("refund_order", {"number": n})) for n in ("A-2", "A-3")] == [None, "rate_limited"]
         assert code_of(gateway.call("delete_task", {"task_id": "T-10"})) == "approval_pending"  # so it is grounded
