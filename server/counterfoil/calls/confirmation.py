@@ -7,7 +7,7 @@ from counterfoil.calls.masking import Masker
 from counterfoil.calls.result import CallResult, outcome_unknown
 from counterfoil.catalog.policy.model import Confirm, Preview
 from counterfoil.errors import Problem
-from counterfoil.grounding.misses import says_not_found
+from counterfoil.grounding.not_found import says_not_found
 from counterfoil.outcomes.reader import read_outcome
 from counterfoil.outcomes.states import Event, Status
 from counterfoil.util import clock

@@ -8,10 +8,11 @@ from functools import cached_property
 from counterfoil.catalog import schemas
 from counterfoil.catalog.policy.model import Policy
 from counterfoil.grounding import targets, values
+from counterfoil.grounding.ids import values_in
 from counterfoil.grounding.values import Given
 from counterfoil.util.jsontext import JsonObject, leaves
 from counterfoil.util.paths import ParameterPath, format_path
-from counterfoil.util.values import scalars, values_in
+from counterfoil.util.values import scalars
 
 _PADDED_NUMBER = re.compile(r"0+([0-9]+)|[a-z]+[-_]?([0-9]{3,})")
 _EXAMPLE = re.compile(r"0{4,}[0-9]{1,2}|12345(?:6|67|678|6789)?")

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from counterfoil.grounding.ids import RECORD_NOUNS, holds_ids
-from counterfoil.grounding.misses import MISS, PLAIN_MISS, REMARKS, REQUEST_WORDS
+from counterfoil.grounding.ids import RECORD_NOUNS, holds_ids, values_in
+from counterfoil.grounding.not_found import MISS, PLAIN_MISS, REMARKS, REQUEST_WORDS
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.redaction import words
-from counterfoil.util.values import plain, values_in
+from counterfoil.util.values import plain
 
 _SETTINGS = frozenset(
     "amount count days depth duration first hours last level limit max min minutes offset page points position "
@@ -81,7 +81,8 @@ def records_named_in(text: str, echoes: frozenset[str]) -> Iterator[str]:
         for start, end in () if is_under_a_miss else _echoes_in(line, echoes):
             name = line[start:end]
             tries[name] += 1
-            before, after = line[max(0, start - 120) : start], line[end : end + 200]
+            before = line[max(0, start - 120) : start]
+            after = line[end : end + 200]
             if tries[name] <= _MOST_TRIES and _is_a_record(before, name, after, following, echoes):
                 names_a_record = True
                 yield plain(name)
@@ -101,7 +102,8 @@ def _echoes_in(line: str, echoes: frozenset[str]) -> Iterator[tuple[int, int]]:
     found = list(_WORD.finditer(line))
     for position, first in enumerate(found):
         start = first.start()
-        if path := _PATH_START.search(line, max(0, start - 3), start):
+        path = _PATH_START.search(line, max(0, start - 3), start)
+        if path:
             start = path.start()
         if line[start : first.end()].casefold() in echoes:
             ends = [last.end() for last in found[position : position + _MOST_WORDS_IN_A_NAME]]
@@ -133,7 +135,8 @@ def _introduces_a_record(before: str, name: str) -> bool:
 
 
 def _describes_a_record(name: str, after: str, following: str) -> bool:
-    if match := _TITLE.match(after):
+    match = _TITLE.match(after)
+    if match:
         return _is_a_title(match["title"], following)
     rest = after.lstrip("\"'`*]) ")
     if rest[:1].isupper():

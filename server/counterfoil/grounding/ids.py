@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import islice
 
 from counterfoil.util.redaction import is_id_field, words
+from counterfoil.util.values import plain
 
 RECORD_NOUNS = frozenset(
     "account alarm alert appointment article board booking bug build campaign card case category channel comment "
@@ -125,6 +126,7 @@ def counts_in(text: str) -> set[str]:
     return set(counts.values()) - elsewhere
 
 
+# Shorthand that a person may type for several ids: "T-1/T-2", "tasks 3-5", "ticket4471".
 _LONGEST_RANGE = 200
 _MOST_RANGES = 100
 _NOUN = "|".join(sorted(RECORD_NOUNS))
@@ -167,3 +169,87 @@ def _keys(listed: str) -> list[str]:
     keys = re.split("[/&+]", listed)
     prefixes = {key.rstrip("0123456789") for key in keys}
     return keys if len(prefixes) == 1 or all("-" in key for key in keys) else []
+
+
+# Whole values of any kind: words, quotations, lines, and the ids inside words.
+_LONGEST_VALUE = 1000
+_EDGES = ".,;:!?*`'\"()[]{}<>\u2018\u2019\u201c\u201d"
+_SEPARATORS = re.compile(r"[,;=|()\[\]{}<>\"`*\u201c\u201d\u2014]|['\u2019]s\b|(?<=[a-z]):(?!//)|(?<=\w)\.{3}(?=\w)")
+_THOUSANDS = re.compile(r"\W?[0-9]{1,3}(,[0-9]{3})+[.0-9]*\W*")
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]{0,20}m|[\ufeff\u200b]")  # a terminal's colours, and marks of no width
+_EMPHASIS = re.compile(r"(_{1,2}|~~)([^_~].*?)\1")
+_GLUED_LABEL = re.compile(r"(?:[A-Z][A-Z_]+:(?!/)|(?i:no|nr)\.(?=[0-9]))(.+)")  # ID:T-9, no.4471
+_GLUED_TITLE = re.compile(r"([A-Za-z]+-[0-9]+):[^\W\d].*")  # T-9:Pay
+_GLUED_NUMBER = re.compile(r"[\w./-]+(#[0-9]+)")  # acme/web#77
+_FILE_NAME = re.compile(r".*\.[A-Za-z]\w{0,7}")
+_ID_IN_A_PATH = re.compile(r"(?<=[A-Za-z]/)[\w-]*[0-9][\w-]*(?=$|[/?#])")
+# Punctuation beyond ASCII, and the scripts that put no space around an id: Thai, Chinese, Japanese and Korean.
+_UNSPACED = re.compile(
+    r"[\u00a1\u00ab\u00bb\u00bf\u060c\u061f\u0964\u0e00-\u0eff\u2016-\u2bff\u2e80-\ud7af\uff00-\uffef]"
+)
+_QUOTED = re.compile(
+    r"\"([^\"\n]{1,300})\"|`([^`\n]{1,300})`|\u201c([^\u201c\u201d\n]{1,300})\u201d|\B'([^'\n]{1,300})'\B"
+)
+_UUID = re.compile(r"(?<![0-9a-f])([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{12})\b", re.I)
+_LINE_MARK = re.compile(r"[-*\u2022] |[0-9]{1,4}[.)] |\[\w{0,10} ?\] |[\w -]{1,30}: ")
+
+
+def values_in(text: str) -> Iterator[str]:
+    """Everything that a reader could take from a text as one whole value. `T-1` is not among those of `T-12`."""
+    found = [text]
+    text = visible(text)
+    for line in text.splitlines():
+        line = line.strip()
+        found.append(line)
+        mark = _LINE_MARK.match(line)
+        if mark:
+            found.append(line[mark.end() :].strip())
+    found += ["".join(groups) for groups in _QUOTED.findall(text)]
+    found += uuid_spellings(text)
+    unspaced = [] if text.isascii() else _UNSPACED.sub(" ", text).split()
+    for word in dict.fromkeys([*text.split(), *unspaced]):
+        if len(word) <= _LONGEST_VALUE:
+            found += _readings(word)
+    return (plain(value) if "." in value else value for value in found if 0 < len(value) <= _LONGEST_VALUE)
+
+
+def visible(text: str) -> str:
+    """With spaces in place of what a reader does not see."""
+    return _INVISIBLE.sub(" ", text)
+
+
+def uuid_spellings(text: str) -> list[str]:
+    """Each UUID in a text, with and without its dashes. Links often leave them out."""
+    found = _UUID.findall(text) if len(text) >= 32 else []
+    return [dash.join(parts).lower() for parts in found for dash in ("-", "")]
+
+
+def _readings(word: str) -> list[str]:
+    if word.isalnum():
+        return [word]
+    # 1,200 is one number, and holds neither 1 nor 200.
+    pieces = [word] if _THOUSANDS.fullmatch(word) else [word, *_SEPARATORS.split(word)]
+    readings = [piece.rstrip(_EDGES).lstrip(_EDGES[1:]) for piece in pieces]  # a leading dot belongs to a file name
+    for reading in dict.fromkeys(readings):
+        if not reading.isalnum() and "," not in reading:
+            readings += _ids_within(reading)
+    readings += [reading[1:] for reading in readings if reading.startswith(("#", "@"))]
+    if "://" in word:
+        # A web link's host is no id, but what follows task:// is.
+        first = 3 if "http" in word.partition("://")[0] else 2
+        readings += re.split(r"[/?&=#]", readings[0])[first:]
+    return readings
+
+
+def _ids_within(word: str) -> list[str]:
+    """An id with no space between it and its label, its title or its path."""
+    emphasised = _EMPHASIS.fullmatch(word)
+    found = [emphasised[2]] if emphasised else []
+    for pattern in (_GLUED_LABEL, _GLUED_TITLE, _GLUED_NUMBER):
+        match = pattern.fullmatch(word)
+        if match:
+            found.append(match[1])
+    # A file's path names that file alone, and none of its folders.
+    if "/" in word and not _FILE_NAME.fullmatch(word):
+        found += _ID_IN_A_PATH.findall(word)
+    return found

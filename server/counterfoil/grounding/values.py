@@ -1,4 +1,4 @@
-"""Which values a result vouches for, and which an action needs vouched for."""
+"""Which values a result shows to an agent, and which values of an action must have been shown."""
 
 import json
 import re
@@ -9,13 +9,14 @@ from typing import Any
 
 from counterfoil.catalog.policy.model import Policy
 from counterfoil.catalog.vocabulary import singular
-from counterfoil.grounding import echoes, ids, misses, tables, targets
+from counterfoil.grounding import echoes, ids, not_found, tables, targets
+from counterfoil.grounding.ids import uuid_spellings, values_in, visible
 from counterfoil.outcomes.wrappers import python_literal
 from counterfoil.util import jsontext
 from counterfoil.util.expressions import evaluate
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import ParameterPath, parse_path, values_at
-from counterfoil.util.values import data_of, plain, scalars, uuid_spellings, values_in, visible
+from counterfoil.util.values import data_of, plain, scalars
 
 _SMALL_NUMBER = re.compile(r"-?[0-9]{1,3}(\.[0-9]+)?")
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_.-]+")
@@ -86,9 +87,9 @@ def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | 
     reader = _Reader(echoes.of(arguments))
     if isinstance(data, dict) and (data.get("error") or data.get("isError")):
         # A failed job is still a record. What its error mentions is not.
-        return set(reader.read(data | {"error": None}, "", True)) if misses.owns_its_error(data) else set()
+        return set(reader.read(data | {"error": None}, "", True)) if not_found.owns_its_error(data) else set()
     blocks = [block.get("resource", block) for block in result.get("content", ())]
-    texts = [text for block in blocks for key in ("text", "uri") if (text := block.get(key))]
+    texts = [block[key] for block in blocks for key in ("text", "uri") if block.get(key)]
     found = set(reader.read(data, "", True)) if isinstance(data, dict | list) else set()
     for text in texts:
         if isinstance(data, dict | list) and jsontext.embedded(text) == data:
@@ -115,7 +116,7 @@ class _Reader:
         if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
             value = jsontext.embedded(value) or python_literal(value.strip()) or value
         if isinstance(value, dict):
-            return self._read_record(value, field, is_real and misses.may_be_a_record(value))
+            return self._read_record(value, field, is_real and not_found.may_be_a_record(value))
         if isinstance(value, list):
             return self._read_list(value, field, is_real)
         if value is None or isinstance(value, bool):
@@ -123,7 +124,7 @@ class _Reader:
         return self._read_scalar(plain(value), field, is_real)
 
     def _read_scalar(self, text: str, field: str, is_real: bool) -> Iterable[str]:
-        kind = misses.field_named(field)
+        kind = not_found.field_named(field)
         is_small = bool(_SMALL_NUMBER.fullmatch(text))
         if kind.is_id or (is_small and ids.holds_ids(field)):
             if self._is_echo(text) and (kind.is_doubtful or not is_real):
@@ -140,7 +141,7 @@ class _Reader:
         for key, item in record.items():
             if (isinstance(item, dict) or not key.isalpha()) and self._is_keyed_by_id(key, item, is_real):
                 yield plain(key)
-            kind = misses.field_named(key)
+            kind = not_found.field_named(key)
             is_own = is_real and not kind.repeats_the_request
             if is_own and isinstance(item, str) and self._is_echo(item) and not (kind.is_remark or kind.is_doubtful):
                 names.append(item)
@@ -160,16 +161,16 @@ class _Reader:
             may_be_an_id = isinstance(item, dict) or any(map(str.isdigit, key))
         if not may_be_an_id or not self._is_echo(key):
             return may_be_an_id
-        return is_real and isinstance(item, dict) and self._has_facts(item) and misses.may_be_a_record(item)
+        return is_real and isinstance(item, dict) and self._has_facts(item) and not_found.may_be_a_record(item)
 
     def _has_facts(self, record: JsonObject) -> bool:
         """Whether it says anything beyond the request."""
-        own = [value for key, value in record.items() if misses.field_named(key).may_be_a_fact]
+        own = [value for key, value in record.items() if not_found.field_named(key).may_be_a_fact]
         return any(leaf and not self._is_echo(plain(leaf)) for leaf in jsontext.leaves(own))
 
     def _read_list(self, items: list[Any], field: str, is_real: bool) -> Iterator[str]:
         # {"tasks": [41, 42]} lists ids, and {"names": ["Carol"]} records, unless the call passed that very field.
-        lists_records = is_real and not self._is_echo(field) and not misses.field_named(field).is_doubtful
+        lists_records = is_real and not self._is_echo(field) and not not_found.field_named(field).is_doubtful
         lists_ids = not field or singular(field.lower()) in ids.RECORD_NOUNS
         for item in tables.with_named_cells(items):
             is_name = isinstance(item, str) and self._is_echo(item) and not _SMALL_NUMBER.fullmatch(item)

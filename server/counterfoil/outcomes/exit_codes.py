@@ -42,7 +42,8 @@ def reported_code(text: str) -> int | None:
     header = text[: output.start()] if output else ""
     for place in (header, text):
         for pattern in (_LABELLED, _ANNOUNCED):
-            if (code := _last_code(pattern, place)) is not None:
+            code = _last_code(pattern, place)
+            if code is not None:
                 return code
     return None
 

@@ -92,7 +92,8 @@ class _Reader:
         parts = [unwrapped(part) for part in parts]
 
         for part in parts:
-            if (outcome := self._read_command(part, is_error)) is not None:
+            outcome = self._read_command(part, is_error)
+            if outcome is not None:
                 return outcome
         outcomes = {self._read(part) for part in parts}
         if is_error:
@@ -117,7 +118,8 @@ class _Reader:
         if text.startswith("```diff") or not exit_codes.may_have_code(text):
             return None
         text = self._without_echoes(text)
-        if (code := exit_codes.reported_code(text)) is not None:
+        code = exit_codes.reported_code(text)
+        if code is not None:
             return code
         code = exit_codes.mentioned_code(text)
         if code is None or self._is_named(_RUNS_COMMANDS):
@@ -232,7 +234,8 @@ class _Reader:
                 if 400 <= status < 600 and not self._is_asked_for(str(status)) and not is_the_records:
                     return True
             is_state = name in _STATES or (name == "code" and has_message)
-            if is_state and isinstance(value, str) and (stem := bad_state(value)):
+            stem = bad_state(value) if is_state and isinstance(value, str) else None
+            if stem:
                 is_the_records = not has_message and self._is_changed_record(data)
                 is_decision = stem in _DECISIONS and self._is_named(_DECIDES)
                 if not self._is_asked_for(stem) and not is_the_records and not is_decision:
@@ -249,7 +252,8 @@ class _Reader:
         if isinstance(detail, list) and any(isinstance(item, dict) and "loc" in item for item in detail[:1]):
             return True  # FastAPI
         # An API's own error number, with a message and nothing else.
-        code, message = fields.get("code"), fields.get("msg") or fields.get("message")
+        code = fields.get("code")
+        message = fields.get("msg") or fields.get("message")
         if not isinstance(code, int) or 0 <= code < 1000 or not isinstance(message, str) or fields.get("data"):
             return False
         is_bare = fields.keys() <= {"code", "msg", "message", "data", "requestid"}

@@ -1,4 +1,4 @@
-"""The life of a call. One table lists the legal moves; everything else is a bug."""
+"""A call's statuses, and the events that change them. Any change that is not in the table is a bug."""
 
 from enum import StrEnum
 

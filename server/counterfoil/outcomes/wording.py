@@ -210,7 +210,8 @@ def _then_fails(prose: str, opening: str, tool: str) -> bool:
 
 
 def _is_later_failure(sentence: str, tool: str) -> bool:
-    if warning := _WARNING.match(sentence):
+    warning = _WARNING.match(sentence)
+    if warning:
         sentence = sentence[warning.end() :].lstrip()
     if not phrases.ERROR_OPENING.match(sentence) or _NO_LATER_FAILURE.match(sentence):
         return False

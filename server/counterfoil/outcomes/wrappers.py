@@ -31,7 +31,8 @@ def unwrapped(part: Any) -> Any:
 def parsed(text: str) -> Any:
     """The value that a text spells in JSON, or as Python prints it. None if it is prose."""
     text = text.strip()
-    if fenced := _FENCED.fullmatch(text):
+    fenced = _FENCED.fullmatch(text)
+    if fenced:
         text = fenced[1].strip()
     if text in ("false", "False"):
         return False

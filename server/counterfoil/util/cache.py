@@ -1,4 +1,4 @@
-"""Answers that stand for a moment, to spare the database a query on every call."""
+"""A cache that lasts a moment, to spare the database a query on every call."""
 
 import asyncio
 import time
@@ -13,7 +13,8 @@ class Recent(Generic[_Key, _T]):
     """Callers who come during a look-up share it. One that fails, or finds None, is not kept."""
 
     def __init__(self, seconds: float, look_up: Callable[[_Key], Coroutine[None, None, _T]]) -> None:
-        self._seconds, self._look_up = seconds, look_up
+        self._seconds = seconds
+        self._look_up = look_up
         self.forget()
 
     def forget(self) -> None:
@@ -23,13 +24,15 @@ class Recent(Generic[_Key, _T]):
     async def get(self, key: _Key) -> _T:
         if time.monotonic() >= self._until:
             self.forget()
-        known = self._known  # a look-up that `forget` overtakes then fills a cache that is already gone
+        known = self._known  # If `forget` is called meanwhile, the result goes into the old dictionary.
 
         def drop_unless_found(ended: asyncio.Task[_T]) -> None:
             if ended.cancelled() or ended.exception() or ended.result() is None:
                 del known[key]
 
-        if not (asked := known.get(key)):
-            asked = known[key] = asyncio.create_task(self._look_up(key))
+        asked = known.get(key)
+        if not asked:
+            asked = asyncio.create_task(self._look_up(key))
+            known[key] = asked
             asked.add_done_callback(drop_unless_found)
         return asked.result() if asked.done() else await asyncio.shield(asked)

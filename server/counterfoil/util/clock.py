@@ -27,7 +27,9 @@ def parse_duration(text: str) -> timedelta:
 
 def id_floor(kind: str, moment: datetime) -> str:
     """Sorts before every id made at `moment` or later, so that a time range is a range of the primary key."""
-    return f"{kind}_{min(max(0, (moment - _EPOCH) // timedelta(microseconds=1)), 16**14 - 1):014x}"
+    microseconds = (moment - _EPOCH) // timedelta(microseconds=1)
+    clamped = min(max(0, microseconds), 16**14 - 1)
+    return f"{kind}_{clamped:014x}"
 
 
 def new_id(kind: str, moment: datetime | None = None) -> str:

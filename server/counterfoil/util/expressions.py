@@ -25,11 +25,12 @@ def check_expression(text: str, roots: Collection[str] | None = None) -> str:
     for node in _nodes(tree):
         if node["type"] == "function_expression":
             _check_function(node["value"], len(node["children"]))
-    for name, *_ in references(text) if roots is not None else ():
-        if name not in (roots or ()):
-            raise ValueError(
-                f"there is no '{name}' to read; start from {', '.join(roots or ())}, and put text in 'single quotes'"
-            )
+    if roots is None:
+        return text
+    for name, *_ in references(text):
+        if name not in roots:
+            known = ", ".join(roots)
+            raise ValueError(f"there is no '{name}' to read; start from {known}, and put text in 'single quotes'")
     return text
 
 

@@ -1,4 +1,4 @@
-"""Keeps secrets out of traces and logs: first by where they stand, then by value wherever they are echoed."""
+"""Keeps secrets out of traces and logs: first by field name or path, then by value wherever a source repeats them."""
 
 import json
 import re
@@ -87,7 +87,8 @@ class Redaction:
 
     def may_hide(self, value: Any) -> bool:
         """False if no masked name occurs anywhere in the value, which is far cheaper to tell than what to mask."""
-        if (names := _names_in(value)) is None or any(map(is_secret_name, names)):
+        names = _names_in(value)
+        if names is None or any(map(is_secret_name, names)):
             return True
         named_paths = (all(step is EACH or step in names for step in path) for path in self.paths)
         return any(named_paths) or bool(self.names and not self.names.isdisjoint(map(str.lower, names)))
@@ -105,10 +106,13 @@ class Redaction:
             return masked
         if isinstance(value, list):
             return [self._mask_item(item, hidden, (*path, EACH)) for item in value]
-        if isinstance(value, str) and (inner := jsontext.embedded(value)) is not None:
-            masked_inner = self._mask(inner, hidden, path)
-            return value if masked_inner == inner else jsontext.dumps(masked_inner)
-        return self._mask_quoted(value, hidden) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        inner = jsontext.embedded(value)
+        if inner is None:
+            return self._mask_quoted(value, hidden)
+        masked_inner = self._mask(inner, hidden, path)
+        return value if masked_inner == inner else jsontext.dumps(masked_inner)
 
     def _mask_quoted(self, text: str, hidden: list[Any]) -> str:
         """An object inside prose or a code block, or as Python prints it."""
@@ -133,15 +137,17 @@ class Redaction:
 def _label_of(entry: dict[str, Any]) -> str | None:
     """The name in an entry such as {"name": "Authorization", "value": ...}."""
     for field in _LABEL_FIELDS:
-        if isinstance(label := entry.get(field), str) and not _VALUE_FIELDS.isdisjoint(map(str.lower, entry)):
+        label = entry.get(field)
+        if isinstance(label, str) and not _VALUE_FIELDS.isdisjoint(map(str.lower, entry)):
             return label[-80:]
     return None
 
 
 def _as_pair(item: Any) -> tuple[str, str] | None:
     """An item of a list of headers or variables: "Authorization: ...", "API_KEY=..." or ["Authorization", ...]."""
-    if isinstance(item, str) and (match := _PAIR.fullmatch(item)):
-        return match[1], match[2]
+    if isinstance(item, str):
+        match = _PAIR.fullmatch(item)
+        return (match[1], match[2]) if match else None
     if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and isinstance(item[1], str):
         return (item[0], item[1]) if _PAIR.fullmatch(f"{item[0]}=x") else None
     return None
@@ -155,20 +161,23 @@ def _names_in(value: Any) -> set[str] | None:
         below: list[Any] = []
         for item in level:
             if isinstance(item, str):
-                if ("{" in item or "[" in item) and (inner := jsontext.embedded(item)):
+                inner = jsontext.embedded(item) if "{" in item or "[" in item else None
+                if inner:
                     level.append(inner)
                 elif "{" in item:
                     names.update(field["name"] for field in _QUOTED_FIELD.finditer(item))
             elif isinstance(item, dict):
                 names.update(item)
-                if label := _label_of(item):
+                label = _label_of(item)
+                if label:
                     names.add(label)
                 below += item.values()
             elif isinstance(item, list):
                 names.update(pair[0] for pair in map(_as_pair, item) if pair)
                 below += item
-        if not (level := below):
+        if not below:
             return names
+        level = below
     return None
 
 
@@ -184,7 +193,8 @@ def mask_echoes(value: Any, secrets: Iterable[str], spare: Callable[[str], bool]
 
     `spare` picks fields to leave as they are.
     """
-    if not (spellings := {spelling for secret in secrets for spelling in _spellings(secret)}):
+    spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
+    if not spellings:
         return value
     # One search of the whole is far cheaper than one of every string, and seldom finds anything.
     whole = json.dumps(value)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from counterfoil.grounding.ids import values_in
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.receipts.digest import digest
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.redaction import is_id_field
-from counterfoil.util.values import data_of, scalars, values_in
+from counterfoil.util.values import data_of, scalars
 
 _ID = re.compile(r"\S*[0-9@./]\S*|[A-Z]{6,}")
 

@@ -1,4 +1,4 @@
-"""Whether a successful look-up returned a record, or only said that there is none."""
+"""Whether a successful look-up returned a record, or only said that there is none. That is called a miss."""
 
 import re
 from dataclasses import dataclass
