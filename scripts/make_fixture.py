@@ -20,7 +20,7 @@ import openai
 from counterfoil.outcomes.states import Status
 from counterfoil.storage.backup import LASTING_TABLES
 from counterfoil.util import clock
-from counterfoil_admin.console.signin import SIGN_IN
+from counterfoil_admin.console.signin import SIGN_IN_PATH
 
 from tests.support.chat import Chat
 from tests.support.fixtures import FIXTURES, surroundings
@@ -56,7 +56,7 @@ def give_access(gateway: Gateway) -> dict:
     gateway.cli("operator", "create", "auditor", "--password-stdin", stdin=PASSWORD)
     visitor = Visitor.operator(gateway)
     stranger = Visitor(gateway)
-    stranger.submit(stranger.get(SIGN_IN), name="nobody", password="wrong")
+    stranger.submit(stranger.get(SIGN_IN_PATH), name="nobody", password="wrong")
     app = App(gateway, client_name="An app", grant_types=["authorization_code", "refresh_token"])
     tokens = app.refresh(app.connect(visitor)).raise_for_status().json()
     revoked = gateway.ok("POST", "/tokens", {"scope": "mcp", "client": "retired"})

@@ -1,1 +1,1 @@
-"""The operator's side, and the place where the app is assembled. All of it is internal."""
+"""The web server, the admin API, the console and the command line around the gateway. All of it is internal."""

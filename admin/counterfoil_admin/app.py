@@ -1,36 +1,47 @@
-"""Assembles everything that is served, on one port."""
+"""Assembles the web application: every route that is served, and the middleware in front of them.
 
+A request passes through CORS, then authentication, then the limits, and then reaches its route.
+"""
+
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
+from importlib import import_module
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from counterfoil.errors import Problem
 from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import Node
-from counterfoil_admin.admin_mcp import ADMIN_SCOPES, AdminDoor
-from counterfoil_admin.api.endpoints import ENDPOINTS
+from counterfoil_admin.api.chat import chat_routes
+from counterfoil_admin.api.mcp import ADMIN_SCOPES, AdminMcpEndpoint
+from counterfoil_admin.api.monitoring import monitoring_routes
 from counterfoil_admin.api.openapi import openapi_document
-from counterfoil_admin.chat import chat_routes
-from counterfoil_admin.console.routes import console_routes
-from counterfoil_admin.limits.requests import RequestLimits
-from counterfoil_admin.monitoring import monitoring_routes
-from counterfoil_admin.oauth.cors import Cors
-from counterfoil_admin.oauth.gate import ADMIN_MCP_PATHS, MCP_PATHS, Gate, ScopedRoute
-from counterfoil_admin.oauth.routes import oauth_routes
-from counterfoil_admin.problems import handle_error, json_response
-from counterfoil_admin.site import Site
+from counterfoil_admin.api.rest import ENDPOINTS
+from counterfoil_admin.console.pages import error_page
+from counterfoil_admin.console.routes import console_routes, require_session
+from counterfoil_admin.http.limits import RequestLimits
+from counterfoil_admin.http.messages import handle_error, json_response
+from counterfoil_admin.http.urls import (
+    ADMIN_MCP_PATHS,
+    AUTHORIZE_PATH,
+    MCP_PATHS,
+    RESOURCE_METADATA_PATHS,
+    ServerAddress,
+    is_page,
+)
+from counterfoil_admin.oauth.middleware import AuthMiddleware, ScopedRoute
 
 
-def create_app(node: Node, mcp_endpoint: McpEndpoint, site: Site, *, no_auth: bool = False) -> Starlette:
+def create_app(node: Node, mcp_endpoint: McpEndpoint, address: ServerAddress, *, no_auth: bool = False) -> Starlette:
+    admin_mcp_endpoint = AdminMcpEndpoint(node)
     document = cache(partial(openapi_document, ENDPOINTS))
-
-    async def health(_: Request) -> Response:
-        return json_response({"status": "ok"})
 
     async def receipt_keys(_: Request) -> Response:
         return json_response(await node.jwks())
@@ -41,24 +52,68 @@ def create_app(node: Node, mcp_endpoint: McpEndpoint, site: Site, *, no_auth: bo
     app = Starlette(
         routes=[
             *(ScopedRoute(path, mcp_endpoint, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
-            *(ScopedRoute(path, AdminDoor(node), ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
+            *(ScopedRoute(path, admin_mcp_endpoint, ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
             *(endpoint.route() for endpoint in ENDPOINTS),
             *chat_routes(node),
-            *oauth_routes(),
+            *_oauth_routes(),
             *console_routes(),
-            Route("/healthz", health),
             *monitoring_routes(node),
             Route("/.well-known/receipt-keys.json", receipt_keys),
             Route("/admin/v1/openapi.json", openapi),
         ],
         middleware=[
-            Middleware(Cors, node, site),
-            Middleware(Gate, node, site, no_auth),
-            Middleware(RequestLimits, node),
+            Middleware(_Cors, node, address),  # first, so that a page on another origin can read a 401
+            Middleware(AuthMiddleware, node, address, no_auth, require_session, error_page),
+            Middleware(RequestLimits, node, error_page),
         ],
         exception_handlers=dict.fromkeys((Problem, HTTPException, Exception), handle_error),
     )
     app.router.redirect_slashes = False
     app.state.node = node
-    app.state.site = site
+    app.state.address = address
     return app
+
+
+def _oauth_routes() -> list[Route]:
+    """Their modules are imported on first use, since Authlib is slow to load and checking a token does not need it."""
+    return [
+        *(Route(path, _lazy("oauth.endpoints", "resource_metadata")) for path in RESOURCE_METADATA_PATHS),
+        Route("/.well-known/oauth-authorization-server", _lazy("oauth.endpoints", "server_metadata")),
+        Route("/oauth/register", _lazy("oauth.endpoints", "register"), methods=["POST"]),
+        Route("/oauth/token", _lazy("oauth.endpoints", "token"), methods=["POST"]),
+        Route("/oauth/revoke", _lazy("oauth.endpoints", "revoke"), methods=["POST"]),
+        Route("/oauth/introspect", _lazy("oauth.endpoints", "introspect"), methods=["POST"]),
+        Route(AUTHORIZE_PATH, _lazy("console.consent", "authorize"), methods=["GET", "POST"]),
+    ]
+
+
+def _lazy(module: str, function: str) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        handler = getattr(import_module(f"counterfoil_admin.{module}"), function)
+        response: Response = await handler(request)
+        return response
+
+    return endpoint
+
+
+class _Cors(CORSMiddleware):
+    """Starlette's middleware, with the allowed origins read from the config, which can be reloaded."""
+
+    def __init__(self, app: ASGIApp, node: Node, address: ServerAddress) -> None:
+        super().__init__(
+            app,
+            allow_methods=["GET", "POST", "PUT", "PATCH", "DELETE"],
+            allow_headers=["*"],  # each tool names its own Mcp-Param-* headers
+            expose_headers=["WWW-Authenticate", "Mcp-Session-Id", "Retry-After", "ETag"],
+        )
+        self._node = node
+        self._address = address
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return self._address.allows_origin(origin, self._node.loaded.config.server.allowed_origins)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and is_page(scope["path"]):  # these use cookies, so no other origin may read them
+            await self.app(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)

@@ -7,7 +7,7 @@ from collections import Counter
 
 from starlette.routing import compile_path
 
-from counterfoil_admin.api.endpoints import ENDPOINTS
+from counterfoil_admin.api.rest import ENDPOINTS
 
 from tests.support.gateway import bare, environment, within
 from tests.support.installing import install
@@ -19,7 +19,7 @@ CHECKS = "not_a_server_error,response_schema_conformance,content_type_conformanc
 def operation_of(request):
     path = "/" + request["url"].partition("?")[0].split("/", 3)[3]
     matching = (e for e in ENDPOINTS if e.method == request["method"] and compile_path(e.path)[0].match(path))
-    return next((endpoint.operation.__name__ for endpoint in matching), None)
+    return next((endpoint.operation.name for endpoint in matching), None)
 
 
 def test_no_request_gets_a_server_error_or_an_undocumented_answer(serve, tmp_path):
@@ -53,5 +53,5 @@ def test_no_request_gets_a_server_error_or_an_undocumented_answer(serve, tmp_pat
     entries = json.loads((tmp_path / "report.har").read_text())["log"]["entries"]
     statuses = [(operation_of(entry["request"]), entry["response"]["status"]) for entry in entries]
     print(len(statuses), "requests:", Counter(status for _, status in statuses))
-    assert {name for name, status in statuses if status != 401} >= {e.operation.__name__ for e in ENDPOINTS}
+    assert {name for name, status in statuses if status != 401} >= {e.operation.name for e in ENDPOINTS}
     assert len({name for name, status in statuses if status < 300}) > len(ENDPOINTS) / 2

@@ -23,9 +23,9 @@ from sse_starlette.sse import AppStatus
 from counterfoil.config.loading import load_config
 from counterfoil.home import Home
 from counterfoil.telemetry import logs
-from counterfoil_admin import serving
 from counterfoil_admin.cli.main import main
-from counterfoil_admin.site import Site
+from counterfoil_admin.http.urls import ServerAddress
+from counterfoil_admin.runtime import server
 
 from tests.support.gateway import Gateway
 
@@ -97,11 +97,11 @@ class InProcessGateway(Gateway):
 
     async def _serve(self, listener):
         loop = asyncio.get_running_loop()
-        stop = serving.Stop()
+        stop = server.Stop()
         self._ask_to_stop = lambda: loop.call_soon_threadsafe(stop.soon.set)
-        site = Site(HOST, listener.getsockname()[1])
-        node = serving.open_node(Home(self.home, self.database_url), load_config(self.config), site)
-        await serving.run(node, site, listener, False, stop, self._started.set_result)
+        address = ServerAddress(HOST, listener.getsockname()[1])
+        node = server.open_node(Home(self.home, self.database_url), load_config(self.config), address)
+        await server.run(node, address, listener, False, stop, self._started.set_result)
 
 
 def forget_secrets():

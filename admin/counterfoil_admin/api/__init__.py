@@ -1,1 +1,1 @@
-"""The REST front on the admin operations."""
+"""The endpoints for programs with a token: the REST API, /admin/mcp, chat completions and monitoring."""

@@ -1,1 +1,1 @@
-"""The command line. Its modules import what is slow inside their commands, so that it starts quickly."""
+"""The `counterfoil` command. A slow import goes inside the command that needs it, so that the others start quickly."""

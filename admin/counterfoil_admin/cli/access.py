@@ -1,46 +1,70 @@
-"""`counterfoil token`, `client` and `keys`."""
+"""`counterfoil token`, `client`, `operator`, `console` and `keys`.
 
-from collections.abc import Callable
-from contextlib import closing
+The commands that make a first credential need no server. They call `accounts`, as the admin operations do.
+"""
+
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from counterfoil.auth.scopes import parse_scope
+from counterfoil.cluster.presence import public_url_of, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, ScopeOption, UrlOption, group
-from counterfoil_admin.cli.output import Columns, note, print_list, print_record, when
-from counterfoil_admin.cli.remote import Remote
+from counterfoil_admin.cli.remote import admin_api, write_home
+from counterfoil_admin.cli.terminal import (
+    Columns,
+    HomeOption,
+    JsonOption,
+    LimitOption,
+    UrlOption,
+    group,
+    note,
+    print_json,
+    print_list,
+    print_record,
+    time_column,
+)
+from counterfoil_admin.http.urls import DEFAULT_URL, origin_of
 
 if TYPE_CHECKING:
-    import sqlalchemy as sa
+    from sqlalchemy import Connection
 
 token = group("Create and revoke bearer tokens.")
 client = group("Create and revoke OAuth clients.")
+operator = group("Manage the people who sign in, to consent and to use the console.")
 keys = group("Make, see and rotate the keys that sign receipts.")
+
+ScopeOption = Annotated[str, typer.Option("--scope", metavar="SCOPES", help='Such as "mcp traces:read".')]
+LinkUrlOption = Annotated[
+    str | None, typer.Option("--url", metavar="URL", help="Where the link points, if no server has a --public-url.")
+]
+StdinOption = Annotated[bool, typer.Option("--password-stdin", help="Read the password from standard input.")]
+
+
+# Tokens
 
 
 @token.command("create")
 def create_token(
     scope: ScopeOption,
     name: Annotated[str | None, typer.Option("--client", metavar="NAME", help="Created if new or unnamed.")] = None,
-    ttl: Annotated[str, typer.Option(metavar="DURATION", help="How long it lasts.")] = "30d",
+    ttl: Annotated[str | None, typer.Option(metavar="DURATION", help="How long it lasts. Default: 30d.")] = None,
     home: HomeOption = None,
 ) -> None:
     """Print one revocable token. This works on the home directly, with or without a server."""
     from counterfoil.auth.principal import OWNER
-    from counterfoil_admin import access
+    from counterfoil.auth.tokens import new_token
+    from counterfoil_admin.accounts import clients
 
-    parse_scope(scope)
-    try:
-        lifetime = clock.parse_duration(ttl)
-    except ValueError as error:
-        raise Problem("invalid_option", f"--ttl: {error}.") from None
-    print(write_home(home, lambda connection: access.create_token(connection, OWNER, name, scope, lifetime))["token"])
+    fields = {"scope": scope, "client": name}
+    if ttl is not None:
+        fields["ttl"] = ttl
+    wanted = clients.NewToken.parse(fields, "invalid_option")
+    created = write_home(home, lambda connection: clients.create_token(connection, OWNER, wanted, new_token()))
+    print(created["token"])
 
 
 @token.command("list")
@@ -56,16 +80,19 @@ def list_tokens(
         "id": "id",
         "client": "client",
         "scope": "scope",
-        "expires (utc)": when("expires_at"),
-        "revoked": when("revoked_at"),
+        "expires (utc)": time_column("expires_at"),
+        "revoked": time_column("revoked_at"),
     }
-    print_list(Remote(home, url).collect("tokens", limit, client=name), columns, as_json, "No tokens.")
+    print_list(admin_api(home, url).collect("tokens", limit, client=name), columns, as_json, "No tokens.")
 
 
 @token.command("revoke")
 def revoke_token(token_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Revoke a token, by its id in `token list`."""
-    print_record(Remote(home, url).send("DELETE", "tokens", token_id), as_json)
+    print_record(admin_api(home, url).send("DELETE", "tokens", token_id), as_json)
+
+
+# Clients
 
 
 @client.command("create")
@@ -78,11 +105,13 @@ def create_client(
 ) -> None:
     """Create a client and print its secret. This works on the home directly, with or without a server."""
     from counterfoil.auth.principal import OWNER
-    from counterfoil_admin import access
+    from counterfoil.auth.tokens import new_client_secret
+    from counterfoil_admin.accounts import clients
 
-    parse_scope(scope)
-    row = write_home(home, lambda connection: access.create_client(connection, OWNER, name, scope, tools or None))
-    _print_credentials(row["id"], row["client_secret"], as_json)
+    wanted = clients.NewClient.parse({"name": name, "scope": scope, "tools": tools or None}, "invalid_option")
+    secret = new_client_secret()
+    write_home(home, lambda connection: clients.create_client(connection, OWNER, wanted, secret))
+    _print_credentials(name, secret, as_json)
 
 
 @client.command("list")
@@ -90,32 +119,151 @@ def list_clients(as_json: JsonOption = False, home: HomeOption = None, url: UrlO
     """List clients."""
     columns: Columns = {
         "id": "client_id",
-        "calls itself": lambda row: row["registration"] and row["registration"].get("client_name"),
+        "calls itself": lambda row: (row["registration"] or {}).get("client_name"),
         "scope": "scope",
         "tools": lambda row: "*" if row["tools"] is None else " ".join(row["tools"]),
-        "created (utc)": when("created_at"),
-        "revoked": when("revoked_at"),
+        "created (utc)": time_column("created_at"),
+        "revoked": time_column("revoked_at"),
     }
-    print_list(Remote(home, url).collect("clients"), columns, as_json, "No clients.")
+    print_list(admin_api(home, url).collect("clients"), columns, as_json, "No clients.")
 
 
 @client.command("rotate")
 def rotate_client(name: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Replace a client's secret."""
-    _print_credentials(name, Remote(home, url).send("POST", "clients", name, "rotate")["client_secret"], as_json)
+    rotated = admin_api(home, url).send("POST", "clients", name, "rotate")
+    _print_credentials(name, rotated["client_secret"], as_json)
 
 
 @client.command("revoke")
 def revoke_client(name: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Revoke a client and all its tokens."""
-    print_record(Remote(home, url).send("DELETE", "clients", name), as_json)
+    print_record(admin_api(home, url).send("DELETE", "clients", name), as_json)
+
+
+def _print_credentials(client_id: str, secret: str, as_json: bool) -> None:
+    print_record({"client_id": client_id, "client_secret": secret}, as_json)
+    if not as_json:
+        note("The secret is shown only this once.")
+
+
+# Operators
+
+
+@operator.command("create")
+def create_operator(
+    name: str,
+    scope: Annotated[str | None, typer.Option(metavar="SCOPES", help="Default: every scope.")] = None,
+    ask: Annotated[bool, typer.Option("--password", help="Ask for a password.")] = False,
+    from_stdin: StdinOption = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+    url: LinkUrlOption = None,
+) -> None:
+    """Create an operator and print a one-time sign-in link. This works on the home directly."""
+    from counterfoil.auth.principal import OWNER
+    from counterfoil.auth.tokens import new_secret
+    from counterfoil_admin.accounts import operators
+
+    if ask and from_stdin:
+        raise Problem("invalid_option", "Give --password or --password-stdin, not both.")
+    wanted = operators.NewOperator.parse({"name": name, "scope": scope}, "invalid_option")
+    base_url = _link_base_url(home, url)
+    password_hash = None
+    if ask or from_stdin:
+        password_hash = operators.hash_password(_read_password(from_stdin))
+
+    def create(connection: "Connection") -> JsonObject:
+        operators.create_operator(connection, OWNER, wanted, password_hash)
+        return operators.create_link(connection, OWNER, name, base_url, new_secret("link"))
+
+    _print_link(write_home(home, create), as_json)
+
+
+@operator.command("list")
+def list_operators(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
+    """List operators."""
+    columns: Columns = {
+        "name": "name",
+        "scope": "scope",
+        "password": "has_password",
+        "created (utc)": time_column("created_at"),
+        "revoked": time_column("revoked_at"),
+    }
+    print_list(admin_api(home, url).collect("operators"), columns, as_json, "No operators.")
+
+
+@operator.command("revoke")
+def revoke_operator(name: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
+    """Revoke an operator, their sessions, and all that they consented to."""
+    print_record(admin_api(home, url).send("DELETE", "operators", name), as_json)
+
+
+@operator.command("link")
+def create_link(name: str, as_json: JsonOption = False, home: HomeOption = None, url: LinkUrlOption = None) -> None:
+    """Print a new one-time sign-in link. This works on the home directly."""
+    console(name, as_json, home, url)
+
+
+@operator.command("password")
+def set_password(name: str, from_stdin: StdinOption = False, home: HomeOption = None) -> None:
+    """Set an operator's password, and sign them out everywhere. This works on the home directly."""
+    from counterfoil.auth.principal import OWNER
+    from counterfoil_admin.accounts import operators
+
+    password_hash = operators.hash_password(_read_password(from_stdin))
+    write_home(home, lambda connection: operators.set_password(connection, OWNER, name, password_hash))
+    note(f"{name} has a new password, and is signed out everywhere.")
+
+
+def console(
+    name: Annotated[str | None, typer.Option("--operator", metavar="NAME", help="Default: the home's owner.")] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+    url: LinkUrlOption = None,
+) -> None:
+    """Print a one-time link that signs you in to the web console."""
+    from counterfoil.auth.principal import OWNER
+    from counterfoil.auth.tokens import new_secret
+    from counterfoil_admin.accounts import operators
+
+    who = OWNER.client if name is None else name
+    base_url = _link_base_url(home, url)
+    secret = new_secret("link")
+    link = write_home(home, lambda connection: operators.create_link(connection, OWNER, who, base_url, secret))
+    _print_link(link, as_json)
+
+
+def _link_base_url(home: Path | None, url: str | None) -> str:
+    origin = origin_of(url) if url else None
+    if url and not origin:
+        raise Problem("invalid_option", "--url must start with http:// or https://.")
+    located = Home.locate(home)
+    return public_url_of(located) or origin or next(iter(running_servers(located)), DEFAULT_URL)
+
+
+def _read_password(from_stdin: bool) -> str:
+    if from_stdin:
+        return sys.stdin.readline().rstrip("\r\n")
+    return str(typer.prompt("Password", hide_input=True, confirmation_prompt=True, err=True))
+
+
+def _print_link(link: JsonObject, as_json: bool) -> None:
+    if as_json:
+        print_json(link | {"expires_at": link["expires_at"].isoformat()})
+    else:
+        print(link["link"], flush=True)
+        note(f"Open this link within 15 minutes to sign in as {link['name']}. It works once.")
+
+
+# Signing keys
 
 
 @keys.command("list")
 def list_keys(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """List signing keys."""
-    columns: Columns = {"kid": "kid", "created (utc)": when("created_at"), "retired": when("retired_at")}
-    print_list(Remote(home, url).collect("keys"), columns, as_json, "No keys.")
+    columns: Columns = {"kid": "kid", "created (utc)": time_column("created_at"), "retired": time_column("retired_at")}
+    print_list(admin_api(home, url).collect("keys"), columns, as_json, "No keys.")
 
 
 @keys.command("generate")
@@ -129,17 +277,4 @@ def generate_keys() -> None:
 @keys.command("rotate")
 def rotate_key(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Sign with a new key from now on. Earlier receipts still verify."""
-    print_record(Remote(home, url).send("POST", "keys", "rotate"), as_json)
-
-
-def write_home(home: Path | None, job: Callable[["sa.Connection"], JsonObject]) -> JsonObject:
-    from counterfoil.storage.database import Database
-
-    with closing(Database(Home.locate(home))) as database:
-        return database.write_now(job)
-
-
-def _print_credentials(client_id: str, secret: str, as_json: bool) -> None:
-    print_record({"client_id": client_id, "client_secret": secret}, as_json)
-    if not as_json:
-        note("The secret is shown only this once.")
+    print_record(admin_api(home, url).send("POST", "keys", "rotate"), as_json)

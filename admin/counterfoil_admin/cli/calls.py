@@ -1,58 +1,47 @@
-"""`counterfoil calls` and `counterfoil runs`."""
+"""`counterfoil calls`, which decides the calls that need a person, and `counterfoil runs`."""
 
 from typing import Annotated, Literal
 
 import typer
 
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, UrlOption, group
-from counterfoil_admin.cli.output import (
+from counterfoil_admin.cli.remote import admin_api
+from counterfoil_admin.cli.terminal import (
     Columns,
+    HomeOption,
+    JsonOption,
+    LimitOption,
+    UrlOption,
     cell,
+    group,
     note,
     print_json,
     print_list,
     print_record,
     print_table,
     row_of,
-    when,
+    short_time,
+    time_column,
 )
-from counterfoil_admin.cli.remote import Remote
-from counterfoil_admin.cli.traces import TRACES, ClientFilter, report_checks
+from counterfoil_admin.cli.traces import TRACE_COLUMNS, ClientFilter, report_checks
 
 calls = group("Approve, deny and settle calls.")
 runs = group("Read runs and their verdicts.")
 
 NoteOption = Annotated[str | None, typer.Option("--note", metavar="TEXT", help="Kept with the decision.")]
 
-_DECIDED = {"approve": "approved", "deny": "denied", "expire": "expired", "settle": "settled"}
-_RUNS: Columns = {
-    "id": "id",
-    "opened (utc)": when("created_at"),
-    "client": "client",
-    "state": "state",
-    "task": "task_class",
-    "verdict": lambda run: "DAMAGED" if run["problem"] else run["verdict"] and run["verdict"]["status"],
-    "code": lambda run: run["verdict"] and run["verdict"]["code"],
-}
+_PAST_TENSE = {"approve": "approved", "deny": "denied", "expire": "expired", "settle": "settled"}
 
 
 @calls.command("list")
 def list_calls(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Show what needs a person: each waiting or unknown call, with its exact arguments and the real record."""
-    page = Remote(home, url).collect("calls")
+    page = admin_api(home, url).collect("calls")
     if as_json or not page["items"]:
         print_list(page, {}, as_json, "Nothing is waiting.")
         return
     for call in page["items"]:
-        preview = call["preview"] or {}
-        shown = {name: call[name] for name in ("id", "status", "client", "tool", "source_arguments")}
-        shown |= {"record": preview.get("record"), "WARNING": preview.get("warning")}
-        shown["why"] = call["message"] if call["status"] == "unknown" else None
-        shown["PROBLEM"] = call["problem"]
-        rows = [[name, cell(value)] for name, value in shown.items() if value is not None]
-        rows += [["DECIDED BEFORE", cell(_describe_decided(earlier))] for earlier in call["decided_before"]]
-        print_table(None, rows)
+        _print_undecided(call)
         print()
 
 
@@ -61,7 +50,7 @@ def approve(
     call_id: str, text: NoteOption = None, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None
 ) -> None:
     """Send a waiting call, once. Exits 1 unless it then succeeds."""
-    call = Remote(home, url).send("POST", "calls", call_id, "approve", body={"note": text})
+    call = admin_api(home, url).send("POST", "calls", call_id, "approve", body={"note": text})
     _report(call, f"was approved. Its outcome: {call['status']}", as_json)
     if call["status"] != "succeeded":
         note(call["message"] or f"The source answered with an error. See `counterfoil traces show {call_id}`.")
@@ -73,7 +62,8 @@ def deny(
     call_id: str, text: NoteOption = None, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None
 ) -> None:
     """Deny a waiting call. The model is shown the note."""
-    _report(Remote(home, url).send("POST", "calls", call_id, "deny", body={"note": text}), "was denied", as_json)
+    call = admin_api(home, url).send("POST", "calls", call_id, "deny", body={"note": text})
+    _report(call, "was denied", as_json)
 
 
 @calls.command()
@@ -86,7 +76,7 @@ def settle(
     url: UrlOption = None,
 ) -> None:
     """Record what really came of an unknown call."""
-    call = Remote(home, url).send("POST", "calls", call_id, "settle", body={"outcome": outcome, "note": text})
+    call = admin_api(home, url).send("POST", "calls", call_id, "settle", body={"outcome": outcome, "note": text})
     _report(call, f"is settled as {outcome}", as_json)
 
 
@@ -99,28 +89,56 @@ def list_runs(
     url: UrlOption = None,
 ) -> None:
     """List runs, newest first."""
-    print_list(Remote(home, url).collect("runs", limit, client=client), _RUNS, as_json, "No runs.")
+    columns: Columns = {
+        "id": "id",
+        "opened (utc)": time_column("created_at"),
+        "client": "client",
+        "state": "state",
+        "task": "task_class",
+        "verdict": lambda run: "DAMAGED" if run["problem"] else _verdict_of(run).get("status"),
+        "code": lambda run: _verdict_of(run).get("code"),
+    }
+    print_list(admin_api(home, url).collect("runs", limit, client=client), columns, as_json, "No runs.")
 
 
 @runs.command()
 def show(run_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Show a run: its terms, calls, answer and verdict. Exits 1 if it does not match what was signed."""
-    remote = Remote(home, url)
-    run = remote.send("GET", "runs", run_id)
+    api = admin_api(home, url)
+    run = api.send("GET", "runs", run_id)
     if as_json:
         print_json(run)
     else:
         _print_run(run)
-    report_checks(remote.send("GET", "runs", run_id, "proof"), as_json)
+    report_checks(api.send("GET", "runs", run_id, "proof"), as_json)
+
+
+def _verdict_of(run: JsonObject) -> JsonObject:
+    return run["verdict"] or {}
 
 
 def _print_run(run: JsonObject) -> None:
-    made, terms, verdict = run.pop("calls"), run.pop("terms") or {}, run.pop("verdict") or {}
-    judged = {name: verdict[name] for name in ("status", "code", "message", "retry_safe", "basis") if verdict}
-    print_record(run | terms | judged, False)
-    if made:
+    """The run's fields, terms and verdict as one list, and then a table of its calls."""
+    fields = {name: value for name, value in run.items() if name not in ("calls", "terms", "verdict")}
+    fields |= run["terms"] or {}
+    if run["verdict"]:
+        fields |= {name: run["verdict"][name] for name in ("status", "code", "message", "retry_safe", "basis")}
+    print_record(fields, as_json=False)
+    if run["calls"]:
         print()
-        print_table(list(TRACES), [row_of(call, TRACES) for call in made])
+        print_table(list(TRACE_COLUMNS), [row_of(call, TRACE_COLUMNS) for call in run["calls"]])
+
+
+def _print_undecided(call: JsonObject) -> None:
+    preview = call["preview"] or {}
+    fields = {name: call[name] for name in ("id", "status", "client", "tool", "source_arguments")}
+    fields["record"] = preview.get("record")
+    fields["WARNING"] = preview.get("warning")
+    fields["why"] = call["message"] if call["status"] == "unknown" else None
+    fields["PROBLEM"] = call["problem"]
+    rows = [[name, cell(value)] for name, value in fields.items() if value is not None]
+    rows += [["DECIDED BEFORE", cell(_describe_decided(earlier))] for earlier in call["decided_before"]]
+    print_table(None, rows)
 
 
 def _describe_decided(call: JsonObject) -> str:
@@ -131,10 +149,10 @@ def _describe_decided(call: JsonObject) -> str:
 
 
 def _describe_decision(decision: JsonObject) -> str:
-    text = _DECIDED[decision["kind"]]
+    text = _PAST_TENSE[decision["kind"]]
     if decision["outcome"]:
         text += f" as {decision['outcome']}"
-    text += f" by {decision['actor']} at {when('time')(decision)} UTC"
+    text += f" by {decision['actor']} at {short_time(decision['time'])} UTC"
     if decision["note"]:
         text += f', with the note "{decision["note"]}"'
     return text

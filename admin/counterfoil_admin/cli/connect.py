@@ -1,4 +1,4 @@
-"""`counterfoil connect`."""
+"""`counterfoil connect`: prints the entry that adds the gateway to an assistant's config file."""
 
 import json
 import shlex
@@ -13,10 +13,9 @@ from counterfoil.cluster.presence import public_url_of, running_configs, running
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.options import HomeOption, UrlOption
-from counterfoil_admin.cli.output import note
-from counterfoil_admin.cli.remote import Remote
-from counterfoil_admin.site import origin_of
+from counterfoil_admin.cli.remote import admin_api, server_origin
+from counterfoil_admin.cli.terminal import HomeOption, UrlOption, note
+from counterfoil_admin.http.urls import DEFAULT_URL, origin_of
 
 
 class Assistant(StrEnum):
@@ -27,7 +26,7 @@ class Assistant(StrEnum):
     CODEX = "codex"
 
 
-_FILES = {
+_CONFIG_FILES = {
     Assistant.CLAUDE_CODE: ".mcp.json in your project",
     Assistant.CLAUDE_DESKTOP: "claude_desktop_config.json (Settings, Developer, Edit Config), then restart the app",
     Assistant.CURSOR: ".cursor/mcp.json in your project, or ~/.cursor/mcp.json",
@@ -40,7 +39,7 @@ _SIGN_IN_STEPS = {
     Assistant.VSCODE: "run `MCP: List Servers` in VS Code, start counterfoil and allow it to authenticate",
     Assistant.CODEX: "run `codex mcp login counterfoil`",
 }
-_OTHER_ENTRIES = (
+_OTHER_ENTRIES_ADVICE = (
     "Remove the assistant's other entries for the same servers, or it can go round the gateway.\n"
     "If the gateway serves or imports that file, it still needs them. So first copy the file within its folder,\n"
     "and use the copy in --config or `import`."
@@ -61,70 +60,101 @@ def connect(
     url: UrlOption = None,
 ) -> None:
     """Print what to paste into an assistant's config. Everything else goes to stderr."""
-    located, client = Home.locate(home), client or assistant.value
-    if url and not origin_of(url):
-        raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
-    token = (
-        Remote(home, url).send("POST", "tokens", body={"scope": "mcp", "client": client})["token"]
-        if with_token
-        else None
-    )
+    located = Home.locate(home)
+    client = client or assistant.value
+    origin = server_origin(url) if url else None
+    token = None
+    if with_token:
+        token = admin_api(home, url).send("POST", "tokens", body={"scope": "mcp", "client": client})["token"]
+
     if as_program or assistant is Assistant.CLAUDE_DESKTOP:  # whose file can only start programs
-        entry = _program(client, located, config, url, token)
-        after = "It uses the running gateway, or serves in its own process if there is none."
+        entry = _stdio_entry(client, located, config, url, token)
+        advice = "It uses the running gateway, or serves in its own process if there is none."
         if located.database_url and not url:
-            after += " For that, add COUNTERFOIL_DATABASE_URL to its env, and the variable for the keys if you use one."
+            advice += (
+                " For that, add COUNTERFOIL_DATABASE_URL to its env, and the variable for the keys if you use one."
+            )
     else:
-        entry = {"url": f"{origin_of(url or '') or _served_at(located)}/mcp"}
-        entry |= {"headers": {"Authorization": f"Bearer {token}"}} if token else {}
-        link = shlex.join(["counterfoil", "console", *(["--home", str(located.path)] if home else [])])
-        after = (
-            f"Then {_SIGN_IN_STEPS[assistant]}. That opens a page for your consent.\n"
-            f"To be signed in there, first open the link that `{link}` prints."
-        )
+        entry = {"url": f"{origin or _server_url(located)}/mcp"}
         if token:
-            after = "The token lasts 30 days. Keep this file out of version control."
-    note(f"Add this to {_FILES[assistant]}:")
+            entry["headers"] = {"Authorization": f"Bearer {token}"}
+            advice = "The token lasts 30 days. Keep this file out of version control."
+        else:
+            advice = _sign_in_advice(assistant, located.path if home else None)
+
+    note(f"Add this to {_CONFIG_FILES[assistant]}:")
     print(snippet(assistant, entry))
-    note(f"{after}\n{_OTHER_ENTRIES}")
+    note(f"{advice}\n{_OTHER_ENTRIES_ADVICE}")
 
 
 def snippet(assistant: Assistant, entry: JsonObject) -> str:
+    """The entry, in the format of that assistant's file."""
     if assistant is Assistant.CODEX:
-        lines = (f"{'http_headers' if key == 'headers' else key} = {_toml(value)}" for key, value in entry.items())
-        return "\n".join(["[mcp_servers.counterfoil]", *lines])
+        lines = ["[mcp_servers.counterfoil]"]
+        for key, value in entry.items():
+            toml_key = "http_headers" if key == "headers" else key
+            lines.append(f"{toml_key} = {_toml(value)}")
+        return "\n".join(lines)
     if assistant in (Assistant.CLAUDE_CODE, Assistant.VSCODE):
-        entry = {"type": "http" if "url" in entry else "stdio"} | entry
-    return json.dumps({"servers" if assistant is Assistant.VSCODE else "mcpServers": {"counterfoil": entry}}, indent=2)
+        transport = "http" if "url" in entry else "stdio"
+        entry = {"type": transport, **entry}
+    root_key = "servers" if assistant is Assistant.VSCODE else "mcpServers"
+    return json.dumps({root_key: {"counterfoil": entry}}, indent=2)
 
 
-def _program(client: str, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
-    """With whole paths: an assistant has its own PATH and working folder."""
+def _stdio_entry(client: str, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
+    """Its paths are absolute, since an assistant has its own PATH and working folder."""
     program = Path(sys.argv[0]).absolute()
-    words = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
-    config = config or _own_config(home)
-    if not config and not url:
+    command = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
+    command += ["stdio", "--client", client, "--home", str(home.path)]
+    config = config or _config_in_use(home)
+    if url:
+        if not token and origin_of(url) not in running_servers(home):
+            raise Problem(
+                "invalid_option", "A server elsewhere needs a token. Add --token, with COUNTERFOIL_TOKEN set."
+            )
+        command += ["--url", url]
+    elif config:
+        command += ["--config", str(config.absolute())]
+    else:
         note("There is no config, so with no server running it will serve the example task tracker. Give --config.")
-    words += ["stdio", "--client", client, "--home", str(home.path)]
-    words += ["--url", url] if url else ["--config", str(config.absolute())] if config else []
-    if url and not token and origin_of(url) not in running_servers(home):
-        raise Problem("invalid_option", "A server elsewhere needs a token. Add --token, with COUNTERFOIL_TOKEN set.")
-    return {"command": words[0], "args": words[1:]} | ({"env": {"COUNTERFOIL_TOKEN": token}} if token else {})
+    entry: JsonObject = {"command": command[0], "args": command[1:]}
+    if token:
+        entry["env"] = {"COUNTERFOIL_TOKEN": token}
+    return entry
 
 
-def _own_config(home: Home) -> Path | None:
+def _config_in_use(home: Home) -> Path | None:
+    """A running server's, or else the one that `serve` would find. The built-in example does not count."""
     from counterfoil.config.loading import EXAMPLE, find_config
 
-    return next((path for path in (*running_configs(home).values(), find_config(None)) if path != EXAMPLE), None)
+    for path in [*running_configs(home).values(), find_config(None)]:
+        if path != EXAMPLE:
+            return path
+    return None
 
 
-def _served_at(home: Home) -> str:
-    if not (url := public_url_of(home) or next(iter(running_servers(home)), None)):
-        note("No server is running on this home, so this is the default address.")
-    return url or "http://127.0.0.1:8750"
+def _server_url(home: Home) -> str:
+    url = public_url_of(home) or next(iter(running_servers(home)), None)
+    if url:
+        return url
+    note("No server is running on this home, so this is the default address.")
+    return DEFAULT_URL
+
+
+def _sign_in_advice(assistant: Assistant, home: Path | None) -> str:
+    command = ["counterfoil", "console"]
+    if home:
+        command += ["--home", str(home)]
+    return (
+        f"Then {_SIGN_IN_STEPS[assistant]}. That opens a page for your consent.\n"
+        f"To be signed in there, first open the link that `{shlex.join(command)}` prints."
+    )
 
 
 def _toml(value: object) -> str:
+    """For text, a list of text, or a table of text. JSON writes the first two as TOML does."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
+        pairs = [f"{key} = {_toml(item)}" for key, item in value.items()]
+        return "{ " + ", ".join(pairs) + " }"
     return json.dumps(value, ensure_ascii=False)

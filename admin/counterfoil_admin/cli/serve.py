@@ -1,4 +1,4 @@
-"""`counterfoil serve`."""
+"""`counterfoil serve`: checks the options, opens the port, and starts one server or a supervisor with workers."""
 
 import errno
 import logging
@@ -11,21 +11,24 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.telemetry import logs
-from counterfoil_admin import garbage
-from counterfoil_admin.cli.options import HomeOption
-from counterfoil_admin.site import Site, check_public_url, is_loopback
+from counterfoil_admin import gc_tuning
+from counterfoil_admin.cli.terminal import HomeOption
+from counterfoil_admin.http.urls import ServerAddress, check_public_url, is_loopback
+
+if TYPE_CHECKING:
+    from counterfoil.config.loading import LoadedConfig
 
 log = logging.getLogger(__name__)
 
-_UNENCRYPTED = "Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url."
-_WORKERS = (
+_UNENCRYPTED_WARNING = "Tokens will cross the network unencrypted. Put a TLS proxy in front, and give --public-url."
+_WORKERS_NOTICE = (
     "%d workers are serving. Each has its own stdio children and Python sources, so what those keep in memory is not "
     "shared. Old-protocol clients (before 2026-07-28) are served statelessly: no sessions, elicitation or sampling."
 )
@@ -51,50 +54,53 @@ def serve(
     home: HomeOption = None,
 ) -> None:
     """Run the gateway. With no config, it serves an example task tracker."""
-    garbage.pause()
-    from counterfoil.config.loading import EXAMPLE, find_config, load_config
+    gc_tuning.pause()
+    from counterfoil.config.loading import find_config, load_config
 
     logs.configure(log_format)
-    public_url = public_url and check_public_url(public_url)
+    if public_url:
+        public_url = check_public_url(public_url)
     if no_auth and (public_url or not is_loopback(host)):
         raise Problem("invalid_option", "--no-auth is for this machine only. Drop it, or drop --host and --public-url.")
     loaded = load_config(find_config(config))
     logs.hide(loaded.secrets)
-    with _listen(host, port) as listener:
-        site, located = Site(host, listener.getsockname()[1], public_url), Home.locate(home)
-        os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
-        serves = "the example task tracker (give --config to serve your own)" if loaded.path == EXAMPLE else loaded.path
-        banner = _banner(site, located, str(serves), bool(loaded.config.model), no_auth, home is not None)
 
+    with _listen(host, port) as listener:
+        address = ServerAddress(host, listener.getsockname()[1], public_url)
+        located = Home.locate(home)
+        os.environ["COUNTERFOIL_HOME"] = str(located.path)  # for Python sources that keep files there
+        banner = _banner(address, located, loaded, no_auth=no_auth, names_home=home is not None)
         stdout = sys.stdout  # while the server runs, sys.stdout leads to the log
 
         def announce() -> None:
-            if not is_loopback(site.host) and not site.issuer.startswith("https://"):
-                log.warning(_UNENCRYPTED)
+            if not is_loopback(host) and not address.issuer.startswith("https://"):
+                log.warning(_UNENCRYPTED_WARNING)
             if workers > 1:
-                log.info(_WORKERS, workers)
-            as_json = log_format is LogFormat.JSON  # a container's log has both streams in it
-            text = logs.json_line("info", __name__, banner, {"url": site.issuer}) if as_json else banner
+                log.info(_WORKERS_NOTICE, workers)
+            text = banner
+            if log_format is LogFormat.JSON:  # a container's log has stdout in it too
+                text = logs.json_line("info", __name__, banner, {"url": address.issuer})
             print(text, file=stdout, flush=True)
 
-        with _creating_database(located):
-            if workers == 1:
-                from counterfoil_admin import serving
-            else:
+        if workers == 1:
+            with _creating_database(located):
+                from counterfoil_admin.runtime import server
+            gc_tuning.resume()
+            server.serve(located, loaded, address, listener, no_auth, announce)
+        else:
+            with _creating_database(located):
                 import asyncio
 
-                from counterfoil_admin.workers import Orders, Parent
-        garbage.resume()
-        if workers == 1:
-            serving.serve(located, loaded, site, listener, no_auth, announce)
-        else:
-            asyncio.run(Parent(workers, Orders(located, loaded, site, no_auth), listener, announce).run())
+                from counterfoil_admin.runtime.supervisor import Supervisor, WorkerSettings
+            gc_tuning.resume()
+            settings = WorkerSettings(located, loaded, address, no_auth)
+            asyncio.run(Supervisor(workers, settings, listener, announce).run())
 
 
 def _creating_database(home: Home) -> AbstractContextManager[object]:
-    """Makes a new database in another process while this one imports, and keeps Alembic's 12 MB out of this one.
+    """Creates a new database in another process while this one imports. That also keeps Alembic's 12 MB out of here.
 
-    If that fails, opening the database does the work again and reports the fault.
+    If it fails, opening the database does the work again and reports the cause.
     """
     if home.database.exists():
         return nullcontext()
@@ -103,33 +109,49 @@ def _creating_database(home: Home) -> AbstractContextManager[object]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        return socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, TypeError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             message = f"Port {port} is already in use. Stop whatever is on it, or choose another with --port."
             raise Problem("port_in_use", message) from None
-        raise Problem(
-            "invalid_option", f"Cannot listen on {host} port {port}: {error}. Check --host and --port."
-        ) from None
+        message = f"Cannot listen on {host} port {port}: {error}. Check --host and --port."
+        raise Problem("invalid_option", message) from None
 
 
-def _banner(site: Site, home: Home, serves: str, chats: bool, no_auth: bool, name_home: bool) -> str:
-    program = Path(sys.argv[0]).absolute()
-    on_path = (found := shutil.which("counterfoil")) and Path(found).resolve() == program.resolve()
+def _banner(address: ServerAddress, home: Home, loaded: "LoadedConfig", *, no_auth: bool, names_home: bool) -> str:
+    """What is being served, and the commands to try next, ready to paste."""
+    from counterfoil.config.loading import EXAMPLE
+
+    program = _program_name()
+    home_option = ["--home", str(home.path)] if names_home else []
 
     def command(*words: str) -> str:
-        where = ["--home", str(home.path)] if name_home else []
-        return "  " + shlex.join(["counterfoil" if on_path else str(program), *words, *where])
+        return "  " + shlex.join([program, *words, *home_option])
 
-    lines = [f"Counterfoil is serving {serves}.", f"  MCP URL  {site.issuer}/mcp"]
-    lines += [*[f"  Chat URL {site.issuer}/v1"] * chats, f"  Home     {home.path}", ""]
+    served = str(loaded.path)
+    if loaded.path == EXAMPLE:
+        served = "the example task tracker (give --config to serve your own)"
+    lines = [f"Counterfoil is serving {served}.", f"  MCP URL  {address.issuer}/mcp"]
+    if loaded.config.model:
+        lines.append(f"  Chat URL {address.issuer}/v1")
     lines += [
+        f"  Home     {home.path}",
+        "",
         "Next, in another terminal, connect an assistant, or make a token for a script:",
         command("connect", "claude-code"),
     ]
-    lines += [] if no_auth else [command("token", "create", "--scope", "mcp", "--client", "assistant")]
+    if not no_auth:
+        lines.append(command("token", "create", "--scope", "mcp", "--client", "assistant"))
     lines += ["See the tools, and then what ran:", command("tools", "list"), command("traces", "list"), ""]
     return "\n".join(lines)
+
+
+def _program_name() -> str:
+    """Its full path, unless `counterfoil` on the PATH is this very program."""
+    program = Path(sys.argv[0]).absolute()
+    on_path = shutil.which("counterfoil")
+    if on_path and Path(on_path).resolve() == program.resolve():
+        return "counterfoil"
+    return str(program)

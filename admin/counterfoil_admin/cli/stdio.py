@@ -1,4 +1,7 @@
-"""`counterfoil stdio`."""
+"""`counterfoil stdio`: an MCP server on stdin and stdout, for assistants that can only start a program.
+
+One thread runs the bridge to a gateway. The main thread waits, and becomes that gateway if none is running.
+"""
 
 import asyncio
 import os
@@ -17,17 +20,16 @@ import typer
 from counterfoil.cluster.presence import running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil_admin.cli.access import write_home
-from counterfoil_admin.cli.options import HomeOption, UrlOption
-from counterfoil_admin.cli.output import note
-from counterfoil_admin.cli.remote import Remote
-from counterfoil_admin.site import Site, is_loopback, origin_of
+from counterfoil_admin.cli.remote import AdminApi, admin_api, server_origin, token_from_environment, write_home
+from counterfoil_admin.cli.terminal import HomeOption, UrlOption, note
+from counterfoil_admin.http.urls import ServerAddress, is_loopback
 
 if TYPE_CHECKING:
-    from counterfoil_admin.bridge import Target
+    from counterfoil_admin.runtime.bridge import Target
 
 _START_SECONDS = 60
-_RESTART_SECONDS = 5
+_RESTART_SECONDS = 5  # how long a server that has stopped is given to come back
+_POLL_SECONDS = 0.05
 
 
 def stdio(
@@ -39,169 +41,196 @@ def stdio(
     url: UrlOption = None,
 ) -> None:
     """Serve MCP on stdin and stdout, through the running server or, if there is none, in this process."""
-    given = os.environ.get("COUNTERFOIL_TOKEN", "").strip()
-    if url and not origin_of(url):
-        raise Problem("invalid_option", "The server's URL must start with http:// or https://.")
-    if url and not given and origin_of(url) not in running_servers(Home.locate(home)):
+    located = Home.locate(home)
+    token = token_from_environment()
+    origin = server_origin(url) if url else None
+    if origin and not token and origin not in running_servers(located):
         raise Problem("invalid_option", f"Set COUNTERFOIL_TOKEN to a token for {url}.")
-    link = _Link(Home.locate(home), url and origin_of(url), given, client, config)
-    link.find_server()  # so that a clash of configs ends the program before it takes any message
-    pipes = _take_pipes()
-    # The server needs the main thread, for its signals.
-    threading.Thread(target=lambda: asyncio.run(link.carry(*pipes)), daemon=True).start()
+    session = _StdioSession(located, origin, token, client, config)
+    session.find_server()  # so that a server with another config ends the program before it takes any message
+
+    reader, writer = _take_over_stdio()
+    threading.Thread(target=lambda: asyncio.run(session.run_bridge(reader, writer)), daemon=True).start()
     try:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        link.stirred.wait()
-        if not link.has_ended:
-            _serve(link.home, config)
+        session.wake_main_thread.wait()
+        if not session.has_ended:
+            _serve(located, config)  # a server needs the main thread, for its signals
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # an assistant sends one soon after it closes our input
-        link.revoke_token()
+        session.revoke_token()
 
 
-def _take_pipes() -> tuple[BinaryIO, BinaryIO]:
-    """After this, whatever else prints goes to stderr, be it Python or C."""
+def _take_over_stdio() -> tuple[BinaryIO, BinaryIO]:
+    """Returns the real stdin and stdout. After this, whatever else prints goes to stderr, be it Python or C."""
     sys.stdout.flush()
-    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    reader = os.fdopen(os.dup(0), "rb")
+    writer = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    return pipes
+    return reader, writer
 
 
 def _serve(home: Home, config: Path | None) -> None:
     from counterfoil.config.loading import find_config, load_config
     from counterfoil.telemetry import logs
-    from counterfoil_admin import serving
+    from counterfoil_admin.runtime import server
 
     logs.configure()
     loaded = load_config(find_config(config))
     os.environ["COUNTERFOIL_HOME"] = str(home.path)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        site = Site("127.0.0.1", listener.getsockname()[1])
-        serving.serve(home, loaded, site, listener, False, lambda: note(f"Serving {loaded.path} at {site.issuer}."))
+        address = ServerAddress("127.0.0.1", listener.getsockname()[1])
+        notice = f"Serving {loaded.path} at {address.issuer}."
+        server.serve(home, loaded, address, listener, no_auth=False, announce=lambda: note(notice))
 
 
-class _Link:
+class _StdioSession:
+    """Runs the bridge, and finds it a gateway and a token whenever it needs them."""
+
     def __init__(self, home: Home, url: str | None, token: str, client: str, config: Path | None) -> None:
-        self.home, self._url, self._token, self._client, self._config = home, url, token, client, config
-        self._served: Path | None = None
-        """The config of the server that was last reached."""
-        self._lost_at: float | None = None
-        self.stirred = threading.Event()
-        """The bridge has ended, or needs a server."""
+        self._home = home
+        self._url = url
+        self._token = token
+        self._client = client
+        self._config = config
+        self._own_token_id: str | None = None
+        self._last_served_config: Path | None = None
+        self._server_lost_at: float | None = None
+        self.wake_main_thread = threading.Event()  # set when the bridge needs a server, or has ended
         self.has_ended = False
-        self._token_id: str | None = None
 
-    async def carry(self, reader: BinaryIO, writer: BinaryIO) -> None:
+    async def run_bridge(self, reader: BinaryIO, writer: BinaryIO) -> None:
         import httpx2
 
-        from counterfoil_admin.bridge import Bridge
+        from counterfoil_admin.runtime.bridge import Bridge
 
         writing = asyncio.Lock()
 
-        def write_now(text: str) -> None:
-            with suppress(BrokenPipeError):
-                writer.write(text.replace("\r", " ").replace("\n", " ").encode() + b"\n")
-                writer.flush()
-
         async def write(text: str) -> None:
             async with writing:
-                await asyncio.to_thread(write_now, text)
+                await asyncio.to_thread(_write_line, writer, text)
 
         try:
-            trusts_proxy = bool(self._url) and not is_loopback(httpx2.URL(self._url or "").host)
-            limits, timeout = httpx2.Limits(max_connections=None), httpx2.Timeout(None, connect=10)
-            async with httpx2.AsyncClient(timeout=timeout, limits=limits, trust_env=trusts_proxy) as http:
-                await Bridge(http, self._locate, write).run(_lines(reader))
+            is_remote = self._url is not None and not is_loopback(httpx2.URL(self._url).host)
+            async with httpx2.AsyncClient(
+                timeout=httpx2.Timeout(None, connect=10),
+                limits=httpx2.Limits(max_connections=None),
+                trust_env=is_remote,  # a proxy must not see a local token
+            ) as http:
+                await Bridge(http, self.locate, write).run(_read_lines(reader))
         finally:
             self.has_ended = True
-            if self.stirred.is_set():
+            if self.wake_main_thread.is_set():  # it is serving, and a signal is how a server is stopped
                 os.kill(os.getpid(), signal.SIGTERM)
-            self.stirred.set()
+            self.wake_main_thread.set()
 
-    def revoke_token(self) -> None:
-        if not (token_id := self._token_id):
-            return
-        for server in running_servers(self.home).items():
-            with suppress(Problem):
-                Remote(None, *server).send("DELETE", "tokens", token_id)
-                return
-        from counterfoil.auth.principal import OWNER
-        from counterfoil_admin import grants
+    async def locate(self) -> "Target":
+        from counterfoil_admin.runtime.bridge import Target
 
-        with suppress(Problem):
-            write_home(self.home.path, lambda connection: grants.revoke_token(connection, OWNER.client, token_id))
+        for _ in range(round(_START_SECONDS / _POLL_SECONDS)):
+            url = self.find_server()
+            if url:
+                if not self._token:
+                    await asyncio.to_thread(self._create_token, url)
+                return Target(url, self._token)
+            if not self.wake_main_thread.is_set():
+                self.start_server()
+            await asyncio.sleep(_POLL_SECONDS)
+        raise Problem("unreachable", "no server started. See this program's stderr.")
 
     def find_server(self) -> str | None:
-        """Another config has other tools and other policies, so it never stands in unasked."""
+        """A server with another config has other tools and policies, so it is an error and not a substitute."""
         if self._url:
             return self._url
-        configs = running_configs(self.home)
+        configs = running_configs(self._home)
         for url, config in configs.items():
             if self._accepts(config):
-                self._served, self._lost_at = config, None
+                self._last_served_config = config
+                self._server_lost_at = None
                 return url
-        if configs and not self.stirred.is_set():
+        if configs and not self.wake_main_thread.is_set():
+            running = next(iter(configs.values()))
+            wanted = self._config or self._last_served_config
             raise Problem(
                 "invalid_option",
-                f"The server on {self.home.path} serves {next(iter(configs.values()))}, not "
-                f"{self._config or self._served}. Stop that server, or give each config its own --home.",
+                f"The server on {self._home.path} serves {running}, not {wanted}. "
+                "Stop that server, or give each config its own --home.",
             )
         return None
 
     def _accepts(self, config: Path) -> bool:
+        """Without --config any will do, except that the example never replaces a real one."""
         if self._config:
             return config.resolve() == self._config.resolve()
-        if self._served in (None, config):
+        if self._last_served_config in (None, config):
             return True
         from counterfoil.config.loading import EXAMPLE
 
         return config != EXAMPLE
 
-    def _start_server(self) -> None:
-        """In place of one that has gone, only if it stays away and we can serve what it did."""
-        if self._served:
-            self._lost_at = self._lost_at or time.monotonic()
-            if time.monotonic() < self._lost_at + _RESTART_SECONDS:
+    def start_server(self) -> None:
+        """A server that has stopped is replaced only if it stays away, and we can serve what it did."""
+        if self._last_served_config:
+            self._server_lost_at = self._server_lost_at or time.monotonic()
+            if time.monotonic() < self._server_lost_at + _RESTART_SECONDS:
                 return
-            from counterfoil.config.loading import find_config, load_config
+            self._check_can_serve(self._last_served_config)
+        self.wake_main_thread.set()
 
-            gone = f"the server for {self._served} has stopped. Nothing was sent. Start `counterfoil serve` again."
-            if (own := find_config(self._config)).resolve() != self._served.resolve():
-                raise Problem("unreachable", gone)
-            try:
-                load_config(own)  # an assistant's environment may lack the server's secrets
-            except Problem as problem:
-                raise Problem("unreachable", f"{gone} It cannot be served here: {problem.message}") from None
-        self.stirred.set()
+    def _check_can_serve(self, served: Path) -> None:
+        from counterfoil.config.loading import find_config, load_config
 
-    async def _locate(self) -> "Target":
-        from counterfoil_admin.bridge import Target
+        stopped = f"the server for {served} has stopped. Nothing was sent. Start `counterfoil serve` again."
+        own = find_config(self._config)
+        if own.resolve() != served.resolve():
+            raise Problem("unreachable", stopped)
+        try:
+            load_config(own)  # an assistant's environment may lack the server's secrets
+        except Problem as problem:
+            raise Problem("unreachable", f"{stopped} It cannot be served here: {problem.message}") from None
 
-        for _ in range(_START_SECONDS * 20):
-            if url := self.find_server():
-                if not self._token:  # its own, so that it is traced by name and can be revoked
-                    body = {"scope": "mcp", "client": self._client, "ttl": "365d"}
-                    made = await asyncio.to_thread(
-                        Remote(None, url, running_servers(self.home).get(url)).send, "POST", "tokens", body=body
-                    )
-                    self._token, self._token_id = made["token"], made["id"]
-                return Target(url, self._token)
-            if not self.stirred.is_set():
-                self._start_server()
-            await asyncio.sleep(0.05)
-        raise Problem("unreachable", "no server started. See this program's stderr.")
+    def _create_token(self, url: str) -> None:
+        """With a token of its own, the assistant is traced by name, and can be revoked."""
+        owner_token = running_servers(self._home).get(url)
+        api = AdminApi(url, owner_token) if owner_token else admin_api(self._home.path, url)
+        created = api.send("POST", "tokens", body={"scope": "mcp", "client": self._client, "ttl": "365d"})
+        self._token = created["token"]
+        self._own_token_id = created["id"]
+
+    def revoke_token(self) -> None:
+        token_id = self._own_token_id
+        if not token_id:
+            return
+        for url, owner_token in running_servers(self._home).items():
+            with suppress(Problem):
+                AdminApi(url, owner_token).send("DELETE", "tokens", token_id)
+                return
+        from counterfoil.auth.principal import OWNER
+        from counterfoil_admin.accounts import clients
+
+        with suppress(Problem):
+            write_home(self._home.path, lambda connection: clients.revoke_token(connection, OWNER.client, token_id))
 
 
-async def _lines(reader: BinaryIO) -> AsyncIterator[bytes]:
-    loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes]()
+def _write_line(writer: BinaryIO, text: str) -> None:
+    line = text.replace("\r", " ").replace("\n", " ")  # in JSON, a raw line break can only be white space
+    with suppress(BrokenPipeError):
+        writer.write(line.encode() + b"\n")
+        writer.flush()
+
+
+async def _read_lines(reader: BinaryIO) -> AsyncIterator[bytes]:
+    loop = asyncio.get_running_loop()
+    lines: asyncio.Queue[bytes | None] = asyncio.Queue()  # None marks the end of the input
 
     def read() -> None:
         for line in reader:
             loop.call_soon_threadsafe(lines.put_nowait, line)
-        loop.call_soon_threadsafe(lines.put_nowait, b"")
+        loop.call_soon_threadsafe(lines.put_nowait, None)
 
     threading.Thread(target=read, daemon=True).start()  # a pool's thread would keep the process from exiting
-    while line := await lines.get():
-        if line := line.removeprefix(b"\xef\xbb\xbf").strip():
+    while raw_line := await lines.get():
+        line = raw_line.removeprefix(b"\xef\xbb\xbf").strip()
+        if line:
             yield line

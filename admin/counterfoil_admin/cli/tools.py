@@ -1,4 +1,4 @@
-"""`counterfoil tools` and `counterfoil sources`."""
+"""`counterfoil tools` and `counterfoil sources`. Each command is one request to the admin API."""
 
 from typing import Annotated, Any
 
@@ -7,16 +7,26 @@ import typer
 from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.options import HomeOption, JsonOption, UrlOption, group
-from counterfoil_admin.cli.output import Columns, note, print_json, print_list, print_record, when
-from counterfoil_admin.cli.remote import Remote
+from counterfoil_admin.cli.remote import admin_api
+from counterfoil_admin.cli.terminal import (
+    Columns,
+    HomeOption,
+    JsonOption,
+    UrlOption,
+    group,
+    note,
+    print_json,
+    print_list,
+    print_record,
+    time_column,
+)
 
 tools = group("Read and change tools.")
 sources = group("See and reload the servers behind the gateway.")
 
 ToolArgument = Annotated[str, typer.Argument(metavar="TOOL")]
 
-_TOOLS: Columns = {
+_TOOL_COLUMNS: Columns = {
     "name": "name",
     "source": "source",
     "enabled": "enabled",
@@ -24,11 +34,11 @@ _TOOLS: Columns = {
     "renamed": lambda tool: ", ".join(f"{old} > {new}" for old, new in tool["rename"].items()),
     "problems": lambda tool: " ".join(tool["problems"]),
 }
-_SOURCES: Columns = {
+_SOURCE_COLUMNS: Columns = {
     "name": "name",
     "kind": "kind",
     "state": "state",
-    "since (utc)": when("since"),
+    "since (utc)": time_column("since"),
     "tools": "tools",
     "last error": "last_error",
 }
@@ -37,25 +47,28 @@ _SOURCES: Columns = {
 @tools.command("list")
 def list_tools(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """List every tool."""
-    print_list(Remote(home, url).collect("tools"), _TOOLS, as_json, "No tools. `counterfoil sources list` may say why.")
+    page = admin_api(home, url).collect("tools")
+    print_list(page, _TOOL_COLUMNS, as_json, "No tools. `counterfoil sources list` may say why.")
 
 
 @tools.command()
 def show(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Show a tool's schema and policy."""
-    print_record(Remote(home, url).send("GET", "tools", name), as_json)
+    print_record(admin_api(home, url).send("GET", "tools", name), as_json)
 
 
 @tools.command()
 def enable(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Switch a tool on."""
-    _report(Remote(home, url).send("PATCH", "tools", name, body={"enabled": True}), "is enabled", as_json)
+    tool = admin_api(home, url).send("POST", "tools", name, "enable")
+    _report(tool, "is enabled", as_json)
 
 
 @tools.command()
 def disable(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Switch a tool off."""
-    _report(Remote(home, url).send("PATCH", "tools", name, body={"enabled": False}), "is disabled", as_json)
+    tool = admin_api(home, url).send("POST", "tools", name, "disable")
+    _report(tool, "is disabled", as_json)
 
 
 @tools.command("set")
@@ -70,58 +83,50 @@ def set_policy(
 
     A value is read as JSON if it is JSON, and as text otherwise. `null` removes the setting.
     """
-    patch: JsonObject = {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
-        if not equals:
-            raise Problem("invalid_option", "Write each setting as FIELD=VALUE, such as require_receipt=true.")
-        field, dot, entry = key.partition(".")
-        field, value = field.replace("-", "_"), _value(field, text)
-        earlier = patch[field] if isinstance(patch.get(field), dict) else {}
-        patch[field] = {**earlier, entry: value} if dot else value
-    _report(Remote(home, url).send("PATCH", "tools", name, body=patch), f"has its {', '.join(patch)} set", as_json)
+    patch = _parse_settings(settings)
+    tool = admin_api(home, url).send("PATCH", "tools", name, body=patch)
+    _report(tool, f"has its {', '.join(patch)} set", as_json)
 
 
 @tools.command()
 def rename_param(
     name: ToolArgument,
-    old: Annotated[str, typer.Argument(metavar="OLD", help="The source's own path, such as filter.status_code.")],
+    old: Annotated[str, typer.Argument(metavar="OLD", help="Its path, such as status or filter.status.")],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The name that callers will see.")],
     as_json: JsonOption = False,
     home: HomeOption = None,
     url: UrlOption = None,
 ) -> None:
-    """Rename a parameter. `tools set TOOL rename.OLD=null` undoes it."""
-    _report(
-        Remote(home, url).send("PATCH", "tools", name, body={"rename": {old: new}}),
-        f"now takes {old} as {new}",
-        as_json,
-    )
+    """Rename a parameter. Renaming it to its original name undoes that."""
+    tool = admin_api(home, url).send("POST", "tools", name, "rename-parameter", body={"old": old, "new": new})
+    _report(tool, f"now takes {old} as {new}", as_json)
 
 
 @tools.command()
 def reset(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Drop a tool's overrides, and go back to the config's policy."""
-    _report(Remote(home, url).send("DELETE", "tools", name, "overrides"), "follows the config again", as_json)
+    tool = admin_api(home, url).send("DELETE", "tools", name, "overrides")
+    _report(tool, "follows the config again", as_json)
 
 
 @tools.command()
 def accept(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Accept a source's change to a tool's definition or hints."""
-    _report(Remote(home, url).send("POST", "tools", name, "accept"), "is accepted as its source defines it", as_json)
+    tool = admin_api(home, url).send("POST", "tools", name, "accept")
+    _report(tool, "is accepted as its source defines it", as_json)
 
 
 @sources.command("list")
 def list_sources(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """List sources, with each one's state and last error."""
-    print_list(Remote(home, url).collect("sources"), _SOURCES, as_json, "The config names no sources.")
+    print_list(admin_api(home, url).collect("sources"), _SOURCE_COLUMNS, as_json, "The config names no sources.")
 
 
 @sources.command()
 def reload(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Read the config again."""
-    reloaded = Remote(home, url).send("POST", "sources", "reload")
-    print_list(reloaded, _SOURCES, as_json, "The config names no sources.")
+    reloaded = admin_api(home, url).send("POST", "sources", "reload")
+    print_list(reloaded, _SOURCE_COLUMNS, as_json, "The config names no sources.")
     for warning in reloaded["warnings"]:
         note(f"Warning: {warning}")
 
@@ -129,11 +134,30 @@ def reload(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption 
 @sources.command()
 def forget(name: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Free the tool names, and drop the overrides, of a source that has left the config."""
-    print_record(Remote(home, url).send("DELETE", "sources", name), as_json)
+    print_record(admin_api(home, url).send("DELETE", "sources", name), as_json)
 
 
-def _value(field: str, text: str) -> Any:
-    if field == "description" and text != "null":
+def _parse_settings(settings: list[str]) -> JsonObject:
+    """Makes a merge patch from `FIELD=VALUE` and `FIELD.ENTRY=VALUE`."""
+    patch: JsonObject = {}
+    for setting in settings:
+        key, equals_sign, text = setting.partition("=")
+        if not equals_sign:
+            raise Problem("invalid_option", "Write each setting as FIELD=VALUE, such as require_receipt=true.")
+        field, dot, entry = key.partition(".")
+        field = field.replace("-", "_")
+        value = _parse_value(field, text)
+        if not dot:
+            patch[field] = value
+        elif isinstance(patch.get(field), dict):
+            patch[field][entry] = value
+        else:
+            patch[field] = {entry: value}
+    return patch
+
+
+def _parse_value(field: str, text: str) -> Any:
+    if field == "description" and text != "null":  # it is text, even if it reads as JSON
         return text
     try:
         return jsontext.loads(text)

@@ -1,4 +1,4 @@
-"""`counterfoil traces`, `changes` and `stats`."""
+"""`counterfoil traces`, `changes` and `stats`: reading what ran, through the admin API."""
 
 import json
 import sys
@@ -11,9 +11,22 @@ from typing import Annotated, Any, Literal
 import typer
 
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.options import HomeOption, JsonOption, LimitOption, UrlOption, group
-from counterfoil_admin.cli.output import Columns, cell, note, print_list, print_record, print_table, row_of, when
-from counterfoil_admin.cli.remote import Remote
+from counterfoil_admin.cli.remote import AdminApi, admin_api
+from counterfoil_admin.cli.terminal import (
+    Columns,
+    HomeOption,
+    JsonOption,
+    LimitOption,
+    UrlOption,
+    cell,
+    group,
+    note,
+    print_list,
+    print_record,
+    print_table,
+    row_of,
+    time_column,
+)
 
 traces = group("Read what ran.")
 
@@ -24,9 +37,9 @@ RunFilter = Annotated[str | None, typer.Option("--run", help="Only this run.")]
 SinceFilter = Annotated[str | None, typer.Option("--since", metavar="TIME", help="A time, a date, or an age like 15m.")]
 UntilFilter = Annotated[str | None, typer.Option("--until", metavar="TIME", help="The same.")]
 
-TRACES: Columns = {
+TRACE_COLUMNS: Columns = {
     "id": "id",
-    "started (utc)": when("started_at"),
+    "started (utc)": time_column("started_at"),
     "client": "client",
     "tool": "tool",
     "status": lambda trace: "DAMAGED" if trace["problem"] else trace["status"],
@@ -52,15 +65,16 @@ def list_traces(
 ) -> None:
     """List traces, newest first."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    print_list(Remote(home, url).collect("traces", limit, **filters), TRACES, as_json, "No calls match.")
+    page = admin_api(home, url).collect("traces", limit, **filters)
+    print_list(page, TRACE_COLUMNS, as_json, "No calls match.")
 
 
 @traces.command()
 def show(call_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Show one call: its arguments, result and receipt. Exits 1 if it does not match its receipt or the ledger."""
-    remote = Remote(home, url)
-    print_record(remote.send("GET", "traces", call_id), as_json)
-    report_checks(remote.send("GET", "traces", call_id, "proof"), as_json)
+    api = admin_api(home, url)
+    print_record(api.send("GET", "traces", call_id), as_json)
+    report_checks(api.send("GET", "traces", call_id, "proof"), as_json)
 
 
 @traces.command()
@@ -74,8 +88,9 @@ def tail(
     url: UrlOption = None,
 ) -> None:
     """Print the last ten calls, then each new call or change of status, until interrupted."""
-    for trace in _follow(Remote(home, url), tool=tool, status=status, client=client, run=run):
-        print(json.dumps(trace) if as_json else "  ".join(row_of(trace, TRACES)), flush=True)
+    for trace in _follow(admin_api(home, url), tool=tool, status=status, client=client, run=run):
+        line = json.dumps(trace) if as_json else "  ".join(row_of(trace, TRACE_COLUMNS))
+        print(line, flush=True)
 
 
 @traces.command()
@@ -93,7 +108,7 @@ def export(
 ) -> None:
     """Write out every matching trace."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    with Remote(home, url).stream("GET", "traces", "export", body=None, format=file_format, **filters) as response:
+    with admin_api(home, url).stream("GET", "traces", "export", body=None, format=file_format, **filters) as response:
         if not output:
             sys.stdout.buffer.writelines(response.iter_bytes())
             return
@@ -112,13 +127,14 @@ def changes(
 ) -> None:
     """List who changed what, newest first."""
     columns: Columns = {
-        "time (utc)": when("time"),
+        "time (utc)": time_column("time"),
         "actor": "actor",
         "operation": "operation",
         "target": "target",
-        "change": _difference,
+        "change": _describe_change,
     }
-    print_list(Remote(home, url).collect("changes", limit, target=target), columns, as_json, "Nothing has changed.")
+    page = admin_api(home, url).collect("changes", limit, target=target)
+    print_list(page, columns, as_json, "Nothing has changed.")
 
 
 def stats(
@@ -129,11 +145,11 @@ def stats(
     url: UrlOption = None,
 ) -> None:
     """Count calls by status, code and tool."""
-    print_record(Remote(home, url).send("GET", "stats", since=since, until=until), as_json)
+    print_record(admin_api(home, url).send("GET", "stats", since=since, until=until), as_json)
 
 
 def report_checks(proof: JsonObject, as_json: bool) -> None:
-    """Beside JSON, only those that fail are told, and on stderr."""
+    """Prints a proof's checks, and exits 1 if one failed. With --json, only a failure is printed, to stderr."""
     faults = [check["message"] for check in proof["checks"] if check["holds"] is False]
     if not as_json:
         print()
@@ -143,34 +159,46 @@ def report_checks(proof: JsonObject, as_json: bool) -> None:
         raise typer.Exit(1)
 
 
-def _difference(change: JsonObject) -> str:
+def _describe_change(change: JsonObject) -> str:
+    """Each field that differs, as `name: old > new`."""
     if change["problem"]:
         return str(change["problem"])
-    before, after = change["before"] or {}, change["after"] or {}
-    differing = [name for name in after if name != "revision" and before.get(name) != after[name]]
-    return "; ".join(
-        f"{name}: {f'{cell(before[name])[:60]} > ' if name in before else ''}{cell(after[name])[:60]}"
-        for name in differing
-    )
+    before = change["before"] or {}
+    after = change["after"] or {}
+    parts = []
+    for name, value in after.items():
+        if name == "revision" or before.get(name) == value:
+            continue
+        old = f"{cell(before[name])[:60]} > " if name in before else ""
+        parts.append(f"{name}: {old}{cell(value)[:60]}")
+    return "; ".join(parts)
 
 
-def _follow(remote: Remote, **filters: Any) -> Iterator[JsonObject]:
-    """Traces are ordered by start but stored at the end, so each poll looks back a little."""
-    shown: dict[str, JsonObject] = {}
-    found = remote.collect("traces", 10, **filters)["items"]
-    since = min(_starts(found), default=None)
+def _follow(api: AdminApi, **filters: Any) -> Iterator[JsonObject]:
+    """Yields the last ten traces, and then each that is new or has a new status."""
+    shown_statuses: dict[str, str] = {}
+    found = api.collect("traces", 10, **filters)["items"]  # newest first
+    since = min(_start_times(found), default=None)
     while True:
-        yield from (trace for trace in reversed(found) if shown.get(trace["id"]) != trace["status"])
-        shown = {trace["id"]: trace["status"] for trace in found}
-        starts = _starts(found)
-        if starts:
-            running = _starts([trace for trace in found if trace["status"] == "running"])
-            horizon = min([starts[0] - _TAIL_OVERLAP, *running])
-            since = max(since or horizon, horizon)
+        for trace in reversed(found):
+            if shown_statuses.get(trace["id"]) != trace["status"]:
+                yield trace
+        shown_statuses = {trace["id"]: trace["status"] for trace in found}
+        since = _next_poll_start(found, since)
         time.sleep(1)
-        found = remote.collect("traces", since=since and since.isoformat(), **filters)["items"]
+        found = api.collect("traces", since=since.isoformat() if since else None, **filters)["items"]
 
 
-def _starts(found: list[JsonObject]) -> list[datetime]:
+def _next_poll_start(found: list[JsonObject], since: datetime | None) -> datetime | None:
+    """A trace is listed by when it started but may be stored when it ends, so each poll looks back a little."""
+    start_times = _start_times(found)
+    if not start_times:
+        return since
+    running = [trace for trace in found if trace["status"] == "running"]
+    earliest_wanted = min([start_times[0] - _TAIL_OVERLAP, *_start_times(running)])
+    return max(since, earliest_wanted) if since else earliest_wanted
+
+
+def _start_times(found: list[JsonObject]) -> list[datetime]:
     """A damaged trace may have none."""
     return [datetime.fromisoformat(trace["started_at"]) for trace in found if trace["started_at"]]

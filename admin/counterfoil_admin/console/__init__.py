@@ -1,1 +1,1 @@
-"""Web pages for operators, and how they sign in."""
+"""The web console: pages in front of the admin operations, signing in, and the OAuth consent page."""

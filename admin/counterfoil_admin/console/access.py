@@ -1,4 +1,4 @@
-"""The page for clients, tokens and operators. A secret is in the answer to its form, and nowhere after."""
+"""The page for clients, tokens and operators. A secret is shown in the answer to its form, and never again."""
 
 from typing import Any
 
@@ -6,95 +6,94 @@ from starlette.responses import Response
 
 from counterfoil.auth.scopes import SCOPES
 from counterfoil.errors import Problem
-from counterfoil_admin.console import pages
-from counterfoil_admin.console.visits import Visit, visit
-from counterfoil_admin.operations import access, operators
-from counterfoil_admin.operations.base import checked_name
+from counterfoil_admin.accounts.clients import NewClient, NewToken
+from counterfoil_admin.accounts.operators import NewOperator, link_url
+from counterfoil_admin.console.pages import PageRequest, console_page
+from counterfoil_admin.console.sessions import Form
+from counterfoil_admin.http.messages import redirect
+from counterfoil_admin.operations import access
+from counterfoil_admin.operations.base import Operation
 from counterfoil_admin.operations.submissions import AlreadyIssued
-from counterfoil_admin.operators import link_url
-from counterfoil_admin.problems import status_of
 
-_LISTS: dict[str, Any] = {
+_PAGE_SIZE = 50
+_LIST: dict[str, Operation[..., Any]] = {
     "clients": access.list_clients,
     "tokens": access.list_tokens,
-    "operators": operators.list_operators,
+    "operators": access.list_operators,
 }
-_REVOKE: dict[str, Any] = {
+_REVOKE: dict[str, Operation[..., Any]] = {
     "clients": access.revoke_client,
     "tokens": access.revoke_token,
-    "operators": operators.revoke_operator,
+    "operators": access.revoke_operator,
 }
 
 
-@visit
-async def show(visit: Visit) -> Response:
-    return await _page(visit)
+@console_page
+async def show(page: PageRequest) -> Response:
+    return await _render_list(page)
 
 
-@visit
-async def change(visit: Visit) -> Response:
-    visit.require(access.create_client)
-    kind, intent = _kind(visit), visit.form.get("intent")
+@console_page
+async def change(page: PageRequest) -> Response:
+    kind = _kind(page)
+    intent = page.form.get("intent")
+    target = page.form.get("target", "")
+    holder: str | None
+    secret: str | None
     try:
-        target = checked_name(visit.form.get("target", ""))
         if intent == "revoke":
-            await visit.run(_REVOKE[kind], target)
-            return pages.redirect(f"/console/access/{kind}?done=revoked")
+            await _REVOKE[kind](page.context, target)
+            return redirect(f"/console/access/{kind}?done=revoked")
         if intent == "renew":
-            holder, secret = await _renew(visit, kind, target)
+            holder, secret = await _renew(page, kind, target)
         else:
-            holder, secret = await _create(visit, kind)
-    except AlreadyIssued as issued:
-        return await _repeated(visit, kind, issued)
+            holder, secret = await _create(page, kind)
+    except AlreadyIssued as earlier:
+        holder = earlier.holder
+        secret = earlier.secret
+        if secret and kind == "operators":
+            secret = link_url(page.context.node.issuer, secret)
     except Problem as problem:
-        return await _page(visit, problem)
-    return await visit.render("secret.html", kind=kind, holder=holder, secret=secret)
+        return await _render_list(page, problem)
+    return await page.render("secret.html", kind=kind, holder=holder, secret=secret)
 
 
-async def _create(visit: Visit, kind: str) -> tuple[str, str]:
-    """Whose secret it is, and the secret."""
-    scope, tools = " ".join(visit.form.getlist("scope")), visit.form.get("tools", "").replace(",", " ").split() or None
+async def _create(page: PageRequest, kind: str) -> tuple[str, str]:
+    """Returns whose secret it is, and the secret."""
+    scope = " ".join(page.form.getlist("scope"))
+    tools = page.form.get("tools", "").replace(",", " ").split() or None
     if kind == "clients":
-        client = await visit.run(access.create_client, visit.body(access.NewClient, scope=scope, tools=tools))
+        client = await access.create_client(page.context, page.parse_form(NewClient, scope=scope, tools=tools))
         return client.client_id, client.client_secret
     if kind == "tokens":
-        token = await visit.run(access.create_token, visit.body(access.NewToken, scope=scope))
+        token = await access.create_token(page.context, page.parse_form(NewToken, scope=scope))
         return token.client, token.token
-    operator = await visit.run(operators.create_operator, visit.body(operators.NewOperator, scope=scope, tools=tools))
+    operator = await access.create_operator(page.context, page.parse_form(NewOperator, scope=scope, tools=tools))
     return operator.name, operator.link
 
 
-async def _renew(visit: Visit, kind: str, name: str) -> tuple[str, str]:
+async def _renew(page: PageRequest, kind: str, name: str) -> tuple[str, str]:
+    """Returns whose secret it is, and the secret."""
     if kind == "clients":
-        client = await visit.run(access.rotate_client, name)
+        client = await access.rotate_client(page.context, name)
         return name, client.client_secret
     if kind == "operators":
-        created = await visit.run(operators.create_link, name)
+        created = await access.create_link(page.context, name)
         return name, created.link
     raise Problem("invalid_request", "A token cannot be renewed. Create a new one.")
 
 
-async def _repeated(visit: Visit, kind: str, issued: AlreadyIssued) -> Response:
-    secret = issued.secret
-    if secret and kind == "operators":
-        secret = link_url(visit.context.node.issuer, secret)
-    return await visit.render("secret.html", kind=kind, holder=issued.holder, secret=secret)
-
-
-def _kind(visit: Visit) -> str:
-    if (kind := str(visit.request.path_params.get("kind", "clients"))) not in _LISTS:
+def _kind(page: PageRequest) -> str:
+    kind: str = page.path_params.get("kind", "clients")
+    if kind not in _LIST:
         raise Problem("not_found", "There is no such page.")
     return kind
 
 
-async def _page(visit: Visit, problem: Problem | None = None) -> Response:
-    kind = _kind(visit)
-    return await visit.render(
-        "access.html",
-        status_of(problem) if problem else 200,
-        kind=kind,
-        page=await visit.run(_LISTS[kind], visit.query(access.TokenQuery, limit=50)),
-        grantable={name: meaning for name, meaning in SCOPES.items() if name in visit.context.principal.scopes},
-        form=visit.form if problem else type(visit.form)(),
-        problem=problem,
-    )
+async def _render_list(page: PageRequest, problem: Problem | None = None) -> Response:
+    """A form that failed comes back as it was typed."""
+    kind = _kind(page)
+    found = await _LIST[kind](page.context, page.parse_query(access.TokenQuery, limit=_PAGE_SIZE))
+    own_scopes = {name: meaning for name, meaning in SCOPES.items() if name in page.context.principal.scopes}
+    form = page.form if problem else Form()
+    return await page.render("access.html", problem, kind=kind, page=found, grantable=own_scopes, form=form)

@@ -1,17 +1,17 @@
-"""The pages for deciding calls."""
+"""The pages for approving, denying and settling calls."""
 
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import UNDER_WAY, Status
-from counterfoil_admin.console import pages
-from counterfoil_admin.console.visits import Visit, visit
+from counterfoil_admin.console.pages import PageRequest, console_page
+from counterfoil_admin.http.messages import redirect
 from counterfoil_admin.operations import calls
 from counterfoil_admin.operations.calls import CallView
-from counterfoil_admin.problems import status_of
 
-_PAGE = 20
-_NEEDED_STATUS = {
+_PAGE_SIZE = 20
+# Each button, and the status of the calls that show it.
+_BUTTONS = {
     "approve": Status.AWAITING_APPROVAL,
     "deny": Status.AWAITING_APPROVAL,
     "succeeded": Status.UNKNOWN,
@@ -19,75 +19,73 @@ _NEEDED_STATUS = {
 }
 
 
-@visit
-async def show_all(visit: Visit) -> Response:
-    query = visit.query(calls.UndecidedQuery, limit=_PAGE)
-    pages_by_status = {
-        status: await visit.run(calls.list_undecided, query.model_copy(update={"status": status}))
-        for status in ([query.status] if query.status else ["awaiting_approval", "unknown"])
-    }
-    return await visit.render("approvals.html", pages=pages_by_status, may_decide=visit.may(calls.approve_call))
+@console_page
+async def show_all(page: PageRequest) -> Response:
+    query = page.parse_query(calls.UndecidedQuery, limit=_PAGE_SIZE)
+    statuses = [query.status] if query.status else ["awaiting_approval", "unknown"]
+    by_status = {}
+    for status in statuses:
+        by_status[status] = await calls.list_undecided(page.context, query.model_copy(update={"status": status}))
+    return await page.render("approvals.html", pages=by_status, may_decide=calls.approve_call.allows(page.context))
 
 
-@visit
-async def show(visit: Visit) -> Response:
-    call = await visit.run(calls.get_call, visit.part("call_id"))
-    response = await _page(visit, call)
+@console_page
+async def show(page: PageRequest) -> Response:
+    call = await calls.get_call(page.context, page.path_params["call_id"])
+    response = await _render_call(page, call)
     if call.status in UNDER_WAY:
         response.headers["Refresh"] = "1"
     return response
 
 
-@visit
-async def decide(visit: Visit) -> Response:
-    visit.require(calls.approve_call)
-    call_id = visit.part("call_id")
-    choice = visit.form.get("decision", "")
-    if choice not in _NEEDED_STATUS:
+@console_page
+async def decide(page: PageRequest) -> Response:
+    calls.approve_call.check_scopes(page.context)  # without the scope, the form is not shown again
+    call_id = page.path_params["call_id"]
+    button = page.form.get("decision", "")
+    if button not in _BUTTONS:
         raise Problem("invalid_request", "Choose one of the buttons.")
     try:
-        await _carry_out(visit, call_id, choice)
+        if button == "approve":
+            await calls.approve_call(page.context, call_id, page.parse_form(calls.Note))
+        elif button == "deny":
+            await calls.deny_call(page.context, call_id, page.parse_form(calls.Note))
+        else:
+            await calls.settle_call(page.context, call_id, page.parse_form(calls.Settlement, outcome=button))
     except Problem as problem:
-        call = await visit.run(calls.get_call, call_id)
-        if not _is_recorded(visit, call, choice):
-            return await _not_decided(visit, call, choice, problem)
-    return pages.redirect(f"/console/approvals/{call_id}")
+        call = await calls.get_call(page.context, call_id)
+        if not _has_this_decision(page, call, button):
+            return await _render_failure(page, call, button, problem)
+    return redirect(f"/console/approvals/{call_id}")
 
 
-async def _carry_out(visit: Visit, call_id: str, choice: str) -> None:
-    if choice == "approve":
-        await visit.run(calls.approve_call, call_id, visit.body(calls.Note))
-    elif choice == "deny":
-        await visit.run(calls.deny_call, call_id, visit.body(calls.Note))
-    else:
-        await visit.run(calls.settle_call, call_id, visit.body(calls.Settlement, outcome=choice))
+def _has_this_decision(page: PageRequest, call: CallView, button: str) -> bool:
+    """True when the form was sent twice, as by a double click. The second is then shown the outcome of the first."""
+    note = page.form.get("note", "").strip()
+    for decision in call.decisions:
+        is_same_choice = button == (decision.outcome or decision.kind)
+        if is_same_choice and decision.actor == page.context.actor and (decision.note or "") == note:
+            return True
+    return False
 
 
-def _is_recorded(visit: Visit, call: CallView, choice: str) -> bool:
-    """Whether the call has this very decision, as it has when the form is sent twice."""
-    note = visit.form.get("note", "").strip()
-    asked = (visit.context.actor, choice, note)
-    return any((made.actor, made.outcome or made.kind, made.note or "") == asked for made in call.decisions)
-
-
-async def _not_decided(visit: Visit, call: CallView, choice: str, problem: Problem) -> Response:
+async def _render_failure(page: PageRequest, call: CallView, button: str, problem: Problem) -> Response:
     if problem.code == "already_decided":
         message = f"Conflict: {call.tool} ({call.id}) had already been decided, as shown below. Nothing was changed."
         problem = Problem("conflict", message)
-    still_waits = call.status is _NEEDED_STATUS[choice] and not call.settled and not call.problem
-    return await _page(visit, call, problem, may_try_again=still_waits and problem.code != "forbidden")
+    still_waits = call.can_be_decided and call.status is _BUTTONS[button]
+    return await _render_call(page, call, problem, may_try_again=still_waits and problem.code != "forbidden")
 
 
-async def _page(
-    visit: Visit, call: CallView, problem: Problem | None = None, *, may_try_again: bool = False
+async def _render_call(
+    page: PageRequest, call: CallView, problem: Problem | None = None, *, may_try_again: bool = False
 ) -> Response:
-    return await visit.render(
+    return await page.render(
         "decision.html",
-        status_of(problem) if problem else 200,
+        problem,
         call=call,
-        undecided=await visit.run(calls.count_undecided),
-        problem=problem,
+        undecided=await calls.count_undecided(page.context),
         may_try_again=may_try_again,
-        note=visit.form.get("note", ""),
+        note=page.form.get("note", ""),
         follows_a_click=True,
     )

@@ -1,54 +1,74 @@
-"""Turns values into text for a page. Escaping is the template's job."""
+"""The templates' filters, which turn values into text for a page. Escaping is left to the template."""
 
 import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
+from itertools import accumulate
 from typing import Any
 
 from counterfoil.util import clock
 
-_LONGEST = 100_000
+_MAX_SEARCHED_LENGTH = 100_000
 # Fillers and variation selectors: Python calls them printable, but they show nothing.
-_IGNORABLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+_INVISIBLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+_LETTER_OR_DIGIT = r"[^\W_]"
+_BETWEEN_WORDS = r"[\W_]{0,20}"
 
 
 def visible(text: str) -> str:
     """Spells out what would hide or reorder text, such as a right-to-left mark in an id."""
-    if text.replace("\n", "").isprintable() and not _IGNORABLE.search(text):
+    if text.replace("\n", "").isprintable() and not _INVISIBLE.search(text):
         return text
-    return "".join(
-        c if (c.isprintable() or c in "\n\t") and not _IGNORABLE.match(c) else json.dumps(c)[1:-1] for c in text
-    )
+    return "".join(map(_visible_character, text))
+
+
+def _visible_character(character: str) -> str:
+    if character in "\n\t":
+        return character
+    if character.isprintable() and not _INVISIBLE.match(character):
+        return character
+    return json.dumps(character).strip('"')
 
 
 def pretty(value: Any) -> str:
-    """In full: an approver must see all that will be sent."""
+    """Indented JSON, never shortened: an approver must see all that will be sent."""
     return visible(json.dumps(value, indent=2, ensure_ascii=False))
 
 
-def brief(value: Any, most: int = 90) -> str:
+def brief(value: Any, length: int = 90) -> str:
+    """The start of a value's JSON, for a table."""
+    if value in (None, {}):
+        return ""
     text = json.dumps(value, ensure_ascii=False)
-    return "" if value in (None, {}) else visible(text[:most]) + "…" * (len(text) > most)
+    if len(text) <= length:
+        return visible(text)
+    return visible(text[:length]) + "…"
 
 
 def moment(time: datetime | str) -> str:
-    return (datetime.fromisoformat(time) if isinstance(time, str) else time).strftime("%Y-%m-%d %H:%M:%S")
+    if isinstance(time, str):
+        time = datetime.fromisoformat(time)
+    return time.strftime("%Y-%m-%d %H:%M:%S")
 
 
 def ago(time: datetime) -> str:
     seconds = (clock.now() - time).total_seconds()
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= length:
-            return f"{seconds // length:.0f} {unit} ago"
+    for unit, unit_seconds in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= unit_seconds:
+            return f"{seconds // unit_seconds:.0f} {unit} ago"
     return "just now"
 
 
 def duration(ms: float | None) -> str:
     if ms is None:
         return ""
-    return f"{ms / 60_000:,.0f} min" if ms >= 120_000 else f"{ms / 1000:.3g} s" if ms >= 1000 else f"{ms:.3g} ms"
+    if ms >= 120_000:
+        return f"{ms / 60_000:,.0f} min"
+    if ms >= 1000:
+        return f"{ms / 1000:.3g} s"
+    return f"{ms:.3g} ms"
 
 
 def number(value: int) -> str:
@@ -56,31 +76,43 @@ def number(value: int) -> str:
 
 
 def diff(before: Any, after: Any) -> list[str]:
-    """Each line starts with +, - or a space."""
-    old, new = (
-        visible(json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)).splitlines()
-        for value in (before, after)
-    )
-    return [line if line[0] != "@" else "  …" for line in list(difflib.unified_diff(old, new, lineterm="", n=4))[3:]]
+    """The difference between two JSON values. Each line starts with +, - or a space."""
+    lines = list(difflib.unified_diff(_json_lines(before), _json_lines(after), lineterm="", n=4))
+    lines = lines[3:]  # the two file names, and the first hunk's heading
+    return ["  …" if line.startswith("@") else line for line in lines]
+
+
+def _json_lines(value: Any) -> list[str]:
+    return visible(json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)).splitlines()
 
 
 def marked(text: str, passages: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """The text in pieces, each with whether it is one of `passages`. A verdict quotes them without their markup."""
-    patterns = (
-        r"[\W_]{0,20}".join(map(re.escape, words)) for passage in passages if (words := re.findall(r"[^\W_]+", passage))
-    )
-    at, whole_words = 0, rf"(?<![^\W_])(?:{'|'.join(patterns) or '(?!)'})(?![^\W_])"
-    for match in re.finditer(whole_words, text[:_LONGEST]):
-        yield from ((visible(text[at : match.start()]), False), (visible(match[0]), True))
-        at = match.end()
-    yield visible(text[at:]), False
+    """The text in pieces, each with whether it is one of `passages`, so that a page can highlight those."""
+    end = 0
+    for match in _find_passages(text[:_MAX_SEARCHED_LENGTH], passages):
+        yield visible(text[end : match.start()]), False
+        yield visible(match[0]), True
+        end = match.end()
+    yield visible(text[end:]), False
+
+
+def _find_passages(text: str, passages: Iterable[str]) -> Iterable[re.Match[str]]:
+    """Only the words have to match, since a verdict quotes a passage without its Markdown."""
+    patterns = []
+    for passage in passages:
+        words = re.findall(f"{_LETTER_OR_DIGIT}+", passage)
+        if words:
+            patterns.append(_BETWEEN_WORDS.join(map(re.escape, words)))
+    if not patterns:
+        return []
+    return re.finditer(f"(?<!{_LETTER_OR_DIGIT})(?:{'|'.join(patterns)})(?!{_LETTER_OR_DIGIT})", text)
 
 
 def percentile(counts: Sequence[int], share: float) -> int:
-    """The index of the bucket that holds it."""
-    wanted, seen = sum(counts) * share, 0
-    for index, count in enumerate(counts):
-        if (seen := seen + count) >= wanted:
+    """The index of the histogram bucket that holds it."""
+    wanted = sum(counts) * share
+    for index, so_far in enumerate(accumulate(counts)):
+        if so_far >= wanted:
             return index
     return 0
 

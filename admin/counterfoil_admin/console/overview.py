@@ -1,15 +1,16 @@
-"""The console's first page."""
+"""The console's first page: what needs attention, and what the guards have stopped."""
 
 import asyncio
 
 from starlette.responses import Response
 
-from counterfoil_admin.console import pages
-from counterfoil_admin.console.visits import Visit, visit
+from counterfoil_admin.console.pages import PageRequest, console_page
+from counterfoil_admin.http.messages import redirect
 from counterfoil_admin.operations import activity, calls, sources, tools, traces
-from counterfoil_admin.operations.pages import Paging
+from counterfoil_admin.operations.views import Paging
 
-REASONS = {
+# The codes of refusals and of failed verdicts, in words.
+_REASONS = {
     "ungrounded_argument": "An id that nobody had given it",
     "unexpected_call": "Outside the task's contract",
     "call_in_progress": "A repeat of a call that was still running",
@@ -35,33 +36,33 @@ REASONS = {
 }
 
 
-@visit
-async def show(visit: Visit) -> Response:
-    query = visit.query(activity.ActivityQuery)
-    counted, ledger, undecided, listed, troubled = await asyncio.gather(
-        visit.run_if_allowed(activity.get_activity, query),
-        visit.run_if_allowed(activity.get_ledger),
-        visit.run_if_allowed(calls.count_undecided),
-        visit.run_if_allowed(sources.list_sources, Paging(limit=1000)),
-        visit.run_if_allowed(tools.list_tools, tools.ToolQuery(troubled=True, limit=20)),
+@console_page
+async def show(page: PageRequest) -> Response:
+    query = page.parse_query(activity.ActivityQuery)
+    counts, ledger, undecided, source_list, troubled = await asyncio.gather(
+        page.run_if_allowed(activity.get_activity, query),
+        page.run_if_allowed(activity.get_ledger),
+        page.run_if_allowed(calls.count_undecided),
+        page.run_if_allowed(sources.list_sources, Paging(limit=1000)),
+        page.run_if_allowed(tools.list_tools, tools.ToolQuery(troubled=True, limit=20)),
     )
-    latest = await visit.run_if_allowed(traces.list_traces, traces.TraceQuery(limit=1))
-    return await visit.render(
+    latest = await page.run_if_allowed(traces.list_traces, traces.TraceQuery(limit=1))
+    return await page.render(
         "overview.html",
         period=query.period,
-        activity=counted,
+        activity=counts,
         ledger=ledger,
         undecided=undecided,
-        sources=listed and listed.items,
+        sources=source_list.items if source_list else None,
         troubled=troubled.items if troubled else [],
         more_are_troubled=bool(troubled and troubled.next_cursor),
         is_empty=latest is not None and not latest.items,
-        reasons=REASONS,
-        issuer=visit.context.node.issuer,
+        reasons=_REASONS,
+        issuer=page.context.node.issuer,
     )
 
 
-@visit
-async def reload(visit: Visit) -> Response:
-    await visit.run_once(sources.reload_sources)
-    return pages.redirect("/console?done=reloaded")
+@console_page
+async def reload(page: PageRequest) -> Response:
+    await page.run_once(sources.reload_sources)
+    return redirect("/console?done=reloaded")

@@ -1,4 +1,4 @@
-"""The console's routes. The gate asks for a session on all but those that `is_open` names."""
+"""The console's routes, and which of them need a session."""
 
 from pathlib import Path
 
@@ -7,57 +7,65 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from counterfoil.errors import Problem
-from counterfoil_admin.console import access, approvals, overview, pages, records, signin, tools
-from counterfoil_admin.operators import LINK_PATH
+from counterfoil_admin.console import access, approvals, overview, sessions, signin, tools, traces
+from counterfoil_admin.console.pages import html_errors
+from counterfoil_admin.http.urls import AUTHORIZE_PATH, CONSOLE_PATH, SIGN_IN_LINK_PATH
 
-_STYLESHEET, _SCRIPT = "/console/static/console.css", "/console/static/console.js"
-_POST = ["POST"]
-
-
-def is_console(path: str) -> bool:
-    return f"{path}/".startswith(f"{signin.HOME}/")
+_STYLESHEET_PATH = "/console/static/console.css"
+_SCRIPT_PATH = "/console/static/console.js"
+_OPEN_PATHS = (signin.SIGN_IN_PATH, _STYLESHEET_PATH, AUTHORIZE_PATH)  # the consent page asks for a session itself
 
 
-def is_open(path: str) -> bool:
-    return path in (signin.SIGN_IN, _STYLESHEET) or path.startswith(f"{LINK_PATH}/")
+async def require_session(request: Request) -> Response | None:
+    """The auth middleware calls this for every page. Returns a redirect to sign in, or None to go ahead."""
+    path = request.scope["path"]
+    if path in _OPEN_PATHS or path.startswith(f"{SIGN_IN_LINK_PATH}/"):
+        return None
+    request.scope["auth"] = await sessions.signed_in(request)
+    if request.scope["auth"]:
+        return None
+    if request.method != "GET":
+        return signin.redirect_to_sign_in(CONSOLE_PATH)
+    query = request.scope["query_string"].decode(errors="replace")
+    return signin.redirect_to_sign_in(f"{path}?{query}".removesuffix("?"))
 
 
 def console_routes() -> list[Route]:
     return [
-        Route(signin.HOME, overview.show),
-        Route(f"{signin.HOME}/", overview.show),
-        Route("/console/reload", overview.reload, methods=_POST),
+        Route("/console", overview.show),
+        Route("/console/", overview.show),
+        Route("/console/reload", overview.reload, methods=["POST"]),
         Route("/console/tools", tools.show_all),
         Route("/console/tools/{name}", tools.show),
-        Route("/console/tools/{name}", tools.change, methods=_POST),
-        Route("/console/tools/{name}/switch", tools.show_all),  # where the list stands after a conflict
-        Route("/console/tools/{name}/switch", tools.switch, methods=_POST),
-        Route("/console/traces", records.show_traces),
-        Route("/console/traces/export", records.export_traces),
-        Route("/console/traces/{call_id}", records.show_trace),
-        Route("/console/runs", records.show_runs),
-        Route("/console/runs/{run_id}", records.show_run),
+        Route("/console/tools/{name}", tools.change, methods=["POST"]),
+        Route("/console/tools/{name}/switch", tools.show_all),  # a failed switch leaves the browser at this URL
+        Route("/console/tools/{name}/switch", tools.switch, methods=["POST"]),
+        Route("/console/traces", traces.show_traces),
+        Route("/console/traces/export", traces.export_traces),
+        Route("/console/traces/{call_id}", traces.show_trace),
+        Route("/console/runs", traces.show_runs),
+        Route("/console/runs/{run_id}", traces.show_run),
         Route("/console/approvals", approvals.show_all),
         Route("/console/approvals/{call_id}", approvals.show),
-        Route("/console/approvals/{call_id}", approvals.decide, methods=_POST),
+        Route("/console/approvals/{call_id}", approvals.decide, methods=["POST"]),
         Route("/console/access", access.show),
         Route("/console/access/{kind}", access.show),
-        Route("/console/access/{kind}", access.change, methods=_POST),
-        Route(signin.SIGN_IN, signin.show_form),
-        Route(signin.SIGN_IN, signin.sign_in, methods=_POST),
-        Route("/console/signout", signin.sign_out, methods=_POST),
-        Route(f"{LINK_PATH}/{{secret}}", signin.follow_link),
-        Route(_STYLESHEET, _static),
-        Route(_SCRIPT, _static),
+        Route("/console/access/{kind}", access.change, methods=["POST"]),
+        Route(signin.SIGN_IN_PATH, signin.show_form),
+        Route(signin.SIGN_IN_PATH, signin.sign_in, methods=["POST"]),
+        Route("/console/signout", signin.sign_out, methods=["POST"]),
+        Route(f"{SIGN_IN_LINK_PATH}/{{secret}}", signin.follow_link),
+        Route(_STYLESHEET_PATH, _static_file),
+        Route(_SCRIPT_PATH, _static_file),
         Route("/console/{rest:path}", _no_such_page),
     ]
 
 
-async def _static(request: Request) -> Response:
+async def _static_file(request: Request) -> Response:
     name = request.scope["path"].rpartition("/")[2]
     return FileResponse(Path(__file__).parent / "static" / name, headers={"Cache-Control": "no-cache"})
 
 
-@pages.page
+@html_errors
 async def _no_such_page(_: Request) -> Response:
     raise Problem("not_found", "There is no such page.")

@@ -1,27 +1,25 @@
-"""Who is signed in, and whether a form really came from one of our pages."""
+"""The browser's side of a session: its cookies, who is signed in, and the CSRF check on forms."""
 
 import hmac
 from datetime import timedelta
-from urllib.parse import parse_qsl
+from functools import partial
+from urllib.parse import parse_qsl, quote, unquote
 
-import sqlalchemy as sa
 from starlette.datastructures import ImmutableMultiDict
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import Principal
-from counterfoil.auth.tokens import new_secret, secret_digest
+from counterfoil.auth.tokens import new_secret
 from counterfoil.errors import Problem
-from counterfoil.ledger.changes import record_change
 from counterfoil.receipts.digest import digest
 from counterfoil.storage.database import Database
-from counterfoil.storage.tables import sessions
-from counterfoil.util import clock
-from counterfoil_admin.console import cookies
+from counterfoil_admin.accounts import operators, store
+from counterfoil_admin.http.urls import ServerAddress
 
-SESSION_LASTS = timedelta(hours=12)
-_COOKIE = "session"
+Form = ImmutableMultiDict[str, str]
+
+SESSION_COOKIE = "session"
 
 
 def database_of(request: Request) -> Database:
@@ -29,68 +27,97 @@ def database_of(request: Request) -> Database:
     return database
 
 
+def base_url(request: Request) -> str:
+    address: ServerAddress = request.app.state.address
+    return address.base_url(request.headers.get("host", ""))
+
+
+# Cookies
+
+
+def get_cookie(request: Request, name: str) -> str:
+    return unquote(request.cookies.get(_cookie_name(request, name), ""))
+
+
+def set_cookie(request: Request, response: Response, name: str, value: str, lifetime: timedelta) -> None:
+    response.set_cookie(
+        _cookie_name(request, name),
+        quote(value, safe=""),
+        max_age=int(lifetime.total_seconds()),
+        secure=_is_https(request),
+        httponly=True,
+        samesite="lax",  # not strict: an authorization request arrives from another site, and must find the session
+    )
+
+
+def delete_cookie(request: Request, response: Response, name: str) -> None:
+    if get_cookie(request, name):
+        set_cookie(request, response, name, "", timedelta())
+
+
+def _cookie_name(request: Request, name: str) -> str:
+    prefix = "__Host-" if _is_https(request) else ""  # with this prefix, a neighbouring subdomain cannot plant one
+    return f"{prefix}counterfoil_{name}"
+
+
+def _is_https(request: Request) -> bool:
+    return base_url(request).startswith("https://")
+
+
+# Sessions
+
+
 async def signed_in(request: Request) -> Principal | None:
-    if not (secret := cookies.get(request, _COOKIE)):
+    secret = get_cookie(request, SESSION_COOKIE)
+    if not secret:
         return None
-
-    def find(connection: sa.Connection) -> Principal | None:
-        live = (sessions.c.sha256 == secret_digest(secret), sessions.c.expires_at > clock.now())
-        name = connection.scalar(sa.select(sessions.c.operator).where(*live))
-        return find_operator(connection, name) if name else None
-
-    return await database_of(request).read(find)
+    return await database_of(request).read(partial(operators.find_signed_in, session_secret=secret))
 
 
-def start(connection: sa.Connection, operator: str, way: str) -> str:
-    """Returns a secret for `remember`. It is always new, so that a planted cookie never becomes a session."""
-    secret = new_secret("browser")
-    row = {"sha256": secret_digest(secret), "operator": operator, "expires_at": clock.now() + SESSION_LASTS}
-    connection.execute(sessions.insert(), row)
-    record_change(connection, operator, "operator.sign_in", operator, after={"with": way})
-    return secret
+async def end_session(request: Request) -> None:
+    secret = get_cookie(request, SESSION_COOKIE)
+    await database_of(request).write(partial(store.delete_session, secret=secret))
 
 
-async def end(request: Request) -> None:
-    own = sessions.delete().where(sessions.c.sha256 == secret_digest(cookies.get(request, _COOKIE)))
-    await database_of(request).write(lambda connection: connection.execute(own).rowcount)
-
-
-def remember(request: Request, response: Response, secret: str) -> None:
-    cookies.put(request, response, _COOKIE, secret, SESSION_LASTS)
-
-
-def forget(request: Request, response: Response) -> None:
-    cookies.drop(request, response, _COOKIE)
+def set_session_cookie(request: Request, response: Response, secret: str) -> None:
+    set_cookie(request, response, SESSION_COOKIE, secret, operators.SESSION_LIFETIME)
 
 
 def browser_secret(request: Request) -> str:
-    """The cookie, or a new value for it. Before sign-in it stands for nobody, and only ties a form to a browser."""
-    secret: str = request.scope.setdefault("browser", cookies.get(request, _COOKIE) or new_secret("browser"))
+    """The session cookie, or a new value for it. Before sign-in it stands for nobody, and ties a form to a browser."""
+    if "browser_secret" not in request.scope:
+        request.scope["browser_secret"] = get_cookie(request, SESSION_COOKIE) or new_secret("browser")
+    secret: str = request.scope["browser_secret"]
     return secret
 
 
+# Forms
+
+
 def csrf_token(request: Request) -> str:
-    return hmac.new(browser_secret(request).encode(errors="replace"), b"csrf", "sha256").hexdigest()
+    key = browser_secret(request).encode(errors="replace")
+    return hmac.new(key, b"csrf", "sha256").hexdigest()
 
 
-def submission_of(request: Request, form: ImmutableMultiDict[str, str]) -> str:
-    """Equal only for the same values, sent by the same session from one rendering of a page, whose id is a field."""
-    return digest([browser_secret(request), request.scope["path"], form.multi_items()])
-
-
-async def read_form(request: Request) -> ImmutableMultiDict[str, str]:
+async def read_form(request: Request) -> Form:
     """Refuses a POST that did not come from a page that we gave this browser."""
-    own = cookies.base_url(request)
+    own_origin = base_url(request)
     for origin in request.headers.getlist("origin"):
-        if origin != own:
-            raise Problem("invalid_origin", f"This form was not sent from {own}. Open the page there and try again.")
-    form = await unchecked_form(request)
+        if origin != own_origin:
+            message = f"This form was not sent from {own_origin}. Open the page there and try again."
+            raise Problem("invalid_origin", message)
+    form = await read_unchecked_form(request)
     if not hmac.compare_digest(form.get("csrf", "").encode(), csrf_token(request).encode()):
         raise Problem("invalid_form", "This form is out of date, or cookies are off. Reload the page and try again.")
     return form
 
 
-async def unchecked_form(request: Request) -> ImmutableMultiDict[str, str]:
-    """It may have come from any site, so nothing may be changed on its word."""
-    body = (await request.body()).decode(errors="replace")
-    return ImmutableMultiDict[str, str](parse_qsl(body, keep_blank_values=True))
+async def read_unchecked_form(request: Request) -> Form:
+    """It may have come from any site, so nothing may be changed because of it."""
+    body = await request.body()
+    return Form(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
+
+
+def submission_id(request: Request, form: Form) -> str:
+    """The same only for the same values, from the same session and the same loading of the page (its `page_id`)."""
+    return digest([browser_secret(request), request.scope["path"], form.multi_items()])

@@ -1,110 +1,194 @@
-"""The pages for tools."""
+"""The pages for tools, and the form that edits a policy."""
 
+from typing import Any
 from urllib.parse import urlencode
 
 from starlette.responses import Response
 
+from counterfoil.catalog import schemas
+from counterfoil.catalog.policy.model import difference
 from counterfoil.errors import Problem
-from counterfoil_admin.console import pages, policy_form
-from counterfoil_admin.console.visits import Visit, visit
-from counterfoil_admin.operations import submissions, tools, traces
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import format_path
+from counterfoil.util.redaction import MASK
+from counterfoil_admin.console.formats import pretty
+from counterfoil_admin.console.pages import PageRequest, console_page
+from counterfoil_admin.console.sessions import Form
+from counterfoil_admin.http.messages import redirect
+from counterfoil_admin.operations import activity, submissions, tools
 from counterfoil_admin.operations.tools import ToolView
-from counterfoil_admin.problems import status_of
 
-_STALE = (
-    "Conflict: {} has changed since this page was loaded, so nothing was saved. Reload it, and make your change again."
-)
-
-
-@visit
-async def show_all(visit: Visit) -> Response:
-    return await _list(visit)
+# A policy's fields, by the kind of input that edits them.
+_SWITCHES = ("enabled", "require_receipt", "require_approval", "show_receipt", "pin")
+_ONE_LINE_TEXTS = ("effect", "repeat", "rate_limit", "grounds", "failed_if")
+_JSON_OBJECTS = ("confirm", "preview", "fixed", "defaults")
+_PARAMETER_LISTS = ("grounded", "redact")
+_RENAME_PREFIX = "rename:"
 
 
-@visit
-async def switch(visit: Visit) -> Response:
-    name, field = visit.part("name"), visit.form.get("field", "")
-    if field not in policy_form.SWITCHES:
+@console_page
+async def show_all(page: PageRequest) -> Response:
+    return await _render_list(page)
+
+
+@console_page
+async def switch(page: PageRequest) -> Response:
+    name = page.path_params["name"]
+    field = page.form.get("field", "")
+    if field not in _SWITCHES:
         raise Problem("invalid_request", "That is not a switch.")
     try:
-        await visit.run_once(tools.patch_tool, name, {field: visit.form.get("to") == "on"}, _revision(visit))
+        await page.run_once(tools.patch_tool, name, {field: page.form.get("to") == "on"}, _revision(page))
     except Problem as problem:
-        return await _list(visit, _explained(problem, name))
-    kept = {key: value for key, value in visit.request.query_params.items() if key in tools.ToolQuery.model_fields}
-    return pages.redirect(f"/console/tools?{urlencode(kept | {'done': 'saved'})}#{field}-{name}")
+        return await _render_list(page, _reworded(problem, name))
+    query = {key: value for key, value in page.query_params.items() if key in tools.ToolQuery.model_fields}
+    query["done"] = "saved"
+    return redirect(f"/console/tools?{urlencode(query)}#{field}-{name}")
 
 
-@visit
-async def show(visit: Visit) -> Response:
-    tool = await _current_tool(visit)
-    return await _page(visit, tool, policy_form.form_of(tool), tool)
+@console_page
+async def show(page: PageRequest) -> Response:
+    tool = await _current_tool(page)
+    return await _render_tool(page, tool, form_of(tool))
 
 
-@visit
-async def change(visit: Visit) -> Response:
-    """A form that fails comes back as it was typed."""
-    visit.require(tools.patch_tool)
-    tool = await _current_tool(visit)
-    intent = visit.form.get("intent")
-    revision = _revision(visit)
-    typed = policy_form.form_of(tool) if intent in ("reset", "accept") else visit.form
+@console_page
+async def change(page: PageRequest) -> Response:
+    tools.patch_tool.check_scopes(page.context)  # without the scope, the form is not shown again
+    tool = await _current_tool(page)
+    intent = page.form.get("intent")
+    revision = _revision(page)
 
     async def save() -> None:
-        await visit.run(tools.patch_tool, tool.name, policy_form.patch_from(tool, typed), revision)
+        await tools.patch_tool(page.context, tool.name, _patch_from(tool, page.form), revision)
 
     try:
-        if intent in ("reset", "accept"):
-            await visit.run_once(tools.reset_tool if intent == "reset" else tools.accept_tool, tool.name, revision)
-        elif intent == "preview":
-            previewed = await visit.run(tools.preview_tool, tool.name, policy_form.patch_from(tool, typed), revision)
-            return await _page(visit, tool, typed, previewed)
+        if intent == "preview":
+            preview = await tools.preview_tool(page.context, tool.name, _patch_from(tool, page.form), revision)
+            return await _render_tool(page, tool, page.form, preview=preview)
+        if intent == "reset":
+            await page.run_once(tools.reset_tool, tool.name, revision)
+        elif intent == "accept":
+            await page.run_once(tools.accept_tool, tool.name, revision)
         else:
-            await submissions.once(visit.context, save)
+            await submissions.run_once(page.context, save)
     except Problem as problem:
-        return await _page(visit, tool, typed, tool, _explained(problem, tool.name))
-    return pages.redirect(f"/console/tools/{tool.name}?done=saved")
+        # An edit that failed comes back as it was typed. The other two buttons send no policy.
+        form = form_of(tool) if intent in ("reset", "accept") else page.form
+        return await _render_tool(page, tool, form, problem=_reworded(problem, tool.name))
+    return redirect(f"/console/tools/{tool.name}?done=saved")
 
 
-async def _current_tool(visit: Visit) -> ToolView:
-    await _follow_other_nodes(visit)
-    return await visit.run(tools.get_tool, visit.part("name"))
+async def _current_tool(page: PageRequest) -> ToolView:
+    await tools.refresh_tools(page.context)  # the page after a change may be served by another node
+    return await tools.get_tool(page.context, page.path_params["name"])
 
 
-async def _follow_other_nodes(visit: Visit) -> None:
-    """The page after a change may come from another node, and must not show the tool as it was."""
-    visit.require(tools.get_tool)
-    await visit.context.node.catalog.refresh()
-
-
-def _revision(visit: Visit) -> str:
-    if not (revision := visit.form.get("revision", "")).isdecimal():  # not "*", which would match any
+def _revision(page: PageRequest) -> str:
+    revision = page.form.get("revision", "")
+    if not revision.isdecimal():  # such as "*", which would match any
         raise Problem("invalid_form", "This form is incomplete. Reload the page and try again.")
     return revision
 
 
-def _explained(problem: Problem, name: str) -> Problem:
-    return Problem("conflict", _STALE.format(name)) if problem.code == "precondition_failed" else problem
+def _reworded(problem: Problem, name: str) -> Problem:
+    if problem.code != "precondition_failed":
+        return problem
+    return Problem(
+        "conflict",
+        f"Conflict: {name} has changed since this page was loaded, so nothing was saved. "
+        "Reload it, and make your change again.",
+    )
 
 
-async def _list(visit: Visit, problem: Problem | None = None) -> Response:
-    await _follow_other_nodes(visit)
-    page = await visit.run(tools.list_tools, visit.query(tools.ToolQuery))
-    status = status_of(problem) if problem else 200
-    return await visit.render("tools.html", status, page=page, may_write=visit.may(tools.patch_tool), problem=problem)
+async def _render_list(page: PageRequest, problem: Problem | None = None) -> Response:
+    await tools.refresh_tools(page.context)
+    found = await tools.list_tools(page.context, page.parse_query(tools.ToolQuery))
+    return await page.render("tools.html", problem, page=found, may_write=tools.patch_tool.allows(page.context))
 
 
-async def _page(
-    visit: Visit, tool: ToolView, form: policy_form.Form, seen: ToolView, problem: Problem | None = None
+async def _render_tool(
+    page: PageRequest, tool: ToolView, form: Form, *, preview: ToolView | None = None, problem: Problem | None = None
 ) -> Response:
-    history = await visit.run_if_allowed(traces.list_changes, traces.ChangeQuery(target=tool.name, limit=20))
-    return await visit.render(
+    history = await page.run_if_allowed(activity.list_changes, activity.ChangeQuery(target=tool.name, limit=20))
+    return await page.render(
         "tool.html",
-        status_of(problem) if problem else 200,
+        problem,
         tool=tool,
         form=form,
-        seen=seen,
-        parameters=policy_form.parameters(tool),
+        seen=preview or tool,
+        parameters=_parameter_paths(tool),
         history=history,
-        may_write=visit.may(tools.patch_tool),
-        problem=problem,
+        may_write=tools.patch_tool.allows(page.context),
     )
+
+
+def _parameter_paths(tool: ToolView) -> list[str]:
+    """Those in its schema, and any others that its policy names."""
+    policy = tool.model_dump()
+    declared = map(format_path, schemas.parameter_paths(tool.source_definition["inputSchema"]))
+    return list(dict.fromkeys([*declared, *policy["rename"], *policy["grounded"], *policy["redact"]]))
+
+
+# From a policy to a form, and back
+
+
+def form_of(tool: ToolView) -> Form:
+    policy = tool.model_dump()
+    fields = [
+        ("revision", str(tool.revision)),
+        ("description", policy["description"] or ""),
+        ("timeout_seconds", f"{policy['timeout_seconds']:g}"),
+    ]
+    for name in _SWITCHES:
+        if policy[name]:
+            fields.append((name, "on"))
+    for name in _ONE_LINE_TEXTS:
+        # A browser drops line breaks from such a field, which would then look like an edit.
+        lines = (policy[name] or "").splitlines()
+        fields.append((name, " ".join(lines)))
+    for name in _JSON_OBJECTS:
+        fields.append((name, pretty(policy[name]) if policy[name] else ""))
+    for name in _PARAMETER_LISTS:
+        fields += [(name, path) for path in policy[name]]
+    for path, new_name in policy["rename"].items():
+        fields.append((_RENAME_PREFIX + path, new_name))
+    return Form(fields)
+
+
+def _patch_from(tool: ToolView, form: Form) -> JsonObject:
+    """A merge patch of only what was edited, so that other fields make no override and masked values are kept."""
+    before = _policy_from(form_of(tool))
+    after = _policy_from(form)
+    for name in ("fixed", "defaults"):
+        edited = after[name] if isinstance(after[name], dict) else {}
+        for path, value in (before[name] or {}).items():
+            if value == MASK and isinstance(edited.get(path), dict):  # a patch would merge it with what is hidden
+                raise Problem("invalid_policy", f"{name}: to replace {path} with an object, first save without it.")
+    return {name: difference(before[name], value) for name, value in after.items() if value != before[name]}
+
+
+def _policy_from(form: Form) -> JsonObject:
+    policy: JsonObject = {name: name in form for name in _SWITCHES}
+    for name in ("description", *_ONE_LINE_TEXTS):
+        policy[name] = form.get(name, "").replace("\r\n", "\n").strip() or None
+    for name in ("timeout_seconds", *_JSON_OBJECTS):
+        policy[name] = _parse_json(name, form.get(name, ""))
+    for name in _PARAMETER_LISTS:
+        policy[name] = sorted(form.getlist(name))
+    policy["rename"] = {}
+    for key, new_name in form.items():
+        if key.startswith(_RENAME_PREFIX) and new_name.strip():
+            policy["rename"][key.removeprefix(_RENAME_PREFIX)] = new_name.strip()
+    return policy
+
+
+def _parse_json(name: str, text: str) -> Any:
+    if not text.strip():
+        return None
+    try:
+        return jsontext.loads_input(text.encode())
+    except ValueError as error:
+        expected = "a number" if name == "timeout_seconds" else f"valid JSON ({error})"
+        raise Problem("invalid_policy", f"{name}: this is not {expected}.") from None

@@ -1,1 +1,1 @@
-"""The authorization server, and the gate that checks its tokens."""
+"""Authentication: the middleware that checks bearer tokens, and the OAuth server that issues them."""

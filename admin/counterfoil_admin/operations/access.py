@@ -1,43 +1,25 @@
-"""Managing clients, tokens and signing keys."""
+"""Operations on clients, tokens, operators and signing keys. The rules for granting access are in `accounts`."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
+from functools import partial
 from typing import Annotated
 
-import sqlalchemy as sa
-from pydantic import Field, WithJsonSchema
+from pydantic import BeforeValidator, Field
+from sqlalchemy import Connection
 
-from counterfoil.config.model import Duration
 from counterfoil.ledger.changes import record_change
 from counterfoil.storage import keyring
-from counterfoil.storage.tables import clients, tokens
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.util.models import Input
-from counterfoil_admin import access, crew, grants
-from counterfoil_admin.operations.base import Context, Label, View, needs
-from counterfoil_admin.operations.pages import Page, Paging, page_from, page_of
-from counterfoil_admin.operations.stored import RowProblem, StoredView
-from counterfoil_admin.operations.submissions import issue
+from counterfoil_admin import peers
+from counterfoil_admin.accounts import clients, operators
+from counterfoil_admin.accounts.clients import NewClient, NewToken
+from counterfoil_admin.accounts.operators import NewOperator
+from counterfoil_admin.operations import store
+from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.submissions import issue_secret
+from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page, page_of
 
-
-class NewClient(Input):
-    name: str
-    """Becomes the client's id."""
-    scope: str
-    """Separated by spaces."""
-    tools: list[str] | None = None
-    """Globs over tool names. By default, those of the token that creates it."""
-
-
-class NewToken(Input):
-    scope: str
-    client: str | None = None
-    """Created if it is new or unnamed."""
-    ttl: Annotated[Duration, WithJsonSchema({"type": "string"})] = Field(default_factory=lambda: timedelta(days=30))
-    """Such as 12h; 30d by default."""
-
-
-class TokenQuery(Paging):
-    client: Label | None = None
+# Clients
 
 
 class ClientView(StoredView):
@@ -45,16 +27,58 @@ class ClientView(StoredView):
     scope: str
     tools: list[str] | None
     creators: list[str]
-    registration: JsonObject | None = None
-    """What a client that registered itself says about itself. Nobody has checked it."""
+    registration: JsonObject | None = Field(
+        default=None, description="What a client that registered itself says about itself. Nobody has checked it."
+    )
     created_at: datetime | None
     revoked_at: datetime | None
     problem: RowProblem = None
 
 
 class ClientSecretView(ClientView):
-    client_secret: str
-    """Shown only here."""
+    client_secret: str = Field(description="Shown only here.")
+
+
+@operation("access:write")
+async def list_clients(context: Context, query: Paging) -> Page[ClientView]:
+    """List clients."""
+    return await fetch_page(context, ClientView, store.page_clients, query)
+
+
+@operation("access:write")
+async def create_client(context: Context, body: NewClient) -> ClientSecretView:
+    """Create a client for the client-credentials grant."""
+
+    def create(connection: Connection, secret: str) -> JsonObject:
+        return clients.create_client(connection, context.principal, body, secret)
+
+    return ClientSecretView.model_validate(await issue_secret(context, "client", create))
+
+
+@operation("access:write")
+async def rotate_client(context: Context, client_id: str) -> ClientSecretView:
+    """Replace a client's secret."""
+
+    def rotate(connection: Connection, secret: str) -> JsonObject:
+        return clients.rotate_secret(connection, context.principal, client_id, secret)
+
+    return ClientSecretView.model_validate(await issue_secret(context, "client", rotate))
+
+
+@operation("access:write")
+async def revoke_client(context: Context, client_id: str) -> ClientView:
+    """Revoke a client and all its tokens. Its calls that wait for approval expire."""
+    row = await context.node.database.write(partial(clients.revoke_client, actor=context.actor, name=client_id))
+    await context.forget_cached_tokens()
+    await context.node.decisions.expire()
+    return ClientView.model_validate(row)
+
+
+# Tokens
+
+
+class TokenQuery(Paging):
+    client: Label | None = None
 
 
 class TokenView(StoredView):
@@ -62,8 +86,7 @@ class TokenView(StoredView):
     client: str
     scope: str
     audience: str
-    grant_id: str | None
-    """The consent that it comes from, if any."""
+    grant_id: str | None = Field(description="The consent that it comes from, if any.")
     created_at: datetime | None
     expires_at: datetime | None
     revoked_at: datetime | None
@@ -71,8 +94,95 @@ class TokenView(StoredView):
 
 
 class TokenSecretView(TokenView):
-    token: str
-    """Shown only here."""
+    token: str = Field(description="Shown only here.")
+
+
+@operation("access:write")
+async def list_tokens(context: Context, query: TokenQuery) -> Page[TokenView]:
+    """List tokens, newest first."""
+    return await fetch_page(context, TokenView, partial(store.page_tokens, client=query.client), query)
+
+
+@operation("access:write")
+async def create_token(context: Context, body: NewToken) -> TokenSecretView:
+    """Create a bearer token."""
+
+    def create(connection: Connection, token: str) -> JsonObject:
+        return clients.create_token(connection, context.principal, body, token)
+
+    return TokenSecretView.model_validate(await issue_secret(context, "token", create))
+
+
+@operation("access:write")
+async def revoke_token(context: Context, token_id: str) -> TokenView:
+    """Revoke a token, and the consent that it comes from, so that it cannot be refreshed."""
+    row = await context.node.database.write(partial(clients.revoke_token, actor=context.actor, token_id=token_id))
+    await context.forget_cached_tokens()
+    return TokenView.model_validate(row)
+
+
+# Operators
+
+
+class OperatorView(StoredView):
+    name: str = Field(validation_alias="id")
+    scope: str
+    tools: list[str] | None
+    has_password: Annotated[bool, BeforeValidator(bool)] = Field(validation_alias="password_hash")
+    creators: list[str]
+    created_at: datetime | None
+    revoked_at: datetime | None
+    problem: RowProblem = None
+
+
+class NewOperatorView(OperatorView):
+    link: str = Field(description="Signs in once, within 15 minutes. Shown only here.")
+
+
+class LinkView(View):
+    name: str
+    link: str = Field(description="Signs in once. Shown only here.")
+    expires_at: datetime
+
+
+@operation("access:write")
+async def list_operators(context: Context, query: Paging) -> Page[OperatorView]:
+    """List operators."""
+    return await fetch_page(context, OperatorView, store.page_operators, query)
+
+
+@operation("access:write")
+async def create_operator(context: Context, body: NewOperator) -> NewOperatorView:
+    """Create an operator, with a link that signs them in."""
+
+    def create(connection: Connection, secret: str) -> JsonObject:
+        operator = operators.create_operator(connection, context.principal, body)
+        link = operators.create_link(connection, context.principal, body.name, context.node.issuer, secret)
+        return operator | link
+
+    return NewOperatorView.model_validate(await issue_secret(context, "link", create))
+
+
+@operation("access:write")
+async def create_link(context: Context, name: str) -> LinkView:
+    """Make a link that signs an operator in, once."""
+
+    def create(connection: Connection, secret: str) -> JsonObject:
+        return operators.create_link(connection, context.principal, name, context.node.issuer, secret)
+
+    return LinkView.model_validate(await issue_secret(context, "link", create))
+
+
+@operation("access:write")
+async def revoke_operator(context: Context, name: str) -> OperatorView:
+    """Revoke an operator, their sessions, and all that they consented to. Their calls that wait for approval expire."""
+    row = await context.node.database.write(partial(operators.revoke_operator, actor=context.actor, name=name))
+    await context.forget_cached_tokens()
+    await context.node.decisions.expire()
+    return OperatorView.model_validate(row)
+
+
+# Signing keys
 
 
 class KeyView(View):
@@ -81,81 +191,23 @@ class KeyView(View):
     retired_at: datetime | None
 
 
-@needs("access:write")
-async def list_clients(context: Context, query: Paging) -> Page[ClientView]:
-    """List clients."""
-    return await page_from(context, ClientView, clients.select(), query, descending=False)
-
-
-@needs("access:write")
-async def create_client(context: Context, body: NewClient) -> ClientSecretView:
-    """Create a client for the client-credentials grant."""
-
-    def create(connection: sa.Connection, secret: str) -> JsonObject:
-        return access.create_client(connection, context.principal, body.name, body.scope, body.tools, secret)
-
-    return ClientSecretView.model_validate(await issue(context, "client", create))
-
-
-@needs("access:write")
-async def rotate_client(context: Context, client_id: str) -> ClientSecretView:
-    """Replace a client's secret."""
-
-    def rotate(connection: sa.Connection, secret: str) -> JsonObject:
-        return access.rotate_secret(connection, context.principal, client_id, secret)
-
-    return ClientSecretView.model_validate(await issue(context, "client", rotate))
-
-
-@needs("access:write")
-async def revoke_client(context: Context, client_id: str) -> ClientView:
-    """Revoke a client and all its tokens. Its calls that wait for approval expire."""
-    row = await context.node.database.write(lambda c: access.revoke(c, context.actor, clients, client_id))
-    await context.forget_tokens()
-    await context.node.decisions.expire()
-    return ClientView.model_validate(row)
-
-
-@needs("access:write")
-async def list_tokens(context: Context, query: TokenQuery) -> Page[TokenView]:
-    """List tokens, newest first."""
-    select = tokens.select().where(tokens.c.client == query.client) if query.client else tokens.select()
-    return await page_from(context, TokenView, select, query)
-
-
-@needs("access:write")
-async def create_token(context: Context, body: NewToken) -> TokenSecretView:
-    """Create a bearer token."""
-
-    def create(connection: sa.Connection, token: str) -> JsonObject:
-        return access.create_token(connection, context.principal, body.client, body.scope, body.ttl, token)
-
-    return TokenSecretView.model_validate(await issue(context, "token", create))
-
-
-@needs("access:write")
-async def revoke_token(context: Context, token_id: str) -> TokenView:
-    """Revoke a token, and the consent that it comes from, so that it cannot be refreshed."""
-    row = await context.node.database.write(lambda c: grants.revoke_token(c, context.actor, token_id))
-    await context.forget_tokens()
-    return TokenView.model_validate(row)
-
-
-@needs("access:write")
+@operation("access:write")
 async def list_keys(context: Context, query: Paging) -> Page[KeyView]:
     """List signing keys, oldest first."""
-    return page_of({key["created_at"]: key for key in context.node.keys.describe()}, query, KeyView.model_validate)
+    by_age = {key["created_at"]: key for key in context.node.keys.describe()}
+    return page_of(by_age, query, KeyView.model_validate)
 
 
-@needs("access:write")
+@operation("access:write")
 async def rotate_key(context: Context) -> KeyView:
     """Sign with a new key from now on. The old one stays in the JWKS, so its receipts still verify."""
 
-    def rotate(connection: sa.Connection) -> None:
-        old, new = keyring.rotate(connection)
-        record_change(connection, context.actor, "key.rotate", new, {"kid": old}, {"kid": new})
+    def rotate(connection: Connection) -> None:
+        old_kid, new_kid = keyring.rotate(connection)
+        record_change(connection, context.actor, "key.rotate", new_kid, {"kid": old_kid}, {"kid": new_kid})
 
     await context.node.database.write(rotate)
     await context.node.database.read(keyring.refresh)
-    await crew.refresh_others()
-    return KeyView.model_validate(context.node.keys.describe()[0])
+    await peers.refresh()
+    newest = context.node.keys.describe()[0]
+    return KeyView.model_validate(newest)

@@ -1,21 +1,55 @@
-"""Summaries of the calls and of the ledger."""
+"""Operations that summarise: counts of calls, the state of the ledger, and the log of admins' changes."""
 
 from bisect import bisect_right
 from collections import Counter
 from datetime import UTC, datetime, timedelta
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
-import sqlalchemy as sa
+from pydantic import Field
+from sqlalchemy import Connection
 
 from counterfoil.ledger import sealing
 from counterfoil.receipts.verify import ReceiptError, verified_claims
-from counterfoil.storage import tallies
-from counterfoil.storage.tables import calls, ledger
+from counterfoil.storage import tallies, traces
 from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
-from counterfoil_admin.operations.base import Context, View, needs
+from counterfoil_admin.operations import store
+from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.traces import TraceFilter
+from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page
 
-_STEPS = {"24h": (24, timedelta(hours=1)), "7d": (28, timedelta(hours=6)), "30d": (30, timedelta(days=1))}
+# For each period, the number of intervals and the length of one.
+_INTERVALS = {"24h": (24, timedelta(hours=1)), "7d": (28, timedelta(hours=6)), "30d": (30, timedelta(days=1))}
+
+
+class StatsView(View):
+    calls: int
+    by_status: dict[str, int]
+    by_code: dict[str, int]
+    by_tool: dict[str, int]
+
+
+@operation("traces:read")
+async def get_stats(context: Context, query: TraceFilter) -> StatsView:
+    """Count calls by status, code and tool."""
+    await context.flush_writes()
+    groups = await context.slow_read(partial(traces.count_calls, filters=dict(query)))
+    return StatsView(
+        calls=sum(group["calls"] for group in groups),
+        by_status=_total_by("status", groups),
+        by_code=_total_by("code", groups),
+        by_tool=_total_by("tool", groups),
+    )
+
+
+def _total_by(column: str, groups: list[JsonObject]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for group in groups:
+        if group[column]:
+            totals[str(group[column])] += group["calls"]
+    return dict(totals.most_common())
 
 
 class ActivityQuery(Input):
@@ -28,86 +62,111 @@ class LatencyView(View):
 
 
 class ActivityView(View):
-    starts: list[datetime]
-    """Of each interval."""
-    calls: dict[str, list[int]]
-    """For each status, how many calls ended so in each interval."""
-    latency: list[LatencyView]
-    """Of the calls that their source answered, with any wait for a person."""
-    refusals: dict[str, int]
-    """By code."""
-    failed_verdicts: dict[str, int]
-    """By code. `answer_withheld` counts chats in which text was withheld although the verdict held."""
-    replays: int
-    """Repeats that got a stored outcome in place of a second dispatch."""
-    is_complete: bool
-    """False while a backlog is being counted."""
+    starts: list[datetime] = Field(description="Of each interval.")
+    calls: dict[str, list[int]] = Field(description="For each status, how many calls ended so in each interval.")
+    latency: list[LatencyView] = Field(
+        description="Of the calls that their source answered, with any wait for a person."
+    )
+    refusals: dict[str, int] = Field(description="By code.")
+    failed_verdicts: dict[str, int] = Field(
+        description="By code. `answer_withheld` counts chats in which text was withheld although the verdict held."
+    )
+    replays: int = Field(description="Repeats that got a stored outcome in place of a second dispatch.")
+    is_complete: bool = Field(description="False while a backlog is being counted.")
+
+
+@operation("traces:read")
+async def get_activity(context: Context, query: ActivityQuery) -> ActivityView:
+    """Count calls by outcome over time and by latency, and what the guards stopped."""
+    starts = _interval_starts(query.period, clock.now())
+    await context.flush_writes()
+    return await context.slow_read(partial(_read_activity, starts=starts))
+
+
+def _interval_starts(period: str, now: datetime) -> list[datetime]:
+    """Oldest first. They are aligned to midnight, and the last one holds `now`."""
+    count, length = _INTERVALS[period]
+    midnight = now.replace(hour=0, minute=0, second=0, microsecond=0)
+    latest = now - (now - midnight) % length
+    return [latest - length * back for back in reversed(range(count))]
+
+
+def _read_activity(connection: Connection, starts: list[datetime]) -> ActivityView:
+    totals, is_complete = tallies.totals(connection, starts[0])
+    calls: dict[str, list[int]] = {}
+    latency: Counter[int] = Counter()
+    refusals: Counter[str] = Counter()
+    failed_verdicts: Counter[str] = Counter()
+    for key, count in totals.items():
+        is_for_whole_period = key.hour < starts[0]  # only these totals are broken down by code and latency
+        if is_for_whole_period:
+            latency[key.latency] += count
+            if key.kind == "call" and key.status in ("refused", "denied"):
+                refusals[key.code] += count
+            if key.kind == "run" and key.status == "failed":
+                failed_verdicts[key.code] += count
+        elif key.kind == "call":
+            interval = bisect_right(starts, key.hour) - 1
+            calls.setdefault(key.status, [0] * len(starts))[interval] += count
+    bounds = [*tallies.LATENCY_BOUNDS_MS, None]
+    return ActivityView(
+        starts=starts,
+        calls=calls,
+        latency=[LatencyView(up_to_ms=bound, calls=latency[bucket]) for bucket, bound in enumerate(bounds)],
+        refusals=dict(refusals.most_common()),
+        failed_verdicts=dict(failed_verdicts.most_common()),
+        replays=store.count_replays(connection, since=starts[0]),
+        is_complete=is_complete,
+    )
 
 
 class LedgerView(View):
     sealed: int
     sealed_at: datetime | None
     waiting: int
-    problem: str | None
-    """About its latest checkpoint. `counterfoil audit verify` checks every record."""
+    problem: str | None = Field(
+        description="About its latest checkpoint. `counterfoil audit verify` checks every record."
+    )
 
 
-@needs("traces:read")
-async def get_activity(context: Context, query: ActivityQuery) -> ActivityView:
-    """Count calls by outcome over time and by latency, and what the guards stopped."""
-    count, step = _STEPS[query.period]
-    now = clock.now()
-    latest = now - (now - now.replace(hour=0, minute=0, second=0, microsecond=0)) % step
-    starts = [latest - step * back for back in reversed(range(count))]
-    replayed = (calls.c.replays > sa.literal_column("0"), calls.c.id >= clock.id_floor("call", starts[0]))
-
-    def read(connection: sa.Connection) -> ActivityView:
-        totals, is_complete = tallies.totals(connection, starts[0])
-        series: dict[str, list[int]] = {}
-        latency, stopped = Counter[int](), {"call": Counter[str](), "run": Counter[str]()}
-        for key, number in totals.items():
-            if key.hour < starts[0]:
-                latency[key.latency] += number
-                if key.status in (("refused", "denied") if key.kind == "call" else ("failed",)):
-                    stopped[key.kind][key.code] += number
-            elif key.kind == "call":
-                series.setdefault(key.status, [0] * count)[bisect_right(starts, key.hour) - 1] += number
-        return ActivityView(
-            starts=starts,
-            calls=series,
-            latency=[
-                LatencyView(up_to_ms=ms, calls=latency[n]) for n, ms in enumerate([*tallies.LATENCY_BOUNDS_MS, None])
-            ],
-            refusals=dict(stopped["call"].most_common()),
-            failed_verdicts=dict(stopped["run"].most_common()),
-            replays=connection.scalar(sa.select(sa.func.sum(sa.cast(calls.c.replays, sa.Integer))).where(*replayed))
-            or 0,
-            is_complete=is_complete,
-        )
-
-    await context.catch_up()
-    return await context.report(read)
-
-
-@needs("traces:read")
+@operation("traces:read")
 async def get_ledger(context: Context) -> LedgerView:
     """Read the ledger's latest checkpoint, and check its signature."""
 
-    def read(connection: sa.Connection) -> LedgerView:
-        size = connection.scalar(sa.select(sa.func.max(ledger.c.position))) or 0
+    def read(connection: Connection) -> LedgerView:
+        size = store.last_ledger_position(connection)
         if not isinstance(size, int):
             return LedgerView(sealed=0, sealed_at=None, waiting=0, problem="An entry's position cannot be read.")
-        waiting = connection.scalar(sa.select(sa.func.count()).where(ledger.c.position.is_(None))) or 0
+        waiting = store.count_unsealed_entries(connection)
         try:
-            claims = verified_claims(
-                sealing.latest_checkpoint(connection), context.node.keys.jwks, sealing.CHECKPOINT_TYPE
-            )
+            checkpoint = sealing.latest_checkpoint(connection)
+            claims = verified_claims(checkpoint, context.node.keys.jwks, sealing.CHECKPOINT_TYPE)
         except ReceiptError:
-            return LedgerView(
-                sealed=size, sealed_at=None, waiting=waiting, problem="Its last checkpoint is not genuine."
-            )
+            forged = "Its last checkpoint is not genuine."
+            return LedgerView(sealed=size, sealed_at=None, waiting=waiting, problem=forged)
         problem = None if claims["size"] == size else "It does not end at its last checkpoint."
         sealed_at = datetime.fromtimestamp(claims["iat"], UTC) if size else None
         return LedgerView(sealed=size, sealed_at=sealed_at, waiting=waiting, problem=problem)
 
     return await context.node.database.read(read)
+
+
+class ChangeQuery(Paging):
+    target: Label | None = Field(default=None, description="A tool's name, or the id of a client, token or key.")
+
+
+class ChangeView(StoredView):
+    id: str
+    time: datetime | None
+    actor: str
+    operation: str
+    target: str
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+    problem: RowProblem = None
+
+
+@operation("traces:read")
+async def list_changes(context: Context, query: ChangeQuery) -> Page[ChangeView]:
+    """List changes to tools, clients, tokens and keys, newest first."""
+    return await fetch_page(context, ChangeView, partial(store.page_changes, target=query.target), query)

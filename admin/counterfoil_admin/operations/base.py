@@ -1,46 +1,31 @@
-"""What all operations share."""
+"""What an operation is: a function with the scopes that it needs, and the context that it runs in."""
 
 import asyncio
-from collections.abc import Callable
+import inspect
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from counterfoil.auth.principal import Principal
 from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil.storage.writer import Job
 from counterfoil.util.concurrency import lane
-from counterfoil.util.models import describe_fields
-from counterfoil_admin import crew
+from counterfoil_admin import peers
 
-_Thing = TypeVar("_Thing")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 Label = Annotated[str, Field(max_length=300, pattern=r"^[^\x00-\x1f]*$")]
-
-SCOPES_OF: dict[Callable[..., Any], tuple[str, ...]] = {}
-"""For each operation, the scopes of which a caller needs one. Every front enforces this."""
-
-
-def needs(*scopes: str) -> Callable[[_Function], _Function]:
-    def register(operation: _Function) -> _Function:
-        SCOPES_OF[operation] = scopes
-        return operation
-
-    return register
-
-
-def checked_name(name: str) -> str:
-    """Of something to look up, as a path or a form gave it."""
-    if not name.isprintable():
-        raise Problem("not_found", "Nothing has a name with control characters in it.")
-    return name
+"""Short text with no control characters, for a field of a query or a body."""
 
 
 @dataclass(frozen=True)
 class Context:
+    """Every operation's first argument: the gateway, and who is asking."""
+
     node: Node
     principal: Principal
     submission: str | None = field(default=None, repr=False)
@@ -50,20 +35,54 @@ class Context:
     def actor(self) -> str:
         return self.principal.client
 
-    async def catch_up(self) -> None:
-        await asyncio.gather(self.node.database.catch_up(), crew.flush_others())
+    async def flush_writes(self) -> None:
+        """Some traces are written after their call is answered. Call this before a read that must include them."""
+        await asyncio.gather(self.node.database.catch_up(), peers.flush_writes())
 
-    async def forget_tokens(self) -> None:
+    async def forget_cached_tokens(self) -> None:
         self.node.tokens.forget()
-        await crew.refresh_others()
+        await peers.refresh()
 
-    async def report(self, job: Job[_Thing]) -> _Thing:
-        """For a read that may take seconds, and must leave readers free for the calls and their token checks."""
+    async def slow_read(self, job: Job[_T]) -> _T:
+        """For a read that may take seconds. Few run at once, so that calls still find a free connection."""
         async with lane("report", self.actor), lane("report", width=2):
             return await self.node.database.read(job, patient=True)
 
 
-class View(BaseModel):
-    """What an operation returns. A field that a view does not declare, such as a secret's digest, is left out."""
+class Operation(Generic[_P, _T]):
+    """Called like its function, but first checks the caller's scopes, whichever front the call came through.
 
-    model_config = ConfigDict(json_schema_extra=describe_fields, defer_build=True)
+    The names of the function's parameters tell the fronts where each value comes from:
+
+    - `query` and `body` are `Input` models, for the query string and the JSON body.
+    - `if_match` and `subject` are optional headers.
+    - Any other is a `str` from the path, which names the thing to work on.
+    """
+
+    def __init__(self, function: Callable[Concatenate[Context, _P], Awaitable[_T]], scopes: tuple[str, ...]) -> None:
+        self._function = function
+        self.scopes = scopes
+        self.name: str = function.__name__
+        self.summary = inspect.getdoc(function)
+        self.annotations: dict[str, Any] = function.__annotations__
+
+    def allows(self, context: Context) -> bool:
+        return context.principal.holds_any(self.scopes)
+
+    def check_scopes(self, context: Context) -> None:
+        if not self.allows(context):
+            needed = " or ".join(self.scopes)
+            raise Problem("insufficient_scope", f"This needs the scope {needed}, which you do not hold.")
+
+    async def __call__(self, context: Context, /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        self.check_scopes(context)
+        arguments = inspect.signature(self._function).bind(context, *args, **kwargs).arguments
+        for name, value in arguments.items():
+            if self.annotations[name] is str and not value.isprintable():
+                raise Problem("not_found", "Nothing has a name with control characters in it.")
+        return await self._function(context, *args, **kwargs)
+
+
+def operation(*scopes: str) -> Callable[[Callable[Concatenate[Context, _P], Awaitable[_T]]], Operation[_P, _T]]:
+    """Makes a function an operation, for callers who hold any one of `scopes`. Its docstring is shown to them."""
+    return lambda function: Operation(function, scopes)

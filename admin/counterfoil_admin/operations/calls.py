@@ -1,19 +1,20 @@
-"""Deciding calls: those that wait for approval, and those whose outcome is unknown."""
+"""Operations on the calls that need a person: those that wait for approval, and those whose outcome is unknown."""
 
 from contextlib import suppress
 from functools import partial
 from typing import Literal
 
 from pydantic import Field
+from sqlalchemy import Connection
 
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
 from counterfoil.storage import paging, traces
 from counterfoil.util.models import Input
-from counterfoil_admin.operations.base import Context, View, needs
-from counterfoil_admin.operations.pages import Page, fetch_page
-from counterfoil_admin.operations.stored import RowProblem, StoredView
-from counterfoil_admin.operations.traces import DecisionView, TracePaging, TraceView, get_trace
+from counterfoil_admin.operations import store
+from counterfoil_admin.operations.base import Context, operation
+from counterfoil_admin.operations.traces import DecisionView, TracePaging, TraceView, read_trace
+from counterfoil_admin.operations.views import Page, RowProblem, StoredView, View, fetch_page
 
 
 class UndecidedQuery(TracePaging):
@@ -27,8 +28,7 @@ class UndecidedView(View):
 
 class DecidedView(StoredView):
     id: str
-    status: Status | None
-    """What came of it."""
+    status: Status | None = Field(description="What came of it.")
     code: str | None
     settled: Status | None
     decisions: list[DecisionView]
@@ -36,36 +36,44 @@ class DecidedView(StoredView):
 
 
 class CallView(TraceView):
-    decided_before: list[DecidedView] = Field(default_factory=list)
-    """For a call that waits for approval: the last five identical calls that were decided, newest first."""
+    decided_before: list[DecidedView] = Field(
+        default_factory=list,
+        description="For a call that waits for approval: the last five identical calls that were decided, "
+        "newest first.",
+    )
 
 
 class Note(Input):
-    note: str | None = Field(default=None, max_length=2000)
-    """Kept with the decision. A denial's is also shown to the model."""
+    note: str | None = Field(
+        default=None, max_length=2000, description="Kept with the decision. A denial's is also shown to the model."
+    )
 
 
 class Settlement(Input):
     outcome: Literal["succeeded", "failed"]
-    note: str = Field(max_length=2000, pattern=r"\S")
-    """How you know."""
+    note: str = Field(max_length=2000, pattern=r"\S", description="How you know.")
 
 
-@needs("calls:decide", "traces:read")
+@operation("calls:decide", "traces:read")
 async def list_undecided(context: Context, query: UndecidedQuery) -> Page[CallView]:
     """List the actions that need a person: waiting for approval, or unknown and not yet settled."""
-    with suppress(*paging.DECODING_ERRORS):  # the list marks the damaged row
+
+    def fetch(connection: Connection, count: int, cursor: str | None) -> store.Batch:
+        return traces.page_undecided(connection, query.status, count, cursor)
+
+    with suppress(*paging.DECODING_ERRORS):  # a damaged row must not hide the list, which marks it
         await context.node.decisions.expire()
-    return await fetch_page(context, CallView, lambda c, *rest: traces.page_undecided(c, query.status, *rest), query)
+    return await fetch_page(context, CallView, fetch, query)
 
 
-@needs("calls:decide", "traces:read")
+@operation("calls:decide", "traces:read")
 async def count_undecided(context: Context) -> UndecidedView:
     """Count the actions that need a person."""
-    return UndecidedView(**await context.node.database.read(traces.count_undecided))
+    counts = await context.node.database.read(traces.count_undecided)
+    return UndecidedView(**counts)
 
 
-@needs("calls:decide", "traces:read")
+@operation("calls:decide", "traces:read")
 async def get_call(context: Context, call_id: str) -> CallView:
     """Read an action that needs a person, or that one has decided."""
     call = await context.node.database.read(partial(traces.find_decidable, call_id=call_id))
@@ -75,33 +83,35 @@ async def get_call(context: Context, call_id: str) -> CallView:
     return CallView.model_validate(call)
 
 
-@needs("calls:decide")
+@operation("calls:decide")
 async def approve_call(context: Context, call_id: str, body: Note) -> TraceView:
     """Dispatch exactly the stored arguments, once, after checking the policy again. Answers when the call has ended."""
-    await _check_readable(context, call_id)
+    await _refuse_if_damaged(context, call_id)
     await context.node.decisions.approve(call_id, context.principal, body.note)
-    return await get_trace(context, call_id)
+    return await read_trace(context, call_id)
 
 
-@needs("calls:decide")
+@operation("calls:decide")
 async def deny_call(context: Context, call_id: str, body: Note) -> TraceView:
     """Deny a call that is waiting for approval."""
-    await _check_readable(context, call_id)
+    await _refuse_if_damaged(context, call_id)
     await context.node.decisions.deny(call_id, context.principal, body.note)
-    return await get_trace(context, call_id)
+    return await read_trace(context, call_id)
 
 
-@needs("calls:decide")
+@operation("calls:decide")
 async def settle_call(context: Context, call_id: str, body: Settlement) -> TraceView:
     """Record what really came of an unknown call. Its own record is not rewritten."""
-    await _check_readable(context, call_id)
+    await _refuse_if_damaged(context, call_id)
     await context.node.decisions.settle(call_id, context.principal, Status(body.outcome), body.note)
-    return await get_trace(context, call_id)
+    return await read_trace(context, call_id)
 
 
-async def _check_readable(context: Context, call_id: str) -> None:
-    """Nobody can answer for a call that they could not be shown."""
+async def _refuse_if_damaged(context: Context, call_id: str) -> None:
+    """Nobody should decide a call that cannot be shown to them in full."""
     trace = await context.node.database.read(partial(traces.find_trace, call_id=call_id))
-    problem = TraceView.model_validate(trace).problem if trace else None
-    if problem:
-        raise Problem("conflict", f"{problem} Call {call_id} cannot be decided until it is restored from a backup.")
+    if not trace:
+        return
+    damage = TraceView.model_validate(trace).problem
+    if damage:
+        raise Problem("conflict", f"{damage} Call {call_id} cannot be decided until it is restored from a backup.")

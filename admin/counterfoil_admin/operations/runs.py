@@ -1,17 +1,16 @@
-"""Runs and verdicts: a caller's own, and any of them for an auditor."""
+"""Operations on runs and their verdicts: an agent opens and finishes its own, and an auditor reads and checks any."""
 
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
-import sqlalchemy as sa
 from pydantic import Field, StrictInt, StrictStr
+from sqlalchemy import Connection
 
-from counterfoil.calls.store.runs import is_open
 from counterfoil.errors import Problem
-from counterfoil.storage import keyring, paging, traces
+from counterfoil.outcomes.states import OPEN
+from counterfoil.storage import keyring, traces
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import bodies, run_calls, runs
 from counterfoil.util.concurrency import compute, lane
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
@@ -20,19 +19,19 @@ from counterfoil.verdicts.tasks import TaskClass
 from counterfoil.verdicts.terms import RunTerms
 from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation
-from counterfoil_admin.operations.base import Context, Label, View, needs
-from counterfoil_admin.operations.checks import check_verdict
-from counterfoil_admin.operations.pages import Page, Paging, fetch_page
-from counterfoil_admin.operations.stored import RowProblem, StoredView, shaped_like
+from counterfoil_admin.operations import proofs, store
+from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.proofs import CheckView, ProofView, failed, not_checked, passed
 from counterfoil_admin.operations.traces import TraceView
+from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page, shaped_like
 
-_NOT_FOR_CALLERS = {"source_arguments": None, "preview": None}
-_LARGEST_BODIES = 8 * 1024 * 1024
+_HIDDEN_FROM_CALLERS = {"source_arguments": None, "preview": None}
+_MAX_BODIES_BYTES = 8 * 1024 * 1024
+_MAX_CALLS_CHECKED = 200  # each takes several queries
 
 
 class Answer(Input):
-    answer: str | None = None
-    """What the agent said."""
+    answer: str | None = Field(default=None, description="What the agent said.")
 
 
 class RunQuery(Paging):
@@ -62,119 +61,184 @@ class RunSummary(StoredView):
     closed_at: datetime | None
     task_class: TaskClass | None
     task_reason: str
-    terms: Annotated[dict[str, Any], shaped_like(_Terms)] | None = Field(validation_alias="shown")
-    """As it was opened, masked; null once bodies have expired."""
+    terms: Annotated[dict[str, Any], shaped_like(_Terms)] | None = Field(
+        validation_alias="shown", description="As it was opened, masked; null once bodies have expired."
+    )
     verdict: Verdict | None
     problem: RowProblem = None
 
 
 class RunView(RunSummary):
     answer: str | None
-    withheld: list[str] | None
-    """What the model said in a chat that was kept from the client."""
-    calls: list[TraceView]
-    """Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."""
+    withheld: list[str] | None = Field(description="What the model said in a chat that was kept from the client.")
+    calls: list[TraceView] = Field(
+        description="Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."
+    )
 
 
-@needs("mcp")
+# For an agent
+
+
+@operation("mcp")
 async def open_run(context: Context, body: RunTerms, subject: str | None = None) -> RunView:
     """Open a run. Calls join it with the Counterfoil-Run header or, with `capture`, by naming no run."""
     if subject and not body.subject:
         body = RunTerms.parse(body.model_dump() | {"subject": subject}, "invalid_request")
-    return await get_own_run(context, await context.node.runs.open(context.principal, body))
+    run_id = await context.node.runs.open(context.principal, body)
+    return await get_own_run(context, run_id)
 
 
-@needs("mcp")
+@operation("mcp")
 async def finish_run(context: Context, run_id: str, body: Answer) -> Verdict:
     """Judge a run, and close it unless the verdict is `pending`. A closed run repeats its verdict."""
     await context.node.decisions.expire()
     return await context.node.runs.finish(context.principal, run_id, body.answer or "")
 
 
-@needs("mcp")
+@operation("mcp")
 async def get_own_run(context: Context, run_id: str) -> RunView:
     """Read one of this client's runs."""
-    run = await _read(context, runs.c.id == run_id, runs.c.client == context.actor)
-    return run.model_copy(update={"calls": [call.model_copy(update=_NOT_FOR_CALLERS) for call in run.calls]})
+    run = await _read_run(context, run_id, client=context.actor)
+    calls = [call.model_copy(update=_HIDDEN_FROM_CALLERS) for call in run.calls]
+    return run.model_copy(update={"calls": calls})
 
 
-@needs("mcp", "chat")
+@operation("mcp", "chat")
 async def check_messages(context: Context, body: Annotated[JsonObject, Conversation]) -> Verdict:
     """Judge the last turn of a conversation in OpenAI's format. Nothing is stored."""
-    config = context.node.loaded.config
+    guard = context.node.loaded.config.guard
     layers_of = partial(context.node.catalog.layers_for, context.principal.may_use)
-    return await compute(context.actor, lambda: check_conversation(as_conversation(body), config.guard, layers_of))
+    return await compute(context.actor, lambda: check_conversation(as_conversation(body), guard, layers_of))
 
 
-@needs("traces:read")
+# For an auditor
+
+
+@operation("traces:read")
 async def list_runs(context: Context, query: RunQuery) -> Page[RunSummary]:
     """List runs, newest first."""
-    await context.catch_up()
-    select = _select().where(runs.c.client == query.client) if query.client else _select()
 
-    def fetch(connection: sa.Connection, count: int, cursor: str | None) -> tuple[list[JsonObject], str | None]:
-        found, cursor = paging.page(connection, select, runs.c.id, count, cursor)
-        return _for_readers(context, connection, found), cursor
+    def fetch(connection: Connection, count: int, cursor: str | None) -> store.Batch:
+        rows, next_cursor = store.page_runs(connection, count, cursor, query.client)
+        return _prepare_rows(context, connection, rows), next_cursor
 
+    await context.flush_writes()
     return await fetch_page(context, RunSummary, fetch, query)
 
 
-@needs("traces:read")
+@operation("traces:read")
 async def get_run(context: Context, run_id: str) -> RunView:
     """Read a run, with its calls and its verdict."""
-    return await _read(context, runs.c.id == run_id)
+    return await _read_run(context, run_id, client=None)
 
 
-def _select() -> sa.Select[Any]:
-    state = sa.case((runs.c.closed_at.is_not(None), "closed"), (is_open(), "open"), else_="expired")
-    return sa.select(runs, state.label("state"))
+@operation("traces:read")
+async def verify_run(context: Context, run_id: str) -> ProofView:
+    """Check one run's verdict against its signature, and its actions against their receipts and the ledger."""
+    return await check_run(context, await get_run(context, run_id))
 
 
-def _for_readers(context: Context, connection: sa.Connection, found: list[JsonObject]) -> list[JsonObject]:
-    return [_with_terms(context, connection, run) for run in _with_verdicts_checked(connection, found)]
+@operation("traces:read")
+async def check_run(context: Context, run: RunView) -> ProofView:
+    """Check a run that has already been read, so that a page checks exactly what it shows."""
+
+    def check(connection: Connection) -> ProofView:
+        keyring.refresh(connection)  # another node may have signed with a key that is new to this one
+        verdict = _check_verdict(connection, run)
+        checks = [*verdict.checks, *_check_calls(connection, run)]
+        if run.problem and run.problem not in verdict.faults:
+            checks.insert(0, failed(run.problem))
+        return ProofView(claims=verdict.claims, checks=checks)
+
+    return await context.slow_read(check)
 
 
-def _with_terms(context: Context, connection: sa.Connection, run: JsonObject) -> JsonObject:
-    try:
-        return context.node.runs.with_shown_terms(connection, run)
-    except (Problem, TypeError, ValueError):
-        return run | {"problem": "Its stored terms, or the masked values of its calls, cannot be read."}
+# Reading
 
 
-def _with_verdicts_checked(connection: sa.Connection, found: list[JsonObject]) -> list[JsonObject]:
-    if any(run["verdict"] for run in found):
+async def _read_run(context: Context, run_id: str, client: str | None) -> RunView:
+    def read(connection: Connection) -> RunView:
+        row = store.find_run(connection, run_id, client)
+        if not row:
+            raise Problem("not_found", "There is no run with that id.")
+        [run] = _prepare_rows(context, connection, [row])
+        return RunView.model_validate(run | {"calls": _read_calls(connection, run_id)})
+
+    await context.flush_writes()
+    async with lane("run", context.actor):  # agents wait for this, so it does not queue behind slow reads
+        return await context.node.database.read(read)
+
+
+def _prepare_rows(context: Context, connection: Connection, rows: list[JsonObject]) -> list[JsonObject]:
+    """Adds to each run its masked terms, and a `problem` if its verdict is not the one that was signed."""
+    if any(row["verdict"] for row in rows):
         keyring.refresh(connection)  # another node may have signed with a key that is new to this one
     jwks = keys_of(connection).jwks
-    return [run | {"problem": _verdict_problem(RunSummary.model_validate(run), jwks)} for run in found]
+    prepared = []
+    for row in rows:
+        run = row | {"problem": _verdict_problem(RunSummary.model_validate(row), jwks)}
+        try:
+            run = context.node.runs.with_shown_terms(connection, run)
+        except (Problem, TypeError, ValueError):
+            run["problem"] = "Its stored terms, or the masked values of its calls, cannot be read."
+        prepared.append(run)
+    return prepared
 
 
 def _verdict_problem(run: RunSummary, jwks: JsonObject) -> str | None:
     if run.verdict:
-        return next(iter(check_verdict(run.verdict, run.id, run.client, jwks).faults), None)
-    return "The run is closed, but its verdict is missing." if run.closed_at else None
+        faults = proofs.check_verdict(run.verdict, run.id, run.client, jwks).faults
+        return faults[0] if faults else None
+    if run.closed_at:
+        return "The run is closed, but its verdict is missing."
+    return None
 
 
-def _calls_of(connection: sa.Connection, run_id: str) -> list[JsonObject]:
-    lengths = [sa.func.sum(sa.func.length(bodies.c[name])) for name in traces.BODY_COLUMNS]
-    joined = sa.select(run_calls.c.call).where(run_calls.c.run == run_id)
-    sizes = connection.execute(sa.select(*lengths).where(bodies.c.call.in_(joined))).one()
-    if sum(size or 0 for size in sizes) <= _LARGEST_BODIES:
+def _read_calls(connection: Connection, run_id: str) -> list[JsonObject]:
+    if store.size_of_run_bodies(connection, run_id) <= _MAX_BODIES_BYTES:
         return traces.traces_of_run(connection, run_id)
-    found = (traces.find_trace(connection, call) or {} for call in sorted(connection.scalars(joined)))
-    return [
-        trace | {name: {"truncated": True} for name in traces.BODY_COLUMNS if trace[name] is not None}
-        for trace in found
+    calls = []
+    for call_id in store.call_ids_of_run(connection, run_id):  # one at a time, to bound the memory
+        trace = traces.find_trace(connection, call_id) or {}
+        truncated = {name: {"truncated": True} for name in traces.BODY_COLUMNS if trace[name] is not None}
+        calls.append(trace | truncated)
+    return calls
+
+
+# Checking
+
+
+def _check_verdict(connection: Connection, run: RunView) -> ProofView:
+    if not run.verdict:
+        return ProofView(claims=None, checks=[not_checked("There is no verdict to check.")])
+    proof = proofs.check_verdict(run.verdict, run.id, run.client, keys_of(connection).jwks)
+    if proof.faults or not proof.claims:
+        return proof
+    checks = [
+        *proof.checks,
+        proofs.check_answer(run.answer, proof.claims),
+        not_checked("The task, the contract, drafts, look-ups and the verdict's wording are not signed."),
     ]
+    stored_ids = {call.id for call in run.calls}
+    missing = [call_id for call_id in run.verdict.calls if call_id not in stored_ids]
+    if missing:
+        checks.append(failed(f"The verdict rests on {missing[0]}, which is no longer among the run's calls."))
+    return ProofView(claims=proof.claims, checks=checks)
 
 
-async def _read(context: Context, *conditions: sa.ColumnElement[bool]) -> RunView:
-    def read(connection: sa.Connection) -> RunView:
-        found = paging.salvaged_rows(connection, _select().where(*conditions), runs.c.id)
-        if not found:
-            raise Problem("not_found", "There is no run with that id.")
-        [run] = _for_readers(context, connection, found)
-        return RunView.model_validate(run | {"calls": _calls_of(connection, run["id"])})
-
-    await context.catch_up()
-    async with lane("run", context.actor):  # not behind reports: agents wait for this
-        return await context.node.database.read(read)
+def _check_calls(connection: Connection, run: RunView) -> list[CheckView]:
+    """Checks the actions that have ended, the calls that the verdict rests on, and any that contradict themselves."""
+    ended_ids = {call.id for call in run.calls if call.action and call.status not in OPEN}
+    wanted_ids = ended_ids | set(run.verdict.calls if run.verdict else ())
+    to_check = [call for call in run.calls if call.id in wanted_ids or proofs.find_contradictions(call)]
+    checks = []
+    for call in to_check[:_MAX_CALLS_CHECKED]:
+        faults = proofs.check_trace(connection, call).faults
+        if faults:
+            checks.append(failed(f"{call.tool} ({call.id}): {faults[0]}"))
+    if len(to_check) > _MAX_CALLS_CHECKED:
+        message = f"Only its first {_MAX_CALLS_CHECKED} calls were checked. `counterfoil audit verify` checks all."
+        checks.append(not_checked(message))
+    if ended_ids and not checks:
+        checks.append(passed("Its actions that have ended are as they entered the ledger."))
+    return checks

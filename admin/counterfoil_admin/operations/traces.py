@@ -1,39 +1,57 @@
-"""Reading traces, statistics and the change log."""
+"""Operations that read and export traces. A trace is the stored record of one call."""
 
+import csv
+import io
 import re
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from typing import Annotated, Any, Literal
 
-import sqlalchemy as sa
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, StrictFloat, StrictStr, WithJsonSchema
+from sqlalchemy import Connection
 
+from counterfoil.calls.masking import column_text
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
 from counterfoil.storage import traces
-from counterfoil.storage.tables import changes
-from counterfoil.util import clock
+from counterfoil.util import clock, jsontext
 from counterfoil.util.models import Input
-from counterfoil_admin.operations.base import Context, Label, View, needs
-from counterfoil_admin.operations.pages import Fetch, Page, Paging, fetch_all, fetch_page, page_from
-from counterfoil_admin.operations.stored import RowProblem, StoredView, shaped_like
+from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.views import (
+    Download,
+    Fetch,
+    Page,
+    Paging,
+    RowProblem,
+    StoredView,
+    View,
+    fetch_all,
+    fetch_page,
+    shaped_like,
+)
+
+EXPORT_MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
+_LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}  # legal in JSON, but some readers split there
+_OFFSET_AFTER_SPACE = re.compile(r"(?<=:[0-9]{2})(\.[0-9]+)? ([0-9:]{2,5})$")
 
 
-def _read_moment(text: Any) -> datetime:
+def _parse_time(value: Any) -> datetime:
+    text = str(value)
     with suppress(ValueError):
-        # In a query string, the + of an offset arrives as a space.
-        moment = datetime.fromisoformat(re.sub(r"(?<=:[0-9]{2})(\.[0-9]+)? ([0-9:]{2,5})$", r"\1+\2", str(text)))
-        return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-    if str(text)[-1:].isalpha():
+        # In a query string, the + of a UTC offset arrives as a space.
+        time = datetime.fromisoformat(_OFFSET_AFTER_SPACE.sub(r"\1+\2", text))
+        return time if time.tzinfo else time.replace(tzinfo=UTC)
+    has_unit = text[-1:].isalpha()
+    if has_unit:
         with suppress(ValueError):
-            return clock.now() - clock.parse_duration(str(text))
+            return clock.now() - clock.parse_duration(text)
     raise ValueError("write a time like 2026-01-31T09:00:00Z, a date, or how long ago, like 15m or 7d")
 
 
-Moment = Annotated[datetime, BeforeValidator(_read_moment), WithJsonSchema({"type": "string"})]
+_Time = Annotated[datetime, BeforeValidator(_parse_time), WithJsonSchema({"type": "string"})]
 
 
 class TraceFilter(Input):
@@ -41,24 +59,26 @@ class TraceFilter(Input):
     status: Status | None = None
     client: Label | None = None
     run: Label | None = None
-    since: Moment | None = None
-    """Calls that started at or after this: an ISO 8601 time (UTC if it names no zone), or an age such as 15m."""
-    until: Moment | None = None
-    """Calls that started before this."""
+    since: _Time | None = Field(
+        default=None,
+        description="Calls that started at or after this: an ISO 8601 time (UTC if it names no zone), "
+        "or an age such as 15m.",
+    )
+    until: _Time | None = Field(default=None, description="Calls that started before this.")
 
 
 class TracePaging(Paging):
-    cursor: str | None = Field(default=None, pattern=r"^call_[0-9a-f]{28}$")
-    """The `next_cursor` of the page before."""
+    cursor: str | None = Field(
+        default=None, pattern=r"^call_[0-9a-f]{28}$", description="The `next_cursor` of the page before."
+    )
 
 
 class TraceQuery(TraceFilter, TracePaging):
     pass
 
 
-class ChangeQuery(Paging):
-    target: Label | None = None
-    """A tool's name, or the id of a client, token or key."""
+class ExportQuery(TraceFilter):
+    format: Literal["jsonl", "csv"] = "jsonl"
 
 
 class DecisionView(View):
@@ -92,70 +112,54 @@ class TraceView(StoredView):
     client: str
     subject: str
     run: str | None
-    action: bool
-    """Whether the tool required a receipt."""
+    action: bool = Field(description="Whether the tool required a receipt.")
     policy: int | None
-    status: Status | None
-    """Null, like `started_at`, only where there is a `problem`."""
+    status: Status | None = Field(description="Null, like `started_at`, only where there is a `problem`.")
     code: str | None
     message: str | None
-    arguments: Any
-    """As the caller sent them. Bodies are masked, capped, and null once they have expired."""
+    arguments: Any = Field(
+        description="As the caller sent them. Bodies are masked, capped, and null once they have expired."
+    )
     source_arguments: Any
     result: Any
     receipt: str | None
     confirmed: bool
-    settled: Status | None
-    """What an operator found an unknown call to have come to."""
+    settled: Status | None = Field(description="What an operator found an unknown call to have come to.")
     decisions: list[DecisionView]
-    preview: Annotated[dict[str, Any], shaped_like(_Preview)] | None
-    """For an approver: the `record` as the source has it, or a `warning`."""
+    preview: Annotated[dict[str, Any], shaped_like(_Preview)] | None = Field(
+        description="For an approver: the `record` as the source has it, or a `warning`."
+    )
     idempotency_key: str | None
-    replays: int
-    """How often its outcome was given again in place of a second dispatch."""
+    replays: int = Field(description="How often its outcome was given again in place of a second dispatch.")
     parent: str | None
     steps: list[Annotated[dict[str, Any], shaped_like(_Step)]]
     problem: RowProblem = None
 
-
-class ChangeView(StoredView):
-    id: str
-    time: datetime | None
-    actor: str
-    operation: str
-    target: str
-    before: dict[str, Any] | None
-    after: dict[str, Any] | None
-    problem: RowProblem = None
+    @property
+    def can_be_decided(self) -> bool:
+        """Whether a person can now approve, deny or settle it."""
+        if not self.action or self.settled or self.problem:
+            return False
+        return self.status in (Status.AWAITING_APPROVAL, Status.UNKNOWN)
 
 
-class StatsView(View):
-    calls: int
-    by_status: dict[str, int]
-    by_code: dict[str, int]
-    by_tool: dict[str, int]
-
-
-@needs("traces:read")
+@operation("traces:read")
 async def list_traces(context: Context, query: TraceQuery) -> Page[TraceView]:
     """List traces, newest first."""
-    await context.catch_up()
+    await context.flush_writes()
     return await fetch_page(context, TraceView, _matching(query), query)
 
 
-@needs("traces:read")
-async def all_traces(context: Context, query: TraceFilter) -> AsyncIterator[list[TraceView]]:
-    """Every matching trace, newest first, a page at a time."""
-    await context.catch_up()
-    async for batch in fetch_all(context, TraceView, _matching(query)):
-        yield batch
-
-
-@needs("traces:read")
+@operation("traces:read")
 async def get_trace(context: Context, call_id: str) -> TraceView:
     """Read one trace."""
+    return await read_trace(context, call_id)
 
-    def read(connection: sa.Connection) -> TraceView:
+
+async def read_trace(context: Context, call_id: str) -> TraceView:
+    """For other operations, which check their own scopes."""
+
+    def read(connection: Connection) -> TraceView:
         trace = traces.find_trace(connection, call_id)
         if trace:
             return TraceView.model_validate(trace)
@@ -164,32 +168,53 @@ async def get_trace(context: Context, call_id: str) -> TraceView:
             raise Problem("not_found", message)
         raise Problem("not_found", "There is no call with that id. `counterfoil traces list` shows them.")
 
-    await context.catch_up()
+    await context.flush_writes()
     return await context.node.database.read(read)
 
 
-@needs("traces:read")
-async def get_stats(context: Context, query: TraceFilter) -> StatsView:
-    """Count calls by status, code and tool."""
-    await context.catch_up()
-    groups = await context.report(partial(traces.count_calls, filters=dict(query)))
+@operation("traces:read")
+async def export_traces(context: Context, query: ExportQuery) -> Download:
+    """Stream every matching trace, newest first."""
+    await context.flush_writes()
+    batches = fetch_all(context, TraceView, _matching(query))
+    first_batch = await anext(batches)  # read before the download starts, so a failure is not just an empty file
+    is_csv = query.format == "csv"
+    heading = _csv_rows([TraceView.model_fields]) if is_csv else ""
+    as_text = _as_csv if is_csv else _as_json_lines
 
-    def total_by(key: str) -> dict[str, int]:
-        totals: Counter[str] = Counter()
-        for group in groups:
-            totals[str(group[key] or "")] += group["calls"]
-        return {name: total for name, total in totals.most_common() if name}
+    async def chunks() -> AsyncIterator[str]:
+        yield heading + as_text(first_batch)
+        async for batch in batches:
+            yield as_text(batch)
 
-    calls = sum(group["calls"] for group in groups)
-    return StatsView(calls=calls, by_status=total_by("status"), by_code=total_by("code"), by_tool=total_by("tool"))
-
-
-@needs("traces:read")
-async def list_changes(context: Context, query: ChangeQuery) -> Page[ChangeView]:
-    """List changes to tools, clients, tokens and keys, newest first."""
-    select = changes.select().where(changes.c.target == query.target) if query.target else changes.select()
-    return await page_from(context, ChangeView, select, query)
+    return Download(f"traces.{query.format}", EXPORT_MEDIA_TYPES[query.format], chunks())
 
 
 def _matching(filters: TraceFilter) -> Fetch:
     return lambda connection, count, cursor: traces.page_traces(connection, dict(filters), count, cursor)
+
+
+def _as_json_lines(batch: list[TraceView]) -> str:
+    lines = (jsontext.dumps(trace.model_dump(mode="json")) for trace in batch)
+    return "".join(line.translate(_LINE_BREAKS) + "\n" for line in lines)
+
+
+def _as_csv(batch: list[TraceView]) -> str:
+    return _csv_rows(trace.model_dump(mode="json").values() for trace in batch)
+
+
+def _csv_rows(rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+    for row in rows:
+        writer.writerow(map(csv_cell, row))
+    return text.getvalue()
+
+
+def csv_cell(value: Any) -> str:
+    if value is None:
+        return ""
+    text = column_text(value if isinstance(value, str) else jsontext.dumps(value))
+    if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\r", "\n")):
+        return f"'{text}"  # the apostrophe keeps a spreadsheet from running the cell as a formula
+    return text

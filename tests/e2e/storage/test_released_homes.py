@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from counterfoil import verify_receipt
-from counterfoil_admin.console.signin import SIGN_IN
+from counterfoil_admin.console.signin import SIGN_IN_PATH
 
 from tests.support.chat import Chat
 from tests.support.fixtures import RELEASES, unpack
@@ -73,7 +73,7 @@ def check_access(gateway, held):
     by_cookie, by_link, by_password = visitors = [Visitor(gateway) for _ in range(3)]
     by_cookie.cookies = held["cookies"]
     by_link.get(held["link"])
-    by_password.submit(by_password.get(SIGN_IN), **held["password"])
+    by_password.submit(by_password.get(SIGN_IN_PATH), **held["password"])
     assert [visitor.is_signed_in for visitor in visitors] == [True] * 3
 
 

@@ -281,7 +281,7 @@ def test_spans_without_the_extra_say_what_to_install(tmp_path):
 
 
 def test_serving_imports_neither_library_until_it_is_needed():
-    script = "import sys, counterfoil_admin.serving; print(*sys.modules)"
+    script = "import sys, counterfoil_admin.runtime.server; print(*sys.modules)"
     modules = set(run("-c", script, program=sys.executable).stdout.split())
     assert "counterfoil.telemetry.metrics" in modules
     assert not modules & {"prometheus_client", "opentelemetry.sdk"}

@@ -8,7 +8,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from counterfoil import verify_receipt
-from counterfoil_admin.operations.export import csv_cell
+from counterfoil_admin.operations.traces import csv_cell
 
 from tests.support.gateway import ROOT, bare, id_of, receipt_of
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-from counterfoil_admin.api.endpoints import ENDPOINTS
+from counterfoil_admin.api.rest import ENDPOINTS
 from counterfoil_admin.console.routes import console_routes
 
 from tests.support.chat import chat_config, function, user
@@ -75,7 +75,7 @@ def test_paths_and_filters(gateway):
         for text in TEXTS:
             if "{" in endpoint.path:
                 gateway.request(endpoint.method, filled(endpoint.path, text), {})
-            for name in getattr(endpoint.hints.get("query"), "model_fields", ()):
+            for name in getattr(endpoint.operation.annotations.get("query"), "model_fields", ()):
                 gateway.request("GET", endpoint.path, **{name: text})
     for moment in ("0001-01-01T00:00:00+23:59", "9999-12-31T23:59:59-23:59", "36500d"):
         assert gateway.api("GET", "/stats", since=moment, until=moment).is_success

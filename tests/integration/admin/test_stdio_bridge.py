@@ -9,8 +9,8 @@ import pytest
 from counterfoil.config.loading import EXAMPLE
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil_admin.bridge import Bridge, Target
 from counterfoil_admin.cli import connect, stdio
+from counterfoil_admin.runtime.bridge import Bridge, Target
 
 pytestmark = pytest.mark.anyio
 
@@ -26,42 +26,42 @@ def running(monkeypatch, tmp_path):
     return configs
 
 
-def link_for(folder, config=None):
-    return stdio._Link(Home(folder), None, "token", "stdio", config)
+def session_for(folder, config=None):
+    return stdio._StdioSession(Home(folder), None, "token", "stdio", config)
 
 
 async def test_the_example_never_stands_in_for_a_server_that_has_stopped(running, tmp_path):
-    link = link_for(tmp_path)
-    await link._locate()
+    session = session_for(tmp_path)
+    await session.locate()
     config = running.pop("http://first")
     with pytest.raises(Problem, match=r"a\.toml has stopped. Nothing was sent"):
-        await link._locate()
+        await session.locate()
     running["http://example"] = EXAMPLE
     with pytest.raises(Problem, match=r"not .*a\.toml"):
-        await link._locate()
+        await session.locate()
     running["http://second"] = config
-    assert ((await link._locate()).url, link.stirred.is_set()) == ("http://second", False)
+    assert ((await session.locate()).url, session.wake_main_thread.is_set()) == ("http://second", False)
 
 
 async def test_it_takes_over_the_same_config_if_it_can_read_it(running, tmp_path):
-    link = link_for(tmp_path, tmp_path / "a.toml")
-    await link._locate()
+    session = session_for(tmp_path, tmp_path / "a.toml")
+    await session.locate()
     config = running.pop("http://first")
     config.write_text('[sources.a]\ncommand = "${UNSET_IN_THE_ASSISTANT}"')
     with pytest.raises(Problem, match="UNSET_IN_THE_ASSISTANT is not set"):
-        await link._locate()
+        await session.locate()
     config.write_text("")
-    link._start_server()
-    assert link.stirred.is_set()
+    session.start_server()
+    assert session.wake_main_thread.is_set()
 
 
 def test_a_server_with_another_config_is_refused(running, tmp_path):
     with pytest.raises(Problem, match=r"serves .*a\.toml, not .*b\.toml.* its own --home"):
-        link_for(tmp_path, tmp_path / "b.toml").find_server()
+        session_for(tmp_path, tmp_path / "b.toml").find_server()
 
 
 def test_connect_names_the_running_servers_config(running, tmp_path):
-    entry = connect._program(connect.Assistant.CLAUDE_DESKTOP, Home(tmp_path), None, None, None)
+    entry = connect._stdio_entry(connect.Assistant.CLAUDE_DESKTOP, Home(tmp_path), None, None, None)
     assert entry["args"][-2:] == ["--config", str(tmp_path / "a.toml")]
 
 

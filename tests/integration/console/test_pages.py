@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from counterfoil_admin.console import policy_form
+from counterfoil_admin.console import tools as tool_pages
 from counterfoil_admin.console.routes import console_routes
 from counterfoil_admin.operations.tools import ToolView
 
@@ -36,7 +36,7 @@ def words(response):
 
 
 def form_of(gateway, name):
-    form = policy_form.form_of(ToolView(**gateway.get(f"/tools/{name}")))
+    form = tool_pages.form_of(ToolView(**gateway.get(f"/tools/{name}")))
     return {key: form.getlist(key) for key in form} | {"intent": "save"}
 
 

@@ -17,8 +17,7 @@ from counterfoil.config.model import Config
 from counterfoil.errors import Problem
 from counterfoil.util import clock
 from counterfoil_admin.oauth import documents, fetching
-from counterfoil_admin.oauth.claims import principal_from
-from counterfoil_admin.oauth.identity import Provider
+from counterfoil_admin.oauth.identity import TokenVerifier, principal_from
 
 from tests.support.oauth import CALLBACK
 from tests.support.outside import IdentityProvider, WebSite
@@ -68,7 +67,7 @@ def dripping(handler):
     ],
 )
 async def test_a_faulty_metadata_document_is_refused(page, fault, monkeypatch):
-    monkeypatch.setattr(fetching, "SECONDS", 0.2 if page is dripping else 30)
+    monkeypatch.setattr(fetching, "TIMEOUT_SECONDS", 0.2 if page is dripping else 30)
     with closing(WebSite()) as site:
         url = f"{site.url}/client"
         site.pages["/client"] = page if callable(page) else {"client_id": url, "redirect_uris": [CALLBACK]} | page
@@ -101,7 +100,7 @@ def outside():
     with closing(IdentityProvider()) as outside:
         outside.seconds = 0
         outside.settings = Config.model_validate(tomllib.loads(outside.config())).identity
-        outside.verify = Provider(outside.settings, lambda: outside.seconds).verify
+        outside.verify = TokenVerifier(outside.settings, lambda: outside.seconds).verify
         yield outside
 
 
@@ -157,7 +156,7 @@ OTHER_TOKENS = {
 
 async def test_only_access_tokens_count(outside):
     settings = outside.settings.model_copy(update={"audience": ["counterfoil", "api://counterfoil"]})
-    provider = Provider(settings)
+    provider = TokenVerifier(settings)
 
     async def why_refused(claims):
         try:
@@ -190,7 +189,7 @@ async def test_keys_are_cached_follow_rotation_and_outlast_a_short_outage(outsid
 async def test_discovery_must_name_the_issuer_unless_the_keys_are_given(outside):
     outside.pages["/.well-known/openid-configuration"]["issuer"] = "https://other.example"
     assert await refusal(outside, outside.token()) == "identity_unavailable"
-    await Provider(outside.settings.model_copy(update={"jwks_url": f"{outside.url}/keys"})).verify(outside.token())
+    await TokenVerifier(outside.settings.model_copy(update={"jwks_url": f"{outside.url}/keys"})).verify(outside.token())
 
 
 def test_only_mapped_claims_grant_scopes(outside):

@@ -7,7 +7,7 @@ import pytest
 from counterfoil.auth.principal import OWNER
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
-from counterfoil_admin import operators
+from counterfoil_admin.accounts import operators
 
 from tests.support.gateway import bare, id_of
 from tests.support.oauth import App, Visitor, age

@@ -13,7 +13,7 @@ from counterfoil.home import Home
 from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import Node
 from counterfoil_admin.app import create_app
-from counterfoil_admin.site import Site
+from counterfoil_admin.http.urls import ServerAddress
 
 from tests.support.gateway import NEW, bare, eventually
 from tests.support.oauth import settings
@@ -50,7 +50,7 @@ def gateway(serve_shared):
 def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
     node = Node(Home(tmp_path), load_config(EXAMPLE), "http://127.0.0.1")
     with closing(node.database):
-        routes = create_app(node, McpEndpoint(node), Site("127.0.0.1", 1)).routes
+        routes = create_app(node, McpEndpoint(node), ServerAddress("127.0.0.1", 1)).routes
     assert {route.path for route in routes} > PUBLIC
     for route in routes:
         path = re.sub(r"\{.*?\}", "x", route.path)
@@ -242,16 +242,26 @@ def test_each_mcp_endpoint_leads_a_client_or_a_page_to_its_metadata(gateway, pat
     ["/mcp", "/admin/mcp/", "/v1/runs", "/admin/v1/tools", "/oauth/token", "/.well-known/oauth-authorization-server"],
 )
 def test_a_preflight_is_answered_before_authentication_for_allowed_origins(gateway, path):
+    needed = "Authorization Content-Type MCP-Protocol-Version Mcp-Session-Id Last-Event-ID Mcp-Method Mcp-Name".split()
+    needed.append("mcp-param-region")
+
     def preflight(origin):
-        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "mcp-param-region,x-other"}
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": ", ".join(needed)}
         return gateway.http.options(gateway.url + path, headers={"Origin": origin, **asked})
 
     allowed = preflight(PAGE)
-    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (204, PAGE)
-    needed = "Authorization Content-Type MCP-Protocol-Version Mcp-Session-Id Last-Event-ID Mcp-Method Mcp-Name"
-    assert {*needed.split(), "mcp-param-region"} <= set(allowed.headers["access-control-allow-headers"].split(", "))
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, PAGE)
+    assert set(needed) <= set(allowed.headers["access-control-allow-headers"].split(", "))
     assert "access-control-allow-credentials" not in allowed.headers
     assert "access-control-allow-origin" not in preflight("https://other.example").headers
+
+
+@pytest.mark.parametrize("path", ["/console", "/console/signin", "/oauth/authorize"])
+def test_no_other_origin_may_read_a_page(gateway, path):
+    asked = {"Origin": PAGE, "Access-Control-Request-Method": "GET"}
+    for method in ("GET", "OPTIONS"):
+        response = gateway.http.request(method, gateway.url + path, headers=asked)
+        assert "access-control-allow-origin" not in response.headers
 
 
 def test_an_outside_providers_tokens_work_beside_ours(gateway):

@@ -1,0 +1,120 @@
+"""`counterfoil doctor`, `config check`, `backup` and `move`. None of them needs a running server."""
+
+import shlex
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from counterfoil.errors import Problem
+from counterfoil.home import Home
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import mask_echoes
+from counterfoil_admin.cli.terminal import HomeOption, JsonOption, cell, group, note, print_json, print_table
+
+config = group("Check a config file.")
+
+# What `config check` shows of a source, by its kind. Every other kind is reached over HTTP.
+_SHOWN_FIELDS = {"stdio": {"command", "args", "env"}, "python": {"python"}}
+_SHOWN_HTTP_FIELDS = {"url", "headers"}
+
+
+def doctor(
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ./counterfoil.toml.")] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Check the config, sources, database and keys, and suggest policies for risky tools.
+
+    Each source is started and asked for its tools. Nothing is called or changed. Exits 1 if a check fails.
+    """
+    from counterfoil_admin.operations.doctor import diagnose
+
+    findings, suggested = diagnose(Home.locate(home), config)
+    if as_json:
+        print_json({"findings": [asdict(finding) for finding in findings], "suggested": suggested})
+    else:
+        print_table(None, [[finding.level, cell(finding.about), cell(finding.message)] for finding in findings])
+        if suggested:
+            print(f"\nSuggested policies. Review them, then merge them into counterfoil.toml:\n\n{suggested}")
+    if any(finding.level == "failed" for finding in findings):
+        raise typer.Exit(1)
+
+
+@config.command("check")
+def check_config(
+    file: Annotated[Path, typer.Argument(metavar="FILE")], as_json: JsonOption = False, home: HomeOption = None
+) -> None:
+    """Read a config, ours or an assistant's, and start nothing. Secrets are masked."""
+    from counterfoil.config.loading import load_config
+    from counterfoil.sources.kinds import why_unstartable
+
+    loaded = load_config(file)
+    sources = loaded.config.sources
+    entries = {}
+    for name, source in sources.items():
+        entries[name] = source.model_dump(include=_SHOWN_FIELDS.get(source.kind, _SHOWN_HTTP_FIELDS))
+    entries = mask_echoes(entries, loaded.secrets)
+    if as_json:
+        print_json({"sources": entries})
+    else:
+        print(f"{file} is valid. Sources: {len(sources)}. Policies: {len(loaded.config.tools)}.")
+        print_table(None, [[f"  {name}", sources[name].kind, cell(_target(entry))] for name, entry in entries.items()])
+
+    for warning in loaded.warnings:
+        note(f"Warning: {warning}")
+    for name, source in sources.items():
+        reason = why_unstartable(source)
+        if reason:
+            note(mask_echoes(f"Warning: source {name} would not start here: {reason}.", loaded.secrets))
+
+
+def _target(entry: JsonObject) -> str:
+    """A source's URL, Python module or command line."""
+    return entry.get("url") or entry.get("python") or shlex.join([entry["command"], *entry["args"]])
+
+
+def backup(
+    destination: Annotated[Path, typer.Argument(help="A folder that does not exist yet.")],
+    no_keys: Annotated[bool, typer.Option("--no-keys", help="Leave the keys out, if you keep them elsewhere.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Copy the database and keys into a new folder, which is itself a SQLite home. A server may be running."""
+    from counterfoil.storage.backup import back_up
+
+    back_up(Home.locate(home), destination.expanduser().absolute(), with_keys=not no_keys)
+    advice = "It opens only with this gateway's keys." if no_keys else "It holds the keys, so keep it secret."
+    print(f"Backed up to {destination}. {advice}")
+
+
+def move(
+    to: Annotated[
+        str | None, typer.Option(metavar="URL", help="Default: COUNTERFOIL_DATABASE_URL, which `ps` does not show.")
+    ] = None,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Move a ledger that is not intact.")] = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Move a SQLite home, or a backup, into an empty PostgreSQL database. Stop its server first."""
+    from rich.console import Console
+    from rich.status import Status
+
+    from counterfoil.storage.move import move as move_home
+
+    located = Home.locate(home)
+    database_url = to or located.database_url
+    if not database_url:
+        raise Problem("invalid_option", "Name the PostgreSQL database: set COUNTERFOIL_DATABASE_URL, or give --to.")
+    with Status("Opening", console=Console(stderr=True, quiet=not sys.stderr.isatty())) as status:
+        moved = move_home(replace(located, database_url=database_url), status.update, verify=not no_verify)
+    if as_json:
+        print_json(asdict(moved) | {"kept": str(moved.kept)})
+        return
+    ledger = "not checked"
+    if moved.ledger:
+        ledger = f"intact, with {moved.ledger.sealed + moved.ledger.waiting} records"
+    print(f"Moved {sum(moved.rows.values())} rows to PostgreSQL. The ledger there is {ledger}.")
+    print(f"The SQLite file is kept as {moved.kept}.")
+    print("From now on, every node and command needs COUNTERFOIL_DATABASE_URL, and the same keys.")

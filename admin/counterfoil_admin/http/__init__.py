@@ -1,0 +1,1 @@
+"""What every HTTP endpoint shares: the server's URLs, JSON and error responses, and the limits in `[limits]`."""

@@ -1,1 +1,0 @@
-"""Keeps what clients send, and how they send and read, within `[limits]`."""
