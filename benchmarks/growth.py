@@ -14,7 +14,7 @@ from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
-from counterfoil.verdicts.claims.english import read_answer
+from counterfoil.verdicts.claims.english.reader import read_answer
 
 CALL = Call("call", "node", "client", "", "tool", clock.now())
 ANSWERS = {

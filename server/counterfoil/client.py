@@ -9,7 +9,8 @@ import httpx2
 
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.judge import Mode, Verdict
+from counterfoil.verdicts.contracts import Mode
+from counterfoil.verdicts.judge import Verdict
 
 _PROTOCOL = "2026-07-28"
 
@@ -86,10 +87,23 @@ _ERRORS: dict[str | None, type[VerdictError]] = {
 }
 
 
-def _accepted(verdict: Verdict) -> Verdict:
+def _raise_unless_passed(verdict: Verdict) -> Verdict:
     if verdict.status in ("verified", "no_action"):
         return verdict
-    raise (PartlyDone if verdict.status == "partial" else _ERRORS.get(verdict.code, VerdictError))(verdict)
+    if verdict.status == "partial":
+        raise PartlyDone(verdict)
+    error_class = _ERRORS.get(verdict.code, VerdictError)
+    raise error_class(verdict)
+
+
+def _read_reply(response: httpx2.Response) -> JsonObject:
+    """A slow call is answered as a stream of events, of which the last is the reply."""
+    text = response.text
+    if response.headers.get("content-type", "").startswith("text/event-stream"):
+        for event in httpx2.EventSource(response, max_event_size=None):
+            text = event.data or text
+    reply: JsonObject = json.loads(text)
+    return reply
 
 
 class Client:
@@ -123,11 +137,12 @@ class Client:
     ) -> Iterator["Run"]:
         """Opens a run. Leaving the block finishes it, if you have not, and raises a VerdictError unless it passed."""
         terms = {"expect": expect, "allow": allow, "task": task, "known": known, "capture": capture, "mode": mode}
-        run = Run(self, self._post("/v1/runs", terms | {"subject": subject})["id"], subject)
+        opened = self._post("/v1/runs", terms | {"subject": subject})
+        run = Run(self, opened["id"], subject)
         try:
             yield run
         except BaseException:
-            with suppress(VerdictError, GatewayError):  # close it, and let the first error be the one that is seen
+            with suppress(VerdictError, GatewayError):  # Close the run, but let the first error be seen.
                 if not run.verdict:
                     run.finish()
             raise
@@ -136,15 +151,14 @@ class Client:
 
     def check(self, messages: Sequence[Mapping[str, Any]], **fields: Any) -> Verdict:
         """Judges a conversation in OpenAI's format, with optional `tools`, `expect`, `known` and `mode`."""
-        return _accepted(Verdict.model_validate(self._post("/v1/check", {"messages": messages, **fields})))
+        reply = self._post("/v1/check", {"messages": messages, **fields})
+        return _raise_unless_passed(Verdict.model_validate(reply))
 
     def _post(self, path: str, body: JsonObject, headers: Mapping[str, str] | None = None) -> JsonObject:
+        headers = {"Content-Type": "application/json", **(headers or {})}
         try:
-            headers = {"Content-Type": "application/json", **(headers or {})}
             response = self._http.post(path, content=json.dumps(body), headers=headers)
-            # A slow call is answered as a stream of events, of which the last is the reply.
-            events = [line[5:] for line in response.text.split("\n") if line.startswith("data:")]
-            reply: JsonObject = json.loads(events[-1] if events else response.text)
+            reply = _read_reply(response)
         except (httpx2.HTTPError, ValueError) as error:
             raise GatewayError("unreachable", f"{self.url} gave no usable answer ({type(error).__name__}).") from error
         if "error" in reply:
@@ -158,11 +172,14 @@ class Run:
     def __init__(self, client: Client, run_id: str, subject: str) -> None:
         self._client = client
         self.id = run_id
-        self.meta = {"counterfoil/run": run_id} | ({"counterfoil/subject": subject} if subject else {})
+        self.meta = {"counterfoil/run": run_id}
         """For the `_meta` of each MCP call, where headers cannot be set."""
+        if subject:
+            self.meta["counterfoil/subject"] = subject
         self.headers = {**client._authorization, "Counterfoil-Run": run_id}
         """For the agent's MCP client."""
-        if subject and all("!" <= c <= "~" for c in subject):  # the run implies it, and HTTP clients refuse much else
+        # HTTP clients refuse a header that is not visible ASCII. It can be left out, since the run has the subject.
+        if subject and all("!" <= character <= "~" for character in subject):
             self.headers["Counterfoil-Subject"] = subject
         self.answer = ""
         """What the agent said. Set it, or pass it to `finish`."""
@@ -172,10 +189,11 @@ class Run:
         """Calls a tool in this run, and returns the MCP result. `key` is an idempotency key."""
         meta = {
             **self.meta,
-            **({} if key is None else {"counterfoil/idempotency-key": key}),
             "io.modelcontextprotocol/protocolVersion": _PROTOCOL,
             "io.modelcontextprotocol/clientCapabilities": {},
         }
+        if key is not None:
+            meta["counterfoil/idempotency-key"] = key
         params = {"name": tool, "arguments": dict(arguments or {}), "_meta": meta}
         headers = {
             "Accept": "application/json, text/event-stream",
@@ -189,6 +207,8 @@ class Run:
 
     def finish(self, answer: str | None = None) -> Verdict:
         """Returns a verdict of `verified` or `no_action`, and raises a VerdictError for any other."""
-        self.answer = self.answer if answer is None else answer
-        self.verdict = Verdict.model_validate(self._client._post(f"/v1/runs/{self.id}/finish", {"answer": self.answer}))
-        return _accepted(self.verdict)
+        if answer is not None:
+            self.answer = answer
+        reply = self._client._post(f"/v1/runs/{self.id}/finish", {"answer": self.answer})
+        self.verdict = Verdict.model_validate(reply)
+        return _raise_unless_passed(self.verdict)

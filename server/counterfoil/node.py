@@ -15,7 +15,7 @@ from counterfoil.calls.observer import Observer
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads
-from counterfoil.chat.chat import Chat
+from counterfoil.chat.service import Chat
 from counterfoil.cluster.leases import Lease, Membership, has_lease
 from counterfoil.cluster.presence import Presence
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
@@ -25,7 +25,7 @@ from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.retention import drop_bodies, drop_expired
-from counterfoil.runs.lifecycle import RunKeeper
+from counterfoil.runs.lifecycle import Runs
 from counterfoil.sources.kinds import why_unstartable
 from counterfoil.sources.resources import Library
 from counterfoil.sources.sources import Sources
@@ -78,10 +78,10 @@ class Node:
             node_id=self.membership.node_id,
             issuer=issuer,
         )
-        self.runs = RunKeeper(self.database, self.catalog, self.sources, self._config, issuer)
+        self.runs = Runs(self.database, self.catalog, self.sources, self._config, issuer)
         self.chat = Chat(
             gateway=self.gateway,
-            keeper=self.runs,
+            runs=self.runs,
             database=self.database,
             catalog=self.catalog,
             sources=self.sources,

@@ -1,7 +1,6 @@
 """/v1/chat/completions and /v1/models: the HTTP side of chat, with streaming. The loop is in `counterfoil.chat`."""
 
 import asyncio
-import json
 import logging
 
 from starlette.datastructures import Headers
@@ -10,17 +9,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from counterfoil.chat.replies import ChatError
-from counterfoil.chat.request import read_request
+from counterfoil.chat.dialects.base import Dialect
+from counterfoil.chat.dialects.chat_completions import ChatCompletions, write_model
+from counterfoil.chat.request import ChatError
 from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil.util.files import header_text
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.http.messages import (
     INTERNAL_ERROR,
+    chat_error_response,
+    chat_status_of,
     json_response,
-    openai_error,
-    openai_error_response,
     read_json,
 )
 from counterfoil_admin.oauth.middleware import ScopedRoute
@@ -38,30 +38,32 @@ _STREAM_HEADERS = [
 
 def chat_routes(node: Node) -> list[Route]:
     async def list_models(_: Request) -> Response:
-        return json_response({"object": "list", "data": await node.chat.models()})
+        models = [write_model(model) for model in await node.chat.models()]
+        return json_response({"object": "list", "data": models})
 
     async def get_model(request: Request) -> Response:
         for model in await node.chat.models():
             if model.get("id") == request.path_params["name"]:
-                return json_response(model)
+                return json_response(write_model(model))
         raise Problem("not_found", "There is no model of that name. GET /v1/models lists them.")
 
     return [
-        ScopedRoute("/v1/chat/completions", _Completions(node), ["POST"], ("chat",)),
+        ScopedRoute("/v1/chat/completions", _Completions(node, ChatCompletions()), ["POST"], ("chat",)),
         ScopedRoute("/v1/models", list_models, ["GET"], ("chat",)),
         ScopedRoute("/v1/models/{name:path}", get_model, ["GET"], ("chat",)),
     ]
 
 
 class _Completions:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, dialect: Dialect) -> None:
         self._node = node
+        self._dialect = dialect
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._node.gateway.is_draining:  # the shutdown would cut a new turn short
             refusal = ChatError("shutting_down", "The gateway is shutting down. Try again.", 503, "server_error")
-            status, body = openai_error(refusal)
-            await json_response(body, status, {"Retry-After": "1"})(scope, receive, send)
+            body = self._dialect.write_error(refusal, refusal.status)
+            await json_response(body, refusal.status, {"Retry-After": "1"})(scope, receive, send)
             return
         spans = self._node.observer.spans
         if not spans:
@@ -77,8 +79,7 @@ class _Completions:
             try:
                 await self._complete(scope, receive, send_and_record)
             except Problem as problem:
-                status, _ = openai_error(problem)
-                record_status(status)
+                record_status(chat_status_of(problem))
                 raise
 
     async def _complete(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,14 +87,14 @@ class _Completions:
         http_request = Request(scope, receive)
         key = header_text(http_request.headers, "Idempotency-Key")
         subject = header_text(http_request.headers, "Counterfoil-Subject")
-        request = read_request(await read_json(http_request), key, subject)
+        request = self._dialect.read_request(await read_json(http_request), key, subject)
 
         chunks: asyncio.Queue[JsonObject | None] = asyncio.Queue()  # None marks the end of the turn
-        turn = asyncio.create_task(self._node.chat.complete(scope["auth"], request, chunks.put_nowait))
+        turn = asyncio.create_task(self._node.chat.complete(scope["auth"], self._dialect, request, chunks.put_nowait))
         turn.add_done_callback(lambda _: chunks.put_nowait(None))
         disconnect = asyncio.ensure_future(receive())
         disconnect.add_done_callback(lambda _: turn.cancel())
-        stream = _EventStream(send)
+        stream = _EventStream(send, self._dialect)
         try:
             if request.streams:
                 await stream.relay(chunks)
@@ -105,7 +106,7 @@ class _Completions:
             if stream.is_open:
                 await stream.end(problem)
             elif problem:
-                await openai_error_response(problem)(scope, receive, send)
+                await chat_error_response(self._dialect, problem)(scope, receive, send)
             else:
                 await json_response(turn.result())(scope, receive, send)
         finally:
@@ -116,8 +117,9 @@ class _Completions:
 class _EventStream:
     """Server-sent events. The response starts only at the first event, so an error before it gets its own status."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, dialect: Dialect) -> None:
         self._send = send
+        self._dialect = dialect
         self.is_open = False
 
     async def relay(self, chunks: asyncio.Queue[JsonObject | None]) -> None:
@@ -126,19 +128,18 @@ class _EventStream:
                 async with asyncio.timeout(_KEEP_ALIVE_SECONDS if self.is_open else _FIRST_CHUNK_SECONDS):
                     chunk = await chunks.get()
             except TimeoutError:
-                await self._write(": keep-alive")
+                await self._write(self._dialect.keep_alive_event)
                 continue
             if chunk is None:
                 return
-            data = json.dumps(chunk, separators=(",", ":"))  # ASCII only, since some clients split lines at U+2028
-            await self._write(f"data: {data}")
+            await self._write(self._dialect.write_event(chunk))
 
     async def end(self, problem: Problem | None) -> None:
-        data = "[DONE]"
+        event = self._dialect.final_event
         if problem:
-            _, body = openai_error(problem)
-            data = json.dumps(body)
-        await self._write(f"data: {data}", is_last=True)
+            error = self._dialect.write_error(problem, chat_status_of(problem))
+            event = self._dialect.write_event(error)
+        await self._write(event, is_last=True)
 
     async def _write(self, event: str, *, is_last: bool = False) -> None:
         if not self.is_open:

@@ -12,8 +12,10 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive
 
 from counterfoil.auth.scopes import MCP_SCOPES
-from counterfoil.chat.output import ModelError
-from counterfoil.chat.replies import ChatError
+from counterfoil.chat.dialects.base import Dialect
+from counterfoil.chat.dialects.chat_completions import ChatCompletions
+from counterfoil.chat.events import ModelError
+from counterfoil.chat.request import ChatError
 from counterfoil.errors import Problem, StorageError
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
@@ -119,7 +121,7 @@ def status_of(problem: Problem) -> HTTPStatus:
 def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     """OpenAI's error shape on the chat endpoints, and an RFC 9457 problem elsewhere."""
     if is_chat(path):
-        return openai_error_response(problem, headers)
+        return chat_error_response(ChatCompletions(), problem, headers)
     status = status_of(problem)
     view = ProblemView(title=status.phrase, status=status, detail=logs.masked(problem.message), code=problem.code)
     return json_response(view.model_dump(), status, headers, PROBLEM_MEDIA_TYPE)
@@ -142,26 +144,15 @@ def oauth_error_response(code: str, description: str, status: int = 400) -> Resp
     return json_response({"error": code, "error_description": description}, status)
 
 
-def openai_error(problem: Problem) -> tuple[int, JsonObject]:
-    """The status and body that OpenAI's clients expect."""
-    if isinstance(problem, ChatError):
-        return problem.status, _openai_body(problem, problem.kind) | problem.extra
-    if isinstance(problem, ModelError):
-        return problem.status, _openai_body(problem, "provider_error")
-    status = _CHAT_STATUS.get(problem.code) or _STATUS.get(problem.code, 422)
-    if status >= 500:
-        return status, _openai_body(problem, "server_error")
-    if status == 401:
-        return status, _openai_body(problem, "authentication_error")
-    return status, _openai_body(problem, "invalid_request_error")
+def chat_status_of(problem: Problem) -> int:
+    if isinstance(problem, ChatError | ModelError):
+        return problem.status
+    return _CHAT_STATUS.get(problem.code) or status_of(problem).value
 
 
-def _openai_body(problem: Problem, kind: str) -> JsonObject:
-    return {"error": {"type": kind, "code": problem.code, "message": logs.masked(problem.message), "param": None}}
-
-
-def openai_error_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    status, body = openai_error(problem)
+def chat_error_response(dialect: Dialect, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    status = chat_status_of(problem)
+    body = dialect.write_error(problem, status)
     retry_headers = {}
     if isinstance(problem, ChatError) or problem.code in _CHAT_STATUS:
         retry_headers["x-should-retry"] = "false"

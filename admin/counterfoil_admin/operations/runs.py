@@ -14,9 +14,9 @@ from counterfoil.storage.engine import keys_of
 from counterfoil.util.concurrency import compute, lane
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
+from counterfoil.verdicts.claims.base import TaskClass
+from counterfoil.verdicts.contracts import RunTerms
 from counterfoil.verdicts.judge import Verdict
-from counterfoil.verdicts.tasks import TaskClass
-from counterfoil.verdicts.terms import RunTerms
 from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation
 from counterfoil_admin.operations import proofs, store

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible tool loop, which sees the model's answer and so can withhold it."""
+"""The chat endpoint's tool loop, which sees the model's answer and so can withhold it. Start at `loop.py`."""

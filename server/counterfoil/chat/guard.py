@@ -1,19 +1,24 @@
-"""What to do about a verdict: ask again, pass the answer on, or withhold it."""
+"""The guard's rules: when to stop, ask the model again, or withhold its answer, and what to say in each case."""
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-from counterfoil.chat import tool_choice
-from counterfoil.chat.toolbox import Toolbox
+from counterfoil.chat.request import ToolChoice, Toolset
+from counterfoil.chat.state import Checkpoint
+from counterfoil.errors import Problem
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import Expectation
-from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.judge import Case, Verdict
 from counterfoil.verdicts.quotes import UNQUOTED_MESSAGE
 
-_HAPPENED = {
+MAX_SUMMARY_LINES = 50
+MAX_NOTE_LINES = 10
+MAX_CALL_TEXT = 300
+
+_WHAT_HAPPENED = {
     Status.SUCCEEDED: "succeeded",
     Status.FAILED: "was sent, and failed",
     Status.UNKNOWN: "was sent, and its outcome is unknown. Check the record before you try again",
@@ -23,64 +28,53 @@ _HAPPENED = {
     Status.DENIED: "did not run: it was denied, or its approval expired",
     Status.REFUSED: "did not run: it was refused",
 }
-_MOST_LINES = 50
-_NOT_YET = re.compile(
+_ADMITS_DOUBT = re.compile(
     r"\b(?:approv|a?wait|pending|sign-?off|unknown|unclear|not sure|may or may not)|(?:not|n't) (?:tell|confirm)",
     re.IGNORECASE,
 )
 
 
-def unmet(case: Case) -> list[Expectation]:
-    if not case.contract:
-        return []
-    successes = (fact.fits for fact in case.calls if fact.status is Status.SUCCEEDED)
-    return [case.contract.expect[index] for index in case.contract.unmet(successes)]
-
-
-def dispatched(facts: Sequence[Fact]) -> list[Fact]:
-    return [fact for fact in facts if fact.action and fact.status not in NEVER_SENT]
-
-
-def may_pass(verdict: Verdict, case: Case, answer: str) -> bool:
-    """A contract binds in any language, so while it is unmet, an answer must be seen to say that it is."""
-    return verdict.status != "failed" and not verdict.unbacked and (not unmet(case) or bool(_NOT_YET.search(answer)))
-
-
-def may_retry(verdict: Verdict, case: Case) -> bool:
-    """Not after a person has said no: that would only ask them again."""
-    has_acted = case.acted_elsewhere or bool(dispatched(case.calls))
-    return verdict.status == "failed" and not has_acted and all(f.status is not Status.DENIED for f in case.calls)
-
-
-def still_due(case: Case) -> list[Expectation]:
-    """Clients send one contract with every request, so an entry that an earlier turn met may be asking for nothing."""
-    fits = (case.contract.fits(fact.tool, fact.arguments) for fact in dispatched(case.earlier) if case.contract)
-    met = [case.contract.expect[index] for indexes in fits for index in indexes if case.contract]
-    return [entry for entry in unmet(case) if entry not in met or (not entry.arguments and case.task.kind == "action")]
-
-
-def forced_choice(case: Case, toolbox: Toolbox, requested: Any) -> Any:
-    """A `tool_choice` within the `requested` one, only where forcing a call cannot repeat what an earlier turn did."""
-
-    def is_callable(tool: str) -> bool:
-        return toolbox.is_offered(tool) and tool_choice.permits(requested, tool)
-
-    for entry in still_due(case):
-        if is_callable(entry.tool):
-            return {"type": "function", "function": {"name": entry.tool}}
-    if tool_choice.requires_a_call(requested):
-        return None
-    is_due = case.mode == "strict" and case.task.kind == "action" and not dispatched(case.earlier)
-    if is_due and any(map(is_callable, case.action_tools)):
-        return tool_choice.with_mode(requested, "required")
+def why_stop(checkpoint: Checkpoint, max_steps: int) -> Problem | None:
+    """Why the loop must end without an answer, if it must."""
+    faults = [round_.fault for round_ in checkpoint.rounds]
+    if faults[-2:] == ["truncated"] * 2:
+        return Problem("truncated", "The model's tool calls were cut off twice. Raise its token limit.")
+    if faults[-3:] == ["malformed_call"] * 3:
+        return Problem("malformed_call", "Three times in a row, the model gave no answer and no readable call.")
+    if checkpoint.calling_rounds > max_steps:
+        return Problem("max_steps", f"The model gave no answer within {max_steps} rounds of calls ([model] max_steps).")
     return None
 
 
+def may_pass(verdict: Verdict, case: Case, answer: str) -> bool:
+    """Whether the client may have the answer."""
+    if verdict.status == "failed" or verdict.unbacked:
+        return False
+    # A contract holds even for an answer whose claims cannot be read. While it is unmet, the answer must say so.
+    if case.unmet_entries():
+        return bool(_ADMITS_DOUBT.search(answer))
+    return True
+
+
+def may_retry(verdict: Verdict, case: Case) -> bool:
+    """Not once an action has been sent, which a retry could repeat, or denied, which a retry would ask for again."""
+    has_acted = case.acted_elsewhere or any(call.is_sent_action for call in case.calls)
+    was_denied = any(call.status is Status.DENIED for call in case.calls)
+    return verdict.status == "failed" and not has_acted and not was_denied
+
+
 def retry_note(verdict: Verdict, case: Case) -> str:
-    lines = [f"[counterfoil: {verdict.code}] This is the gateway, not the user, who has not seen your last answer."]
-    lines += [verdict.message, *(f"Required: {_spelt(entry.tool, entry.arguments)}" for entry in still_due(case)[:10])]
-    if earlier := dispatched(case.earlier)[-10:]:
-        lines += ["These were made in earlier turns. Do not repeat them:", *map(_line, earlier)]
+    """What the model is told about an answer that was rejected."""
+    lines = [
+        f"[counterfoil: {verdict.code}] This is the gateway, not the user, who has not seen your last answer.",
+        verdict.message,
+    ]
+    for entry in _still_due(case)[:MAX_NOTE_LINES]:
+        lines.append(f"Required: {_format_call(entry.tool, entry.arguments)}")
+    earlier = _earlier_actions(case)[-MAX_NOTE_LINES:]
+    if earlier:
+        lines.append("These were made in earlier turns. Do not repeat them:")
+        lines += map(_describe, earlier)
     lines.append(
         "No action has run in this turn. If the user asked for one that is still to be done, call the tool now. "
         "Otherwise answer again, and say only what the tools' results show."
@@ -88,33 +82,83 @@ def retry_note(verdict: Verdict, case: Case) -> str:
     return "\n".join(lines)
 
 
-def for_client(verdict: Verdict) -> Verdict:
-    """Without its quotations from the text that was withheld."""
-    quotes = verdict.code == "unbacked_claim"
-    message = UNQUOTED_MESSAGE if quotes else verdict.message
+def forced_choice(case: Case, tools: Toolset, requested: ToolChoice) -> ToolChoice | None:
+    """The tool choice that makes a retry call a tool. None if that could repeat what an earlier turn did."""
+
+    def is_callable(tool: str) -> bool:
+        return tools.is_offered(tool) and requested.permits(tool)
+
+    for entry in _still_due(case):
+        if is_callable(entry.tool):
+            return ToolChoice("required", tool=entry.tool)
+
+    if requested.mode == "required":
+        return None
+    must_act = case.mode == "strict" and case.task.kind == "action" and not _earlier_actions(case)
+    if must_act and any(map(is_callable, case.action_tools)):
+        return ToolChoice("required", allowed=requested.allowed)
+    return None
+
+
+def without_quotes(verdict: Verdict) -> Verdict:
+    """The verdict as the client gets it, which must not quote text that was withheld."""
+    message = UNQUOTED_MESSAGE if verdict.code == "unbacked_claim" else verdict.message
     return verdict.model_copy(update={"message": message, "unbacked": []})
 
 
-def account(reason: str, facts: Sequence[Fact]) -> str:
-    """Our own words on what did and did not happen."""
-    actions = [fact for fact in facts if fact.action]
+def summarise_actions(reason: str, calls: Sequence[ObservedCall]) -> str:
+    """The gateway's own words on what did and did not happen, which the client gets in place of an answer."""
+    actions = [call for call in calls if call.action]
     if not actions:
         return f"{reason} No action was carried out."
-    shown = sorted(actions, key=lambda fact: fact.status in NEVER_SENT) if len(actions) > _MOST_LINES else actions
-    rest = [f"- and {len(actions) - _MOST_LINES} more"] * (len(actions) > _MOST_LINES)
-    lines = "\n".join([*map(_line, shown[:_MOST_LINES]), *rest])
-    return f"{reason} This is what happened:\n\n{lines}\n\nNo other action was carried out."
+
+    omitted = len(actions) - MAX_SUMMARY_LINES
+    if omitted > 0:
+        actions.sort(key=lambda call: call.status in NEVER_SENT)  # Those that were sent matter most.
+    lines = [_describe(call) for call in actions[:MAX_SUMMARY_LINES]]
+    if omitted > 0:
+        lines.append(f"- and {omitted} more")
+    listing = "\n".join(lines)
+    return f"{reason} This is what happened:\n\n{listing}\n\nNo other action was carried out."
 
 
-def _line(fact: Fact) -> str:
-    code = f" ({fact.code})" if fact.code and fact.status is Status.REFUSED else ""
-    is_ours = fact.receipt or fact.status is Status.AWAITING_APPROVAL
-    call = _spelt(fact.tool, fact.masked_arguments or fact.arguments)
-    return f"- {call} {_HAPPENED[fact.status]}{code}.{f' Call {fact.id}.' if is_ours else ''}"
+def _earlier_actions(case: Case) -> list[ObservedCall]:
+    return [call for call in case.earlier if call.is_sent_action]
 
 
-def _spelt(tool: str, arguments: Any) -> str:
-    """As code, so that a chat page shows it and does not render it."""
+def _still_due(case: Case) -> list[Expectation]:
+    """The unmet entries of the contract that the model should be told to meet.
+
+    Some clients send the same contract with every request. So an entry that an earlier turn met is left out, unless it
+    names no arguments and the user has asked for a new action.
+    """
+    if not case.contract:
+        return []
+    earlier = _earlier_actions(case)
+    due = []
+    for index in case.unmet_entries():
+        entry = case.contract.expect[index]
+        was_met = any(entry.matches(call.tool, call.arguments) for call in earlier)
+        is_asked_again = not entry.arguments and case.task.kind == "action"
+        if not was_met or is_asked_again:
+            due.append(entry)
+    return due
+
+
+def _describe(call: ObservedCall) -> str:
+    line = f"- {_format_call(call.tool, call.masked_arguments or call.arguments)} {_WHAT_HAPPENED[call.status]}"
+    if call.code and call.status is Status.REFUSED:
+        line += f" ({call.code})"
+    line += "."
+    if call.receipt or call.status is Status.AWAITING_APPROVAL:  # Then the id is the gateway's, and can be looked up.
+        line += f" Call {call.id}."
+    return line
+
+
+def _format_call(tool: str, arguments: JsonObject) -> str:
+    """As inline code, so that a chat page shows the arguments and does not render them."""
     text = f"{tool} {jsontext.dumps(arguments)}" if arguments else tool
-    plain = "".join(c if c.isprintable() and c != "`" else " " for c in text[:300])
-    return f"`{plain}{'…' if len(text) > 300 else ''}`"
+    if len(text) > MAX_CALL_TEXT:
+        text = text[:MAX_CALL_TEXT] + "…"
+    safe = "".join(character if character.isprintable() and character != "`" else " " for character in text)
+    return f"`{safe}`"

@@ -1,15 +1,31 @@
-"""Reads a chat completion request. Fields that are not ours go to the model as they are."""
+"""A chat request in no API's format, and the tools that it offers the model. A dialect reads it from the wire."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Literal
 
-from counterfoil.chat import tool_choice
-from counterfoil.errors import Problem
+from counterfoil.auth.principal import Principal
+from counterfoil.catalog.tool import Tool
+from counterfoil.errors import Problem, suggest
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.terms import Terms
+from counterfoil.util.values import is_glob
+from counterfoil.verdicts.contracts import Terms
+from counterfoil.verdicts.transcripts.messages import ToolDefinition
 
-_OURS = ("counterfoil", "messages", "tools", "tool_choice", "stream", "stream_options")
-_LONGEST_LABEL = 255
+MAX_LABEL = 255
+
+
+class ChatError(Problem):
+    """An error of the chat endpoint whose HTTP status and type are already decided. Clients must not retry it."""
+
+    def __init__(self, code: str, message: str, status: int, kind: str, report: JsonObject | None = None) -> None:
+        """`report` is the error's `counterfoil` field."""
+        super().__init__(code, message)
+        self.status = status
+        self.kind = kind
+        self.report = report
 
 
 class ChatOptions(Terms):
@@ -22,69 +38,131 @@ class ChatOptions(Terms):
 
 
 @dataclass(frozen=True)
+class ToolChoice:
+    """Whether the model may or must call a tool, and which. Many servers ignore this, so the gateway enforces it."""
+
+    mode: Literal["unset", "auto", "none", "required", "other"] = "unset"
+    """`other` is a value that only the model's server knows."""
+    tool: str | None = None
+    """The one tool that must be called."""
+    allowed: tuple[str, ...] | None = None
+    """The only tools that may be called, in every round."""
+
+    @property
+    def permitted(self) -> tuple[str, ...] | None:
+        """The tools that may be called, or None if any may."""
+        if self.mode == "none":
+            return ()
+        if self.tool:
+            return (self.tool,)
+        return self.allowed
+
+    def permits(self, tool: str) -> bool:
+        return self.permitted is None or tool in self.permitted
+
+
+@dataclass(frozen=True)
 class ChatRequest:
     body: JsonObject
+    """As the client sent it. Only its dialect looks inside."""
+    identity: JsonObject
+    """Equal for a request and its retry, whether either is streamed or not."""
     options: ChatOptions
     subject: str
+    """The end user, where several share one client."""
     key: str | None
+    """The idempotency key."""
+    model: str
+    streams: bool
+    tools: Mapping[str, ToolDefinition]
+    """The client's own tools, by name."""
+    tool_choice: ToolChoice
+    has_provider_tools: bool
+    """The model's server runs a tool itself, such as a web search, whose results the gateway never sees."""
+    why_unguardable: str | None
+    """Set if the request can only be forwarded. It is the error to give if there are tools or a contract."""
+
+
+@dataclass(frozen=True)
+class Toolset:
+    """The tools of one request."""
+
+    gateway: Mapping[str, Tool]
+    """This includes disabled tools. They are not offered, but a call to one is told why it is refused."""
+    client: Mapping[str, ToolDefinition]
+    gateway_tools_missing: bool
+    """The request asked for the gateway's tools and gets none. Its prompt may still tell the model that it can act."""
+
+    @cached_property
+    def offered_by_gateway(self) -> dict[str, ToolDefinition]:
+        return {name: _definition_of(tool) for name, tool in self.gateway.items() if tool.policy.enabled}
+
+    @cached_property
+    def schemas(self) -> dict[str, JsonObject]:
+        """Every tool's input schema, by name."""
+        client = {name: tool.schema for name, tool in self.client.items()}
+        gateway = {name: tool.advertised["inputSchema"] for name, tool in self.gateway.items()}
+        return client | gateway
 
     @property
-    def messages(self) -> list[Any]:
-        messages: list[Any] = self.body["messages"]
-        return messages
+    def documents(self) -> dict[str, JsonObject]:
+        """The whole definition of each tool that the model is offered."""
+        offered = {**self.client, **self.offered_by_gateway}
+        return {name: tool.document for name, tool in offered.items()}
 
     @property
-    def tools(self) -> list[Any]:
-        return self.body.get("tools") or []
+    def gateway_actions(self) -> list[str]:
+        return [name for name, tool in self.gateway.items() if tool.has_effect]
 
-    @property
-    def has_provider_tools(self) -> bool:
-        """Such as a search that the model's server runs, whose results the gateway never sees."""
-        is_listed = any(isinstance(tool, dict) and tool.get("type", "function") != "function" for tool in self.tools)
-        return is_listed or any(name in self.body for name in ("web_search_options", "data_sources", "documents"))
-
-    @property
-    def streams(self) -> bool:
-        return bool(self.body.get("stream"))
-
-    @property
-    def wants_usage(self) -> bool:
-        return not self.streams or bool((self.body.get("stream_options") or {}).get("include_usage"))
-
-    @property
-    def substance(self) -> JsonObject:
-        """What makes two requests the same one."""
-        return {name: value for name, value in self.body.items() if name not in ("stream", "stream_options")}
-
-    def for_model(self, messages: list[Any], default_model: str | None) -> JsonObject:
-        body = {name: value for name, value in self.body.items() if name not in _OURS}
-        options = (self.body.get("stream_options") or {}) | ({"include_usage": True} if self.wants_usage else {})
-        body |= {"messages": messages, "stream": True} | ({"stream_options": options} if options else {})
-        return body | ({"model": default_model} if default_model and not body.get("model") else {})
+    def is_offered(self, name: str) -> bool:
+        return name in self.client or name in self.offered_by_gateway
 
 
-def read_request(body: JsonObject, key: str | None, subject: str | None) -> ChatRequest:
-    kinds = {"messages": list, "tools": list, "model": str, "user": str, "stream": bool, "stream_options": dict}
-    words = {list: "a list", str: "a string", bool: "true or false", dict: "an object"}
-    for name, kind in (kinds | {"counterfoil": dict}).items():
-        if body.get(name) is not None and not isinstance(body[name], kind):
-            raise invalid(f"{name} must be {words[kind]}.")
-    if not body.get("messages"):
-        raise invalid("messages must be a list of at least one message.")
-    if body.get("functions") or body.get("function_call"):
-        raise invalid("functions and function_call cannot be guarded. Use tools and tool_choice.")
-    tool_choice.check(body.get("tool_choice"))
+def select_tools(
+    request: ChatRequest, principal: Principal, catalog: Sequence[Tool], default_patterns: Sequence[str]
+) -> Toolset:
+    """The client's tools, and those of the gateway's that the request or else the config selects."""
+    requested = request.options.tools
+    patterns = default_patterns if requested is None else requested
+    if "mcp" not in principal.scopes:
+        patterns = ()
+    usable = {tool.name: tool for tool in catalog if principal.may_use(tool.name)}
+
+    if requested:
+        for name in patterns:
+            if not is_glob(name) and principal.may_use(name) and name not in usable:
+                hint = suggest(name, usable)
+                raise Problem("unknown_tool", f"counterfoil.tools: there is no tool {name[:100]!a}.{hint}")
+
+    selected = {name: tool for name, tool in usable.items() if any(fnmatchcase(name, glob) for glob in patterns)}
+    clashes = sorted(selected.keys() & request.tools.keys())
+    if clashes:
+        raise invalid(
+            f"tools: {clashes[0]} is also one of the gateway's. Rename it, or leave it out of counterfoil.tools."
+        )
+    wants_gateway_tools = bool(requested or patterns)
+    return Toolset(selected, request.tools, gateway_tools_missing=wants_gateway_tools and not selected)
+
+
+def read_options(field: JsonObject | None) -> ChatOptions:
+    """Reads the `counterfoil` field, which is the same in every dialect. A null stands for the default."""
+    given = {name: value for name, value in (field or {}).items() if value is not None}
     try:
-        given = {name: value for name, value in (body.get("counterfoil") or {}).items() if value is not None}
-        options = ChatOptions.parse(given, "invalid_request")
+        return ChatOptions.parse(given, "invalid_request")
     except Problem as problem:
         raise invalid(f"counterfoil: {problem.message}") from None
-    subject = body.get("user") or subject or ""
-    for name, label in (("user", subject), ("Idempotency-Key", key or "")):
-        if len(label) > _LONGEST_LABEL or not label.isprintable():
-            raise invalid(f"{name} must be up to {_LONGEST_LABEL} printable characters.")
-    return ChatRequest(body, options, subject, key or None)
+
+
+def check_label(name: str, label: str) -> None:
+    """For a subject or an idempotency key, which are stored as they are."""
+    if len(label) > MAX_LABEL or not label.isprintable():
+        raise invalid(f"{name} must be up to {MAX_LABEL} printable characters.")
 
 
 def invalid(message: str) -> Problem:
     return Problem("invalid_request", message)
+
+
+def _definition_of(tool: Tool) -> ToolDefinition:
+    advertised = tool.advertised
+    return ToolDefinition(advertised.get("description") or "", advertised["inputSchema"], advertised)

@@ -1,4 +1,4 @@
-"""How a run's calls stand in SQL, and closing it on that basis."""
+"""The `runs` table, and the calls of a run as the judge reads them."""
 
 import json
 from collections.abc import Collection
@@ -6,31 +6,33 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from counterfoil.calls.store import runs as store
-from counterfoil.calls.store.copies import decrypt_copy
+from counterfoil.calls.store.copies import decrypt_copy, secrets_in
+from counterfoil.calls.store.runs import CURRENT_STATUS, is_open, lock_unless_closed
 from counterfoil.catalog.vocabulary import READ
-from counterfoil.outcomes.states import NEVER_SENT, Status
+from counterfoil.errors import Problem
+from counterfoil.outcomes.states import NEVER_SENT, OPEN, Status
 from counterfoil.receipts.keys import Keys
+from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
 from counterfoil.storage.tables import bodies, calls, decisions, originals, run_calls, runs
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.facts import Fact
+from counterfoil.verdicts.evidence import ObservedCall
 
-# Such a refusal only points at an earlier call, which has joined the run in its place.
+# A call that was refused as a repeat is left out, because the call that it repeated has joined the run instead.
 _REPEAT_CODES = ["call_in_progress", "outcome_unknown", "duplicate_call"]
 _NOT_A_REPEAT = (calls.c.status != Status.REFUSED) | calls.c.code.not_in(_REPEAT_CODES)
 _SETTLEMENT = (decisions.c.call == calls.c.id) & (decisions.c.stage == "settlement")
 
-# Built once: every chat turn runs these.
+# These queries are built once, because every chat turn runs them.
 _RUN = sa.bindparam("run_id", type_=sa.String())
 _ACTIONS = (
-    sa.select(calls.c.id, store.CURRENT_STATUS)
+    sa.select(calls.c.id, CURRENT_STATUS)
     .join_from(run_calls, calls)
     .where(run_calls.c.run == _RUN, calls.c.action, _NOT_A_REPEAT)
     .order_by(calls.c.id)
 )
-_NAMES_NO_RUN = sa.exists().where(
+_ACTION_WITHOUT_RUN = sa.exists().where(
     calls.c.client == sa.bindparam("client"),
     calls.c.run.is_(None) | sa.exists().where(runs.c.id == calls.c.run, runs.c.id != _RUN, runs.c.captures),
     calls.c.action,
@@ -39,10 +41,12 @@ _NAMES_NO_RUN = sa.exists().where(
 _APPROVED = sa.select(decisions.c.call).where(
     decisions.c.id >= sa.bindparam("first_decision"), decisions.c.kind == "approve"
 )
-_ELSEWHERE = sa.select(
-    _NAMES_NO_RUN.where(calls.c.id >= sa.bindparam("first_call")) | _NAMES_NO_RUN.where(calls.c.id.in_(_APPROVED))
+# An action outside this run that was made, or approved, after the run opened.
+_ACTED_ELSEWHERE = sa.select(
+    _ACTION_WITHOUT_RUN.where(calls.c.id >= sa.bindparam("first_call"))
+    | _ACTION_WITHOUT_RUN.where(calls.c.id.in_(_APPROVED))
 )
-_FACTS = (
+_OBSERVED_CALLS = (
     sa.select(*calls.c["id", "tool", "status", "action", "effect", "code", "receipt", "arguments_sha256", "salted"])
     .add_columns(run_calls.c.fits, bodies.c.arguments, bodies.c.result, originals.c.content.label("original"))
     .add_columns(decisions.c.outcome, decisions.c.receipt.label("settled_receipt"))
@@ -53,48 +57,135 @@ _FACTS = (
 
 
 @dataclass(frozen=True)
-class Standing:
-    """What a verdict depends on that can change."""
+class Snapshot:
+    """The parts of a run that can change while it is being judged. A verdict is stored only if they have not."""
 
-    actions: tuple[tuple[str, str], ...] = ()
-    acted_elsewhere: bool = False
+    actions: tuple[tuple[str, str], ...]
+    """Each action's id and status."""
+    acted_elsewhere: bool
+    """While the run was open, its client sent an action that named no run."""
 
-
-def standing_of(connection: sa.Connection, run: JsonObject) -> Standing:
-    actions = tuple((call_id, status) for call_id, status in connection.execute(_ACTIONS, {"run_id": run["id"]}))
-    floors = {f"first_{kind}": clock.id_floor(kind, run["created_at"]) for kind in ("call", "decision")}
-    return Standing(
-        actions, bool(connection.scalar(_ELSEWHERE, {"run_id": run["id"], "client": run["client"], **floors}))
-    )
+    @property
+    def has_unfinished_action(self) -> bool:
+        return any(status in OPEN for _, status in self.actions)
 
 
-def facts_of(connection: sa.Connection, run_ids: Collection[str]) -> list[Fact]:
-    rows = connection.execute(_FACTS, {"runs": list(run_ids)}).mappings() if run_ids else ()
-    return list({row["id"]: _fact(keys_of(connection), dict(row)) for row in rows}.values())
+@dataclass(frozen=True)
+class RunRecords:
+    """What is read from the database to judge a run."""
+
+    calls: list[ObservedCall]
+    snapshot: Snapshot
+    secrets: set[str]
+    """The values that were masked in the calls, and so must be masked in the answer too."""
 
 
-def close_run(connection: sa.Connection, run: JsonObject, judged: Standing, ending: JsonObject, *, waits: bool) -> bool:
-    """Stores the verdict unless a call has moved since it was judged. A run that `waits` stays open."""
-    this = runs.update().where(runs.c.id == run["id"], runs.c.closed_at.is_(None))
-    if not connection.execute(this, {"closed_at": None}).rowcount or standing_of(connection, run) != judged:  # locks it
+def open_run(connection: sa.Connection, run: JsonObject, max_open: int) -> None:
+    """Inserts a run, unless its client has too many open, or already has one that captures the same calls."""
+    same_client = runs.c.client == run["client"]
+    open_count = connection.scalar(sa.select(sa.func.count()).where(same_client, is_open())) or 0
+    if open_count >= max_open:
+        raise Problem("rate_limited", f"This client has {max_open} open runs ([limits] open_runs). Finish one.")
+
+    if run["capturing"] is not None:
+        same_subject = runs.c.capturing == run["capturing"]
+        # The column is unique, so a run that has expired must give it up first.
+        connection.execute(runs.update().where(same_client, same_subject, ~is_open()), {"capturing": None})
+        other_id = connection.scalar(sa.select(runs.c.id).where(same_client, same_subject))
+        if other_id:
+            raise already_capturing(other_id)
+    insert_run(connection, run)
+
+
+def already_capturing(run_id: str) -> Problem:
+    return Problem("conflict", f"This client and subject already have a capturing run: {run_id}. Finish it first.")
+
+
+def insert_run(connection: sa.Connection, run: JsonObject) -> None:
+    connection.execute(runs.insert(), run)
+
+
+def insert_closed_run(connection: sa.Connection, run: JsonObject, columns: JsonObject) -> None:
+    """For a chat turn that made no calls, whose run is first stored together with its verdict."""
+    insert_run(connection, _as_closed(run | columns))
+
+
+def renew_run(connection: sa.Connection, run_id: str) -> JsonObject | None:
+    """Restarts the run's idle time, unless it is closed, and returns its row."""
+    connection.execute(_update_unclosed(run_id), {"active_at": clock.now()})
+    return paging.row(connection, runs.select().where(runs.c.id == run_id))
+
+
+def save_verdict(
+    connection: sa.Connection, run: JsonObject, judged: Snapshot, columns: JsonObject, *, stays_open: bool
+) -> bool:
+    """Stores a verdict's columns, and closes the run. False if it is closed already, or differs from `judged`."""
+    if not lock_unless_closed(connection, run["id"]):
         return False
-    if waits:
-        connection.execute(this.where(store.is_open()), {"active_at": clock.now()})
-    connection.execute(this, ending | {"shown": None} if waits else closed(ending))
+    if read_snapshot(connection, run) != judged:
+        return False
+
+    update = _update_unclosed(run["id"])
+    if stays_open:
+        connection.execute(update.where(is_open()), {"active_at": clock.now()})
+        connection.execute(update, columns | {"shown": None})  # A later call may yet show that a term is a secret.
+    else:
+        connection.execute(update, _as_closed(columns))
     return True
 
 
-def closed(row: JsonObject) -> JsonObject:
-    return row | {"closed_at": clock.now(), "capturing": None, "terms": None}
+def read_own_run(connection: sa.Connection, run_id: str, client: str) -> tuple[JsonObject, RunRecords]:
+    run = paging.row(connection, runs.select().where(runs.c.id == run_id, runs.c.client == client))
+    # A run that was never finished loses its terms when its bodies expire, and then cannot be judged.
+    if not run or not (run["terms"] or run["closed_at"]):
+        raise Problem("not_found", "This client has no run with that id.")
+    records = RunRecords(
+        calls=read_calls(connection, [run_id]),
+        snapshot=read_snapshot(connection, run),
+        secrets=secrets_in(connection, [run_id]),
+    )
+    return run, records
 
 
-def _fact(keys: Keys, row: JsonObject) -> Fact:
+def read_snapshot(connection: sa.Connection, run: JsonObject) -> Snapshot:
+    rows = connection.execute(_ACTIONS, {"run_id": run["id"]})
+    actions = tuple((call_id, status) for call_id, status in rows)
+    # Ids sort by time, so a lowest id selects what came after the run opened.
+    parameters = {
+        "run_id": run["id"],
+        "client": run["client"],
+        "first_call": clock.id_floor("call", run["created_at"]),
+        "first_decision": clock.id_floor("decision", run["created_at"]),
+    }
+    return Snapshot(actions, acted_elsewhere=bool(connection.scalar(_ACTED_ELSEWHERE, parameters)))
+
+
+def read_calls(connection: sa.Connection, run_ids: Collection[str]) -> list[ObservedCall]:
+    """Oldest first. A call that belongs to several of these runs is listed once."""
+    if not run_ids:
+        return []
+    keys = keys_of(connection)
+    rows = connection.execute(_OBSERVED_CALLS, {"runs": list(run_ids)}).mappings()
+    by_id = {row["id"]: _observed_call(keys, dict(row)) for row in rows}
+    return list(by_id.values())
+
+
+def _update_unclosed(run_id: str) -> sa.Update:
+    return runs.update().where(runs.c.id == run_id, runs.c.closed_at.is_(None))
+
+
+def _as_closed(columns: JsonObject) -> JsonObject:
+    return columns | {"closed_at": clock.now(), "capturing": None, "terms": None}
+
+
+def _observed_call(keys: Keys, row: JsonObject) -> ObservedCall:
+    """Uses the encrypted copy of the arguments and result while there is one, and the masked trace after that."""
     masked_arguments = json.loads(row["arguments"] or "{}")
     original = decrypt_copy(keys, row["id"], row["original"]) or {}
     result = original.get("result") or json.loads(row["result"] or "{}")
-    if "start" in result:  # capped, and its original has expired
+    if "start" in result:  # A trace keeps only the start of a long result.
         result = {"content": [{"type": "text", "text": result["start"]}]}
-    return Fact(
+    return ObservedCall(
         id=row["id"],
         tool=row["tool"],
         status=Status(row["outcome"] or row["status"]),

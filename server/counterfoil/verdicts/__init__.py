@@ -1,1 +1,1 @@
-"""The judge: does an answer's every claim have a call behind it? Nothing here does I/O."""
+"""The judge, which decides whether each claim in an answer has a call behind it. Nothing here does I/O."""

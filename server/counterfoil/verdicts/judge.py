@@ -1,4 +1,4 @@
-"""The one judge: from what was expected, called and said, to a verdict."""
+"""The judge. Runs, chat turns and saved conversations all get their verdict from `judge`."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,22 +7,17 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.util.models import describe_fields
-from counterfoil.verdicts.backing import Evidence, left_undone
-from counterfoil.verdicts.claims.base import Claim
-from counterfoil.verdicts.claims.english import read_answer
-from counterfoil.verdicts.contracts import Contract
-from counterfoil.verdicts.facts import Fact
-from counterfoil.verdicts.tasks import Task, TaskClass
+from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Task, TaskClass
+from counterfoil.verdicts.contracts import Contract, Mode
+from counterfoil.verdicts.evidence import ObservedCall, left_undone
 
-Mode = Literal["best_effort", "strict"]
 VerdictStatus = Literal["unknown", "pending", "failed", "partial", "verified", "no_action"]
+Basis = Literal["contract", "claims", "calls"]
 SIGNED_FIELDS = {"status", "code", "retry_safe", "basis", "calls", "receipts"}
-"""Those of a verdict that its signature covers."""
-_Finding = tuple[VerdictStatus, str | None, str]
-_GOES_ON: _Finding = ("pending", "call_in_progress", "The client has look-ups to make.")
+"""The fields of a verdict that its signature covers."""
+MAX_UNBACKED_QUOTES = 20
 
 
 class Verdict(BaseModel):
@@ -35,7 +30,7 @@ class Verdict(BaseModel):
     """No action was dispatched or is waiting, so running the agent again cannot repeat one."""
     task_class: TaskClass
     task_reason: str
-    basis: Literal["contract", "claims", "calls"]
+    basis: Basis
     """Only `contract` shows that the thing asked for is the thing done."""
     evidence: Literal["signed", "reported"]
     calls: list[str]
@@ -47,127 +42,190 @@ class Verdict(BaseModel):
 
 @dataclass(frozen=True)
 class Case:
+    """All that a verdict depends on: what was asked, what was called, and what was said."""
+
     task: Task
-    calls: Sequence[Fact]
+    calls: Sequence[ObservedCall]
     answer: str
     evidence: Literal["signed", "reported"]
+    """`signed` if the calls come from the gateway's own records, and `reported` if any comes from a client."""
     mode: Mode = "best_effort"
     contract: Contract | None = None
-    earlier: Sequence[Fact] = ()
+    earlier: Sequence[ObservedCall] = ()
+    """The calls of the conversation's earlier turns."""
     action_tools: Sequence[str] = ()
     acted_elsewhere: bool = False
     """While the run was open, its client sent an action that named no run."""
-    goes_on: bool = False
+    awaits_client: bool = False
     """The client has calls to make, so the turn is not over."""
 
+    @property
+    def actions(self) -> list[ObservedCall]:
+        return [call for call in self.calls if call.action]
 
-def judge(case: Case, vocabulary: Vocabulary) -> Verdict:
-    evidence = Evidence(vocabulary, case.task, case.calls, case.earlier, case.action_tools)
-    claims = evidence.counted(read_answer(case.answer, vocabulary, case.task.verbs))
-    unbacked = evidence.unbacked(claims)
-    actions = [fact for fact in case.calls if fact.action]
-    status, code, message = (
-        _unfinished(actions, unbacked)
-        or _ungrounded(actions)
-        or (_GOES_ON if case.goes_on else None)
-        or _broken_contract(case)
-        or _unbacked(unbacked)
-        or _outcome(case, actions)
+    def unmet_entries(self) -> list[int]:
+        """The indexes of the contract entries that have had too few successful calls."""
+        if not self.contract:
+            return []
+        return self.contract.unmet(call.fits for call in self.calls if call.status is Status.SUCCEEDED)
+
+
+@dataclass(frozen=True)
+class _Finding:
+    status: VerdictStatus
+    code: str | None
+    message: str
+
+
+def judge(case: Case, reader: ClaimReader) -> Verdict:
+    """`reader` must be the one that read `case.task`."""
+    evidence = Evidence(case.task, case.calls, case.earlier, case.action_tools)
+    claims = reader.read_claims(case.answer, evidence)
+    unbacked = [claim for claim in claims if not claim.is_backed]
+
+    # The first rule that finds something decides the verdict.
+    finding = (
+        _unknown_outcome(case)
+        or _unfinished_action(case, unbacked)
+        or _ungrounded_argument(case)
+        or _unfinished_turn(case)
+        or _missing_call(case)
+        or _unexpected_call(case)
+        or _unbacked_claim(unbacked)
+        or _summarise(case)
     )
-    by_contract = case.contract is not None and code != "unbacked_claim"
-    receipts = [fact.receipt for fact in case.calls if fact.receipt]
+
+    receipts = [call.receipt for call in case.calls if call.receipt]
+    has_acted = case.acted_elsewhere or any(call.is_sent_action for call in case.calls)
     return Verdict(
-        status=status,
-        code=code,
-        message=message,
-        retry_safe=not case.acted_elsewhere and not receipts and all(fact.status in NEVER_SENT for fact in actions),
+        status=finding.status,
+        code=finding.code,
+        message=finding.message,
+        retry_safe=not has_acted and not receipts,
         task_class=case.task.kind,
         task_reason=case.task.reason,
-        basis="contract" if by_contract else "claims" if claims else "calls",
+        basis=_basis(case, finding, claims),
         evidence=case.evidence,
-        calls=[fact.id for fact in case.calls if fact.action or fact.fits or fact.receipt],
+        calls=[call.id for call in case.calls if call.action or call.fits or call.receipt],
         receipts=receipts,
-        unbacked=[claim.text for claim in unbacked[:20]],
+        unbacked=[claim.text for claim in unbacked[:MAX_UNBACKED_QUOTES]],
     )
 
 
-def _first(actions: Sequence[Fact], status: Status) -> Fact | None:
-    return next((fact for fact in actions if fact.status is status), None)
+def _unknown_outcome(case: Case) -> _Finding | None:
+    call = _first_action(case, Status.UNKNOWN)
+    if not call:
+        return None
+    message = f"{_label(call)} may or may not have taken effect. Do not repeat it."
+    return _Finding("unknown", "outcome_unknown", message)
 
 
-def _unfinished(actions: Sequence[Fact], unbacked: Sequence[Claim]) -> _Finding | None:
-    if fact := _first(actions, Status.UNKNOWN):
-        return (
-            "unknown",
-            "outcome_unknown",
-            f"{fact.tool} ({fact.id}) may or may not have taken effect. Do not repeat it.",
-        )
-    if fact := _first(actions, Status.AWAITING_APPROVAL):
-        code, state = "approval_pending", "is waiting for approval"
-    elif fact := _first(actions, Status.RUNNING) or _first(actions, Status.AWAITING_INPUT):
-        code, state = "call_in_progress", "is still running"
+def _unfinished_action(case: Case, unbacked: Sequence[Claim]) -> _Finding | None:
+    held = _first_action(case, Status.AWAITING_APPROVAL)
+    running = _first_action(case, Status.RUNNING) or _first_action(case, Status.AWAITING_INPUT)
+    if held:
+        code = "approval_pending"
+        state = f"{_label(held)} is waiting for approval."
+    elif running:
+        code = "call_in_progress"
+        state = f"{_label(running)} is still running."
     else:
         return None
     if unbacked:
-        return (
-            "pending",
-            "unbacked_claim",
-            f'The answer says "{unbacked[0].text}", but {fact.tool} ({fact.id}) {state}.',
-        )
-    return "pending", code, f"{fact.tool} ({fact.id}) {state}."
+        return _Finding("pending", "unbacked_claim", f'The answer says "{unbacked[0].text}", but {state}')
+    return _Finding("pending", code, state)
 
 
-def _ungrounded(actions: Sequence[Fact]) -> _Finding | None:
-    for fact in actions:
-        if fact.ungrounded and not fact.was_refused:
-            message = f"{fact.tool} used a value for {fact.ungrounded[0]} that neither the user nor any tool gave."
-            return "failed", "ungrounded_argument", message
+def _ungrounded_argument(case: Case) -> _Finding | None:
+    for call in case.actions:
+        if call.ungrounded and not call.was_refused:
+            message = f"{call.tool} used a value for {call.ungrounded[0]} that neither the user nor any tool gave."
+            return _Finding("failed", "ungrounded_argument", message)
     return None
 
 
-def _broken_contract(case: Case) -> _Finding | None:
-    if not (contract := case.contract):
+def _unfinished_turn(case: Case) -> _Finding | None:
+    if not case.awaits_client:
         return None
-    successes = [fact for fact in case.calls if fact.status is Status.SUCCEEDED]
-    for index in contract.unmet(fact.fits for fact in successes)[:1]:
-        entry = contract.expect[index]
-        tried = [fact for fact in case.calls if fact.tool == entry.tool]
-        if failed := [fact for fact in tried if index in fact.fits and fact.status is not Status.SUCCEEDED]:
-            return "failed", "call_failed", f"The expected call to {entry.tool} {_how_it_ended(failed[-1])}."
-        # A call that another entry asked for is not a wrong try at this one.
-        if any(not fact.fits for fact in tried) and not any(index in fact.fits for fact in tried):
-            return "failed", "wrong_arguments", f"{entry.tool} was called only with other arguments than expected."
-        times = f" {entry.min} times" if entry.min > 1 else ""
-        return "failed", "missing_receipt", f"{entry.tool} was expected, and was not called{times} as expected."
-    if case.evidence == "reported":  # our own calls outside a contract are refused before they are sent
-        filled: Counter[int] = Counter()
-        for fact in (fact for fact in successes if fact.action):
-            if (room := contract.entry_with_room(fact.fits, filled)) is not None:
-                filled[room] += 1
-            elif not contract.allows(fact.tool):
-                return "failed", "unexpected_call", f"{fact.tool} ({fact.id}) ran, and the contract has no room for it."
+    return _Finding("pending", "call_in_progress", "The client has look-ups to make.")
+
+
+def _missing_call(case: Case) -> _Finding | None:
+    """Says why the first unmet entry of the contract is unmet."""
+    unmet = case.unmet_entries()
+    if not case.contract or not unmet:
+        return None
+    index = unmet[0]
+    entry = case.contract.expect[index]
+    same_tool = [call for call in case.calls if call.tool == entry.tool]
+    matching = [call for call in same_tool if index in call.fits]
+
+    failed = [call for call in matching if call.status is not Status.SUCCEEDED]
+    if failed:
+        return _Finding("failed", "call_failed", f"The expected call to {entry.tool} {_how_it_ended(failed[-1])}.")
+
+    # A call that another entry asked for is not a wrong try at this one.
+    if not matching and any(not call.fits for call in same_tool):
+        message = f"{entry.tool} was called only with other arguments than expected."
+        return _Finding("failed", "wrong_arguments", message)
+
+    times = f" {entry.min} times" if entry.min > 1 else ""
+    return _Finding("failed", "missing_receipt", f"{entry.tool} was expected, and was not called{times} as expected.")
+
+
+def _unexpected_call(case: Case) -> _Finding | None:
+    """Only a reported call can break a contract in this way. The gateway refuses its own before they are sent."""
+    if not case.contract or case.evidence != "reported":
+        return None
+    filled: Counter[int] = Counter()
+    for call in case.actions:
+        if call.status is not Status.SUCCEEDED:
+            continue
+        had_room = case.contract.fill(call.fits, filled)
+        if not had_room and not case.contract.allows(call.tool):
+            return _Finding("failed", "unexpected_call", f"{_label(call)} ran, and the contract has no room for it.")
     return None
 
 
-def _unbacked(unbacked: Sequence[Claim]) -> _Finding | None:
+def _unbacked_claim(unbacked: Sequence[Claim]) -> _Finding | None:
     if not unbacked:
         return None
-    return "failed", "unbacked_claim", f'The answer says "{unbacked[0].text}", and no successful call backs that.'
+    message = f'The answer says "{unbacked[0].text}", and no successful call backs that.'
+    return _Finding("failed", "unbacked_claim", message)
 
 
-def _outcome(case: Case, actions: Sequence[Fact]) -> _Finding:
-    done = Counter(fact.tool for fact in actions if fact.status is Status.SUCCEEDED)
-    if not done and case.mode == "strict" and case.task.kind != "read_only":
-        return "failed", "missing_receipt", f"No action succeeded, and the task is {case.task.kind}. {case.task.reason}"
-    if not done:
-        return "no_action", None, "No action succeeded."
-    summary = (
-        f"Succeeded: {', '.join(tool if times == 1 else f'{tool} ({times} times)' for tool, times in done.items())}."
-    )
-    if undone := left_undone(actions):
-        return "partial", "call_failed", f"{summary} But {undone[0].tool} ({undone[0].id}) {_how_it_ended(undone[0])}."
-    return "verified", None, summary
+def _summarise(case: Case) -> _Finding:
+    """Nothing is wrong with the answer or the contract, so the verdict says what the actions came to."""
+    task = case.task
+    successes = Counter(call.tool for call in case.actions if call.status is Status.SUCCEEDED)
+    if not successes and case.mode == "strict" and task.kind != "read_only":
+        return _Finding("failed", "missing_receipt", f"No action succeeded, and the task is {task.kind}. {task.reason}")
+    if not successes:
+        return _Finding("no_action", None, "No action succeeded.")
+
+    names = [tool if times == 1 else f"{tool} ({times} times)" for tool, times in successes.items()]
+    summary = f"Succeeded: {', '.join(names)}."
+    undone = left_undone(case.actions)
+    if undone:
+        return _Finding("partial", "call_failed", f"{summary} But {_label(undone[0])} {_how_it_ended(undone[0])}.")
+    return _Finding("verified", None, summary)
 
 
-def _how_it_ended(fact: Fact) -> str:
-    return f"was {fact.status} ({fact.code})" if fact.status in NEVER_SENT else "failed"
+def _basis(case: Case, finding: _Finding, claims: Sequence[Claim]) -> Basis:
+    if case.contract and finding.code != "unbacked_claim":
+        return "contract"
+    return "claims" if claims else "calls"
+
+
+def _first_action(case: Case, status: Status) -> ObservedCall | None:
+    return next((call for call in case.actions if call.status is status), None)
+
+
+def _label(call: ObservedCall) -> str:
+    return f"{call.tool} ({call.id})"
+
+
+def _how_it_ended(call: ObservedCall) -> str:
+    if call.status in NEVER_SENT:
+        return f"was {call.status} ({call.code})"
+    return "failed"

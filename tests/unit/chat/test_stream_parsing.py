@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.catalog.validation import compile_schema, faults
-from counterfoil.chat.assembly import Assembler, choices_in
-from counterfoil.chat.output import ModelError
-from counterfoil.chat.text_calls import TextReader
+from counterfoil.chat.dialects.chat_completions_stream import ChunkReader
+from counterfoil.chat.events import ModelError, TextDelta
+from counterfoil.chat.text_calls.reader import TextReader
 
 from tests.support.gateway import ROOT
 from tests.support.model import chunk
@@ -124,14 +124,14 @@ TEXTS += [
 
 
 def read(chunks, tool_format="auto"):
-    assembler, shown = Assembler(TextReader(tool_format, SCHEMAS, None)), ""
+    reader = ChunkReader(TextReader(tool_format, SCHEMAS, None))
     try:
-        for each in chunks:
-            shown += "".join(assembler.add(choice).get("content", "") for choice in choices_in(each))
-        shown += assembler.close().get("content", "")
+        events = [event for each in chunks for event in reader.feed(each)]
+        events += reader.close()
     except ModelError as error:
         return {"error": error.code}
-    output = assembler.output()
+    output = reader.output()
+    shown = "".join(event.text for event in events if isinstance(event, TextDelta))
     assert shown.encode("utf-16", "surrogatepass") == output.text.encode("utf-16")
     if output.fault:
         return {"error": output.fault.code}

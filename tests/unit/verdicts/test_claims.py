@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from counterfoil.catalog.vocabulary import Vocabulary
-from counterfoil.verdicts.claims.english import read_answer
+from counterfoil.verdicts.claims.english.reader import read_answer
 
 from tests.support.conversations import called, turn, verdict_on
 

@@ -3,7 +3,7 @@
 import pytest
 
 from counterfoil.catalog.vocabulary import Vocabulary
-from counterfoil.verdicts.tasks import classify
+from counterfoil.verdicts.claims.english.tasks import classify
 
 VOCABULARY = Vocabulary()
 

@@ -17,7 +17,7 @@ from counterfoil.storage.tables import calls, decisions, run_calls, runs
 from counterfoil.util import clock
 from counterfoil.util.cache import Recent
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.terms import RunTerms
+from counterfoil.verdicts.contracts import RunTerms
 
 IDLE_LIMIT = timedelta(hours=1)
 CAPTURE_CACHE_SECONDS = 0.05

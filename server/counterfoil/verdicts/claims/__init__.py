@@ -1,1 +1,1 @@
-"""Finding the passages of an answer that say that something was done."""
+"""Reading natural language: what a task asks for, and what an answer says was done."""

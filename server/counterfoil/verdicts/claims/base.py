@@ -1,40 +1,53 @@
-"""A passage that says something was done."""
+"""The `ClaimReader` interface. It is all that the judge knows of natural language."""
 
-from dataclasses import dataclass, field
-from enum import IntEnum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from counterfoil.verdicts.evidence import ObservedCall
+
+TaskClass = Literal["read_only", "action", "ambiguous"]
 
 
-class Force(IntEnum):
-    """How surely a sentence reports the speaker's own deed, and not a state that it found."""
+@dataclass(frozen=True)
+class Task:
+    """What the user asked for. A reader may return a subclass with its own notes, and gets that back later."""
 
-    HINT = 0  # Reminder set for 6. It is now in your calendar.
-    LABEL = 1  # Status: cancelled
-    STATE = 2  # It is cancelled. It was cancelled.
-    PERFECT = 3  # It has been cancelled.
-    DEED = 4  # I cancelled it. Cancelled successfully.
+    kind: TaskClass
+    reason: str
+    """A sentence that explains `kind`, for the verdict."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    verb: str | None
-    """None for a bare "Done", or for an outcome that names no deed."""
-    force: Force
-    effects: frozenset[str] = frozenset()
-    records: tuple[str, ...] = ()
-    """The ids that it is said of."""
-    nearby: tuple[str, ...] = ()
-    """Other ids in the clause."""
-    listed: tuple[str, ...] = ()
-    """The ids of a list that it introduces."""
-    nouns: frozenset[str] = frozenset()
-    own: bool = False
-    """In the first person."""
-    present: bool = False
-    """It is booked, as against it was or has been."""
-    recalled: bool = False
-    """It is put in an earlier turn."""
-    plural: bool = False
-    """It is said of "both" or "all"."""
-    presented: bool = False
-    """It stands in a list or a text that the answer presents."""
-    text: str = field(default="", compare=False)
+    """A passage of an answer that says that something was done."""
+
+    text: str
+    is_backed: bool
+    """Whether a successful call could have done it."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What an answer's claims are checked against."""
+
+    task: Task
+    calls: Sequence[ObservedCall]
+    """The calls of this turn or run, in order."""
+    earlier: Sequence[ObservedCall]
+    """The calls of the conversation's earlier turns."""
+    action_tools: Sequence[str]
+    """The names of the actions that the agent could have called."""
+
+
+class ClaimReader(Protocol):
+    """Its methods do no I/O, and may run in several threads at once."""
+
+    def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
+        """Classes the user's request. Calling an action `read_only` is the costly mistake."""
+
+    def may_have_claims(self, answer: str, task: Task) -> bool:
+        """False only if `read_claims` would find none, whatever the calls. Chat then need not load earlier turns."""
+
+    def read_claims(self, answer: str, evidence: Evidence) -> list[Claim]:
+        """Finds the answer's claims, in order, and matches each to the calls."""

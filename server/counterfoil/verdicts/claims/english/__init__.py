@@ -1,0 +1,1 @@
+"""A `ClaimReader` that reads English by grammar rules and word lists. `reader.py` is the way in."""

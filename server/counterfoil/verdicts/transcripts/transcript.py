@@ -1,0 +1,162 @@
+"""Turns a conversation's messages into evidence: which calls they report, how each ended, and what each showed."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import replace
+
+from counterfoil.catalog import behaviour
+from counterfoil.catalog.policy.model import Policy, keeps_default_grounding, merge_layers, resolve_policy
+from counterfoil.catalog.policy.reshape import edits_of
+from counterfoil.catalog.vocabulary import READ
+from counterfoil.config.model import GuardConfig
+from counterfoil.grounding import values
+from counterfoil.grounding.default import DefaultGrounding
+from counterfoil.outcomes.states import Status
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.paths import format_path, parse_path
+from counterfoil.verdicts.contracts import Contract
+from counterfoil.verdicts.evidence import ObservedCall
+from counterfoil.verdicts.transcripts.messages import Message, ToolCall, ToolDefinition
+from counterfoil.verdicts.transcripts.results import is_duplicate, reported_result, reported_status
+
+LayersOf = Callable[[str], list[JsonObject]]
+"""Gives the policy layers for a tool's name."""
+
+
+class Transcript:
+    """A conversation as its client reports it. The last turn starts after the user's last message."""
+
+    def __init__(
+        self,
+        messages: Sequence[Message],
+        tools: Mapping[str, ToolDefinition],
+        guard: GuardConfig,
+        layers_of: LayersOf,
+        default_grounding: DefaultGrounding | None,
+    ) -> None:
+        """`default_grounding` is None where the model may have seen more than these messages show."""
+        self.messages = messages
+        self.default_grounding = default_grounding
+        self._tools = tools
+        self._guard = guard
+        self._layers_of = layers_of
+        self._policies: dict[str, Policy] = {}
+        after_user = [index + 1 for index, message in enumerate(messages) if message.role == "user"]
+        self._turn_start = max(after_user, default=0)
+
+    @property
+    def task(self) -> str | None:
+        """The user's last message."""
+        if not self._turn_start:
+            return None
+        return self.messages[self._turn_start - 1].text
+
+    @property
+    def last_turn(self) -> Sequence[Message]:
+        return self.messages[self._turn_start :]
+
+    @property
+    def action_tools(self) -> list[str]:
+        """The client's tools that can change something, whether they were defined or only called."""
+        called = {call.name for message in self.messages for call in message.calls}
+        return sorted(name for name in called.union(self._tools) if self.has_effect(name))
+
+    def earlier_calls(self) -> list[ToolCall]:
+        return [call for message in self.messages[: self._turn_start] for call in message.calls]
+
+    def last_turn_calls(self) -> list[ToolCall]:
+        return [call for message in self.last_turn for call in message.calls]
+
+    def policy(self, tool: str) -> Policy:
+        if tool not in self._policies:
+            self._policies[tool] = _with_callers_names(self._resolve_policy(tool))
+        return self._policies[tool]
+
+    def has_effect(self, tool: str) -> bool:
+        policy = self.policy(tool)
+        return policy.require_receipt and policy.effect != READ
+
+    def values_to_ground(self, call: ToolCall, *, has_failed: bool = False) -> list[tuple[str, str]]:
+        """The paths and values in a call's arguments that must have come from the user or from a result."""
+        policy = self.policy(call.name)
+        found = values.needed(policy, call.arguments)
+        default = self.default_grounding
+        if default and self.has_effect(call.name) and keeps_default_grounding(self._layers_of(call.name)):
+            found += default.needed(call.name, policy, call.arguments, has_failed=has_failed)
+        return found
+
+    def values_shown_by(self, call: ObservedCall) -> set[str]:
+        """The values that a call's result grounds for later calls."""
+        if call.status is not Status.SUCCEEDED or not call.result:
+            return set()
+        grounds = self.policy(call.tool).grounds
+        return values.shown_by_call(call.tool, [call.arguments], call.result, grounds, has_effect=call.action)
+
+    def observe(self, call: ToolCall) -> ObservedCall:
+        """Works out whether a reported call was an action, and how it ended."""
+        policy = self.policy(call.name)
+        is_action = self.has_effect(call.name)
+        if not is_action and behaviour.runs_a_change(call.arguments):
+            # The arguments show a change, such as a DELETE statement. Only a written policy overrules them.
+            is_action = "require_receipt" not in merge_layers(self._layers_of(call.name))
+        status, code = reported_status(call, is_action, policy.failed_if, self._guard.error_patterns)
+        return ObservedCall(
+            id=call.id,
+            tool=call.name,
+            status=status,
+            action=is_action,
+            effect=None if policy.effect == READ else policy.effect,
+            arguments=call.arguments,
+            result=reported_result(call),
+            code=code,
+        )
+
+    def observe_last_turn(self, given: Container[str], contract: Contract | None) -> list[ObservedCall]:
+        """The last turn's calls. Each is checked against `given`, and the results that came before it."""
+        observed: list[ObservedCall] = []
+        shown: set[str] = set()
+        unread: list[ToolCall] = []  # Most turns need no value from a result, so results are read only on demand.
+        for index, message in enumerate(self.messages):
+            if message.result_of:
+                unread.append(message.result_of)
+            if index < self._turn_start:
+                continue
+
+            for reported in message.calls:
+                call = self.observe(reported)
+                to_ground = self.values_to_ground(reported, has_failed=call.status is Status.FAILED)
+                to_ground = [(path, value) for path, value in to_ground if value not in given]
+                while to_ground and unread:
+                    shown |= self.values_shown_by(self.observe(unread.pop()))
+                ungrounded = [path for path, value in to_ground if value not in shown]
+                fits = contract.fits(call.tool, call.arguments) if contract else ()
+
+                if is_duplicate(reported):
+                    observed = _without_repeated(observed, reported)
+                observed.append(replace(call, ungrounded=ungrounded, fits=fits))
+        return observed
+
+    def _resolve_policy(self, tool: str) -> Policy:
+        """A client's tool has no hints, so its name and description say whether it acts, unless a policy does."""
+        definition = self._tools.get(tool) or ToolDefinition()
+        acts = not self._guard.vocabulary.is_look_up(tool, definition.description)
+        policy = resolve_policy(merge_layers([{"require_receipt": acts}, *self._layers_of(tool)]))
+        if acts or policy.effect or policy.confirm:
+            return policy
+        if behaviour.reads_as_look_up(tool, definition.description, definition.schema):
+            return policy.model_copy(update={"effect": READ})
+        return policy
+
+
+def _without_repeated(calls: list[ObservedCall], duplicate: ToolCall) -> list[ObservedCall]:
+    """A refused duplicate carries the result of the call that it repeated, and so takes that call's place."""
+    identical = [call for call in calls if call.is_same_as(duplicate.name, duplicate.arguments)]
+    if not identical:
+        return calls
+    return [call for call in calls if call != identical[-1]]
+
+
+def _with_callers_names(policy: Policy) -> Policy:
+    """A policy names parameters as the source does. A conversation may use those names or the renamed ones."""
+    edits = edits_of(policy)
+    renamed = [format_path(edits.advertised(parse_path(path))) for path in policy.grounded]
+    return policy.model_copy(update={"grounded": list(dict.fromkeys([*renamed, *policy.grounded]))})
