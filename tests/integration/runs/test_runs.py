@@ -233,6 +233,17 @@ def test_a_running_call_is_reported(tasks, client):
         (tasks.folder / "go").touch()
 
 
+def test_the_client_reads_a_slow_calls_result_from_its_event_stream(client, monkeypatch):
+    monkeypatch.setattr("counterfoil.mcp.fast_path.PING_SECONDS", 0.001)
+    content_types = []
+    client._http.event_hooks["response"].append(lambda response: content_types.append(response.headers["content-type"]))
+    with client.run() as run:
+        result = run.call("delete_task", T1)
+    assert not result["isError"]
+    assert receipt_of(result)
+    assert "text/event-stream" in content_types
+
+
 def test_the_scripts_own_error_wins_and_the_run_is_closed(tasks, client):
     with pytest.raises(KeyError), client.run(expect=EXPECT, capture=True) as run:
         raise KeyError
