@@ -36,8 +36,8 @@ _MAX_PAGE_BYTES = 8 * 1024 * 1024
 
 
 class View(BaseModel):
-    # A field that a view does not declare, such as a secret's digest, is left out. Fields are described with
-    # `Field(description=...)`: `use_attribute_docstrings` would parse the source of every view at each start.
+    """A field that a view does not declare, such as a secret's digest, is left out."""
+
     model_config = ConfigDict(defer_build=True)
 
 

@@ -20,11 +20,11 @@ Mode = Literal["best_effort", "strict"]
 
 class Expectation(Input):
     tool: str = Field(min_length=1, max_length=200)
-    arguments: JsonObject = Field(default_factory=dict)
-    """A subset of the call's arguments, under the names that the caller sees."""
+    arguments: JsonObject = Field(
+        default_factory=dict, description="A subset of the call's arguments, under the names that the caller sees."
+    )
     min: int = Field(default=1, ge=0, le=100_000)
-    max: int | None = Field(default=None, ge=0, le=100_000)
-    """By default, the larger of `min` and 1."""
+    max: int | None = Field(default=None, ge=0, le=100_000, description="By default, the larger of `min` and 1.")
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -108,14 +108,12 @@ class Contract:
 class Terms(Input):
     """What a client says about how a run, a chat turn or a saved conversation is to be judged."""
 
-    expect: Annotated[list[Expectation], Field(max_length=1000)] | None = None
-    """The calls that must happen. Once it is given, even empty, no other action may."""
-    allow: list[str] = Field(default_factory=list)
-    """Tools, or globs, that may act outside `expect`."""
-    known: list[Any] = Field(default_factory=list)
-    """Values that the user supplied, and so need no look-up."""
-    mode: Mode | None = None
-    """By default, the config's `[guard] mode`."""
+    expect: Annotated[list[Expectation], Field(max_length=1000)] | None = Field(
+        default=None, description="The calls that must happen. Once it is given, even empty, no other action may."
+    )
+    allow: list[str] = Field(default_factory=list, description="Tools, or globs, that may act outside `expect`.")
+    known: list[Any] = Field(default_factory=list, description="Values that the user supplied, and so need no look-up.")
+    mode: Mode | None = Field(default=None, description="By default, the config's `[guard] mode`.")
 
     @property
     def contract(self) -> Contract | None:
@@ -130,12 +128,14 @@ class Terms(Input):
 
 
 class RunTerms(Terms):
-    task: str | None = Field(default=None, max_length=100_000)
-    """What the user asked for, in their words."""
-    capture: bool = False
-    """Also take this client's calls that name no run."""
-    subject: str = Field(default="", max_length=255, pattern=r"^[^\x00-\x1f]*$")
-    """The end user, where several share the client. The Counterfoil-Subject header gives it too."""
+    task: str | None = Field(default=None, max_length=100_000, description="What the user asked for, in their words.")
+    capture: bool = Field(default=False, description="Also take this client's calls that name no run.")
+    subject: str = Field(
+        default="",
+        max_length=255,
+        pattern=r"^[^\x00-\x1f]*$",
+        description="The end user, where several share the client. The Counterfoil-Subject header gives it too.",
+    )
 
 
 def _is_subset(expected: Any, actual: Any) -> bool:

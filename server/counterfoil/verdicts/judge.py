@@ -8,7 +8,6 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.outcomes.states import NEVER_SENT, Status
-from counterfoil.util.models import describe_fields
 from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Task, TaskClass
 from counterfoil.verdicts.contracts import Contract, Mode
 from counterfoil.verdicts.evidence import ObservedCall, left_undone
@@ -21,22 +20,21 @@ MAX_UNBACKED_QUOTES = 20
 
 
 class Verdict(BaseModel):
-    model_config = ConfigDict(frozen=True, json_schema_extra=describe_fields)
+    model_config = ConfigDict(frozen=True)
 
     status: VerdictStatus
     code: str | None
     message: str
-    retry_safe: bool
-    """No action was dispatched or is waiting, so running the agent again cannot repeat one."""
+    retry_safe: bool = Field(
+        description="No action was dispatched or is waiting, so running the agent again cannot repeat one."
+    )
     task_class: TaskClass
     task_reason: str
-    basis: Basis
-    """Only `contract` shows that the thing asked for is the thing done."""
+    basis: Basis = Field(description="Only `contract` shows that the thing asked for is the thing done.")
     evidence: Literal["signed", "reported"]
     calls: list[str]
     receipts: list[str]
-    unbacked: list[str]
-    """The passages of the answer that no call backs."""
+    unbacked: list[str] = Field(description="The passages of the answer that no call backs.")
     signed: str | None = Field(default=None, exclude_if=lambda signed: signed is None)
 
 

@@ -150,3 +150,11 @@ def test_the_openapi_document_is_valid_and_describes_the_real_answers(gateway):
             jsonschema.validate(gateway.request("GET", path).raise_for_status().json(), schema)
     assert "require_receipt" in document["components"]["schemas"]["ToolView"]["properties"]
     assert "ETag" in document["components"]["schemas"]["ToolView"]["properties"]["revision"]["description"]
+
+
+def test_the_openapi_document_describes_every_policy_field(gateway):
+    document = gateway.get("/openapi.json")
+    content = document["paths"]["/admin/v1/tools/{name}/preview"]["post"]["requestBody"]["content"]
+    fields = content["application/json"]["schema"]["properties"]
+    assert "require_receipt" in fields
+    assert [name for name, schema in fields.items() if not schema.get("description")] == []

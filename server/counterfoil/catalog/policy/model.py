@@ -47,12 +47,13 @@ def _expression(*roots: str) -> AfterValidator:
 
 
 class Confirm(Input):
-    that: Annotated[str, _expression("arguments", "result", "check", "check_failed")]
-    """JMESPath that must hold for the call to count as succeeded."""
-    tool: str | None = None
-    """A look-up that reads the record back. Its result is `check`."""
-    arguments: dict[str, Annotated[str, _expression("arguments", "result")]] = Field(default_factory=dict)
-    """The look-up's parameters, and the JMESPath that gives each."""
+    that: Annotated[str, _expression("arguments", "result", "check", "check_failed")] = Field(
+        description="JMESPath that must hold for the call to count as succeeded."
+    )
+    tool: str | None = Field(default=None, description="A look-up that reads the record back. Its result is `check`.")
+    arguments: dict[str, Annotated[str, _expression("arguments", "result")]] = Field(
+        default_factory=dict, description="The look-up's parameters, and the JMESPath that gives each."
+    )
 
     @model_validator(mode="after")
     def _check_read_back(self) -> Self:
@@ -68,51 +69,57 @@ class Confirm(Input):
 
 
 class Preview(Input):
-    tool: str
-    """A look-up that fetches the record for the approver."""
-    arguments: dict[str, Annotated[str, _expression("arguments")]] = Field(default_factory=dict)
-    """Its parameters, and the JMESPath that gives each."""
+    tool: str = Field(description="A look-up that fetches the record for the approver.")
+    arguments: dict[str, Annotated[str, _expression("arguments")]] = Field(
+        default_factory=dict, description="Its parameters, and the JMESPath that gives each."
+    )
 
 
 class Policy(Input):
-    enabled: bool = True
-    """Off: not listed, and refused at call time."""
-    require_receipt: bool = True
-    """Store the intent first, send at most once, and sign a receipt. Off by default for a read-only tool."""
-    rename: dict[ParameterText, str] = Field(default_factory=dict)
-    """The source's parameter path, and the name that callers see."""
-    description: str | None = None
-    """Replaces the source's description."""
-    fixed: dict[ParameterText, Any] = Field(default_factory=dict)
-    """Hidden parameters with set values."""
-    defaults: dict[ParameterText, Any] = Field(default_factory=dict)
-    """Values for parameters that the caller omits."""
-    effect: str | None = Field(default=None, pattern=r"^[a-z][a-z_]{0,30}$")
-    """What it does, for judging claims: create, update, delete, send, request, read... By default, from its name."""
-    repeat: Literal["guard", "allow"] = "guard"
-    """`allow` lets identical calls through."""
-    timeout_seconds: float = Field(default=60, gt=0, le=86400)
-    """How long to wait for the source."""
-    rate_limit: str | None = None
-    """Such as "10/minute", per client."""
-    redact: list[PathText] = Field(default_factory=list)
-    """Names or paths to mask in traces, besides names like password."""
-    grounded: list[PathText] = Field(default_factory=list)
-    """Paths whose values the client must have seen, or been given by the user."""
-    grounds: Annotated[str, _expression()] | None = None
-    """JMESPath over this tool's result that picks the values it vouches for."""
-    failed_if: Annotated[str, _expression("arguments", "result")] | None = None
-    """JMESPath that holds when the action failed. It replaces the reading of a failure from the result's body."""
-    confirm: Confirm | None = None
-    """How to check that the effect happened."""
-    require_approval: bool = False
-    """Hold each call for a decision."""
-    preview: Preview | None = None
-    """How to fetch the real record for the approver."""
-    show_receipt: bool = False
-    """Also append the receipt's id to the result as text."""
-    pin: bool = False
-    """Refuse calls after the source changes the tool, until an admin accepts the change."""
+    enabled: bool = Field(default=True, description="Off: not listed, and refused at call time.")
+    require_receipt: bool = Field(
+        default=True,
+        description="Store the intent first, send at most once, and sign a receipt. Off by default for a "
+        "read-only tool.",
+    )
+    rename: dict[ParameterText, str] = Field(
+        default_factory=dict, description="The source's parameter path, and the name that callers see."
+    )
+    description: str | None = Field(default=None, description="Replaces the source's description.")
+    fixed: dict[ParameterText, Any] = Field(default_factory=dict, description="Hidden parameters with set values.")
+    defaults: dict[ParameterText, Any] = Field(
+        default_factory=dict, description="Values for parameters that the caller omits."
+    )
+    effect: str | None = Field(
+        default=None,
+        pattern=r"^[a-z][a-z_]{0,30}$",
+        description="What it does, for judging claims: create, update, delete, send, request, read... By default,"
+        " from its name.",
+    )
+    repeat: Literal["guard", "allow"] = Field(default="guard", description="`allow` lets identical calls through.")
+    timeout_seconds: float = Field(default=60, gt=0, le=86400, description="How long to wait for the source.")
+    rate_limit: str | None = Field(default=None, description='Such as "10/minute", per client.')
+    redact: list[PathText] = Field(
+        default_factory=list, description="Names or paths to mask in traces, besides names like password."
+    )
+    grounded: list[PathText] = Field(
+        default_factory=list, description="Paths whose values the client must have seen, or been given by the user."
+    )
+    grounds: Annotated[str, _expression()] | None = Field(
+        default=None, description="JMESPath over this tool's result that picks the values it vouches for."
+    )
+    failed_if: Annotated[str, _expression("arguments", "result")] | None = Field(
+        default=None,
+        description="JMESPath that holds when the action failed. It replaces the reading of a failure from the "
+        "result's body.",
+    )
+    confirm: Confirm | None = Field(default=None, description="How to check that the effect happened.")
+    require_approval: bool = Field(default=False, description="Hold each call for a decision.")
+    preview: Preview | None = Field(default=None, description="How to fetch the real record for the approver.")
+    show_receipt: bool = Field(default=False, description="Also append the receipt's id to the result as text.")
+    pin: bool = Field(
+        default=False, description="Refuse calls after the source changes the tool, until an admin accepts the change."
+    )
 
     @field_validator("rename", mode="before")
     @classmethod

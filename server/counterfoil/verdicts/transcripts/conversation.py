@@ -18,8 +18,7 @@ _LEADING_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
 class Conversation(Terms):
-    messages: list[Any] = Field(min_length=1)
-    """In OpenAI's format."""
+    messages: list[Any] = Field(min_length=1, description="In OpenAI's format.")
     tools: list[Any] | None = None
 
     def read(self) -> tuple[list[Message], dict[str, ToolDefinition]]:
