@@ -87,7 +87,7 @@ class ModelOutput:
     usage: JsonObject = field(default_factory=dict)
     """Token counts, under the provider's names."""
     fault: Problem | None = None
-    """Why none of its calls may run. It is one of the four below."""
+    """Why none of its calls may run. It is one of the faults below."""
 
 
 # Faults in a reply that did arrive whole. The model is told the message, and asked again.

@@ -18,7 +18,7 @@ MAX_LABEL = 255
 
 
 class ChatError(Problem):
-    """An error of the chat endpoint whose HTTP status and type are already decided. Clients must not retry it."""
+    """An error of the chat endpoint whose HTTP status and type are already decided."""
 
     def __init__(self, code: str, message: str, status: int, kind: str, report: JsonObject | None = None) -> None:
         """`report` is the error's `counterfoil` field."""

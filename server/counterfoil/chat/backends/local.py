@@ -217,7 +217,7 @@ def _opening(prompt: str, choice: ToolChoice, tools: list[JsonObject]) -> str:
 
 
 def _first_argument(name: str, tools: list[JsonObject]) -> str:
-    """The start of the tool's first required argument, which keeps a small model from leaving the arguments empty."""
+    """The start of the tool's first required argument, so that the model cannot leave the arguments empty."""
     tool = next((tool for tool in tools if function_name(tool) == name), None)
     if not tool:
         return ""

@@ -350,7 +350,7 @@ def _write_round(round_: Round) -> list[JsonObject]:
 def _write_content(round_: Round) -> str | list[JsonObject] | None:
     text: str | None = round_.text
     if not round_.text.strip():
-        text = None if round_.steps else "(no answer)"  # Servers refuse a message with neither text nor calls.
+        text = None if round_.steps else "(no answer)"  # Some servers refuse a message with neither.
     if not round_.thinking:
         return text
     if not text:

@@ -1,4 +1,4 @@
-"""Reads a model's Chat Completions stream. Compatible servers differ in many details, and this is where that ends."""
+"""Reads a model's Chat Completions stream. Compatible servers differ in many details, all handled here."""
 
 import re
 from collections import defaultdict
