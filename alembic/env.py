@@ -2,9 +2,9 @@
 
 from alembic import context
 
-from counterfoil.storage.tables import calls
+from counterfoil.storage.tables import Row
 
 context.configure(
-    connection=context.config.attributes["connection"], target_metadata=calls.metadata, render_as_batch=True
+    connection=context.config.attributes["connection"], target_metadata=Row.metadata, render_as_batch=True
 )
 context.run_migrations()

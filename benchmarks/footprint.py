@@ -9,7 +9,7 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
-from counterfoil.cluster.presence import running_servers
+from counterfoil.cluster.node_files import running_servers
 from counterfoil.home import Home
 
 PROGRAM = Path(sys.executable).with_name("counterfoil")

@@ -8,7 +8,7 @@ from benchmarks import source
 from benchmarks.load import check_dispatched
 
 from counterfoil.home import Home
-from counterfoil.ledger import entries, sealing
+from counterfoil.ledger import sealing, store
 from counterfoil.storage import paging
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import bodies, calls, ledger
@@ -44,5 +44,5 @@ def _enter_page(connection: sa.Connection, after: str) -> str | None:
     query = query.where(calls.c.id > after, calls.c.action, ~is_entered).order_by(calls.c.id).limit(_PAGE)
     page = paging.rows(connection, query)
     for row in page:
-        entries.enter_call(connection, row, row)
+        store.add_call_entry(connection, row, row)
     return page[-1]["id"] if page else None

@@ -25,10 +25,16 @@ class Home:
     @classmethod
     def locate(cls, given: Path | None = None) -> "Home":
         path = given or os.environ.get("COUNTERFOIL_HOME") or user_data_path("counterfoil")
-        url, file, text = (os.environ.get(f"COUNTERFOIL_{name}") for name in ("DATABASE_URL", "KEYS_FILE", "KEYS"))
-        if file and text:
+        keys_file = os.environ.get("COUNTERFOIL_KEYS_FILE")
+        keys_text = os.environ.get("COUNTERFOIL_KEYS")
+        if keys_file and keys_text:
             raise Problem("invalid_option", "Both COUNTERFOIL_KEYS_FILE and COUNTERFOIL_KEYS are set. Unset one.")
-        return cls(_absolute(path), url or None, _absolute(file) if file else None, text or None)
+        return cls(
+            path=_absolute(path),
+            database_url=os.environ.get("COUNTERFOIL_DATABASE_URL") or None,
+            keys_file=_absolute(keys_file) if keys_file else None,
+            keys_text=keys_text or None,
+        )
 
     @property
     def database(self) -> Path:
@@ -44,33 +50,34 @@ class Home:
 
     @property
     def has_keys(self) -> bool:
-        """Keys that were given are never made, even if their file is missing."""
+        """If not, they are generated. That never happens for keys that the user named, even if the file is missing."""
         return bool(self.keys_text or self.keys_file) or self.keys.exists()
 
     @property
-    def _uses_postgresql(self) -> Path:
+    def _postgresql_marker(self) -> Path:
         return self.path / "uses-postgresql"
 
     def check_database_is_named(self) -> None:
         """A command that forgot the URL would start an empty SQLite file, and make tokens that work nowhere."""
-        if not self.database_url and self._uses_postgresql.exists() and not self.database.exists():
+        if not self.database_url and self._postgresql_marker.exists() and not self.database.exists():
             raise Problem(
                 "invalid_home",
                 f"{self.path} keeps its state in PostgreSQL. Set COUNTERFOIL_DATABASE_URL or, to start afresh on "
-                f"SQLite, delete {self._uses_postgresql}.",
+                f"SQLite, delete {self._postgresql_marker}.",
             )
 
     @property
     def nodes(self) -> Path:
+        """The folder in which each running node keeps a locked file."""
         return self.path / "nodes"
 
     def create(self) -> None:
         self.check_database_is_named()
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not any(self.path.iterdir()):  # a folder that holds other things keeps its permissions
+            if not any(self.path.iterdir()):  # A folder that holds other things keeps its permissions.
                 self.path.chmod(0o700)
-            create_private(self._uses_postgresql if self.database_url else self.database)
+            create_private(self._postgresql_marker if self.database_url else self.database)
         except OSError as error:
             message = f"Cannot keep state in {self.path}: {error.strerror}. Choose another folder with --home."
             raise Problem("invalid_home", message) from None
@@ -104,8 +111,14 @@ def write_private(path: Path, text: str) -> None:
         file.flush()
         os.fsync(descriptor)
     Path(temporary).replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_to_disk(path.parent)
+
+
+def sync_to_disk(*paths: Path) -> None:
+    """Files or folders. A new name in a folder is durable only once the folder has been synced."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

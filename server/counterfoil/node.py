@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import anyio
+import sqlalchemy as sa
 
 from counterfoil.auth.tokens import Tokens
 from counterfoil.calls.decisions import Decisions
@@ -16,27 +17,31 @@ from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads
 from counterfoil.chat.service import Chat
-from counterfoil.cluster.leases import Lease, Membership, has_lease
-from counterfoil.cluster.presence import Presence
+from counterfoil.cluster.leases import Lease, Membership
+from counterfoil.cluster.node_files import NodeFile
+from counterfoil.cluster.store import has_lease
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, load_config
 from counterfoil.config.model import Config
-from counterfoil.errors import ConfigError, Problem
+from counterfoil.errors import ConfigError, Problem, StorageError
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
 from counterfoil.ledger.sealing import BATCH, is_due, seal
-from counterfoil.retention import drop_bodies, drop_expired
+from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
 from counterfoil.sources.kinds import why_unstartable
 from counterfoil.sources.resources import Library
 from counterfoil.sources.sources import Sources
-from counterfoil.storage import keyring, tallies
+from counterfoil.storage import hourly_counts, keyring
 from counterfoil.storage.database import Database
+from counterfoil.storage.traces import count_undecided
 from counterfoil.telemetry import logs
+from counterfoil.telemetry.metrics import Samples, database_samples
 from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 20
+METRICS_READ_SECONDS = 2
 
 
 class Node:
@@ -55,10 +60,10 @@ class Node:
         self.catalog = Catalog(self.database, self.keys, self._try_following_reloads, self._relist)
         self.sources = Sources(self.catalog)
         self.library = Library(self.sources, self.catalog)
-        self.presence = Presence(home)
+        self.node_file = NodeFile(home)
         self.loaded = loaded
-        is_alive = has_lease if home.database_url else lambda _, node: self.presence.is_alive(node)
-        self.membership = Membership(self.presence.node, is_alive)
+        is_alive = has_lease if home.database_url else lambda _, node: self.node_file.is_alive(node)
+        self.membership = Membership(self.node_file.node, is_alive)
         self.observer = Observer(loaded.config.telemetry, self.catalog)
         self.gateway = Gateway(
             database=self.database,
@@ -103,7 +108,7 @@ class Node:
         try:
             if self.home.database_url:
                 lease = await anyio.to_thread.run_sync(
-                    Lease, self.database.engine, self.presence, lambda: self.loaded.config.server.lease_seconds
+                    Lease, self.database.engine, self.node_file, lambda: self.loaded.config.server.lease_seconds
                 )
             await recover_calls(self.database, self.membership, self.issuer)
             if self.loaded.path != EXAMPLE:  # The example's tools must not keep names that a user's own tools need.
@@ -126,7 +131,7 @@ class Node:
             if lease:
                 await anyio.to_thread.run_sync(lease.end)
             await anyio.to_thread.run_sync(self.database.close)
-            self.presence.close()
+            self.node_file.close()
             self.observer.close()
 
     def _start_periodic_tasks(self) -> None:
@@ -136,7 +141,7 @@ class Node:
             (1, self._follow_reloads),
             (1, self.decisions.expire),
             (1, self._seal_ledger),
-            (2, self._update_tallies),
+            (2, self._update_hourly_counts),
             (60, partial(self.database.purge, drop_expired)),
             (min(3600, keep_bodies.total_seconds()), self._drop_bodies),
         ]
@@ -160,6 +165,26 @@ class Node:
         with suppress(Problem, TimeoutError):
             await asyncio.wait_for(self.database.read(keyring.refresh), 1)
         return self.keys.jwks
+
+    def live_samples(self) -> Samples:
+        """The metrics of this process."""
+        return self.observer.meter.samples(self.sources.all(), self.database.backlog)
+
+    async def stored_samples(self) -> Samples:
+        """The metrics that all nodes share. A database in trouble must not take the other metrics with it."""
+        is_writable, stored = await asyncio.gather(self.database.is_writable(), self._read_samples())
+        samples = stored or Samples()
+        samples.gauges["counterfoil_database_up",] = int(is_writable and stored is not None)
+        return samples
+
+    async def _read_samples(self) -> Samples | None:
+        def read(connection: sa.Connection) -> Samples:
+            return database_samples(count_undecided(connection), hourly_counts.count_verdicts(connection))
+
+        try:
+            return await asyncio.wait_for(self.database.read(read), METRICS_READ_SECONDS)
+        except (StorageError, TimeoutError):
+            return None
 
     async def reload(self, actor: str | None = None) -> None:
         """Reads the config again. If it is faulty, nothing changes. With an `actor`, the other nodes then do so too."""
@@ -262,12 +287,12 @@ class Node:
             if sealed < BATCH:
                 return
 
-    async def _update_tallies(self) -> None:
+    async def _update_hourly_counts(self) -> None:
         await self.database.catch_up()
         while True:
-            batches = await self.database.read(tallies.due)
+            batches = await self.database.read(hourly_counts.pending_batches)
             for batch in batches:
-                await self.database.write(partial(tallies.add, batch=batch), ["tallies"])
+                await self.database.write(partial(hourly_counts.add_batch, batch=batch), ["tallies"])
             if not any(batch.is_full for batch in batches):
                 return
 

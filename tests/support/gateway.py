@@ -19,7 +19,7 @@ import psycopg
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 
-from counterfoil.cluster.presence import running_servers
+from counterfoil.cluster.node_files import running_servers
 from counterfoil.home import Home
 
 BIN = Path(sys.executable).parent

@@ -106,8 +106,8 @@ class InProcessGateway(Gateway):
 
 def forget_secrets():
     """The product masks a secret for as long as its process lives, so one test's would be masked in the next."""
-    logs._lasting.clear()
-    logs._recent.clear()
+    logs._config_secrets.clear()
+    logs._call_secrets.clear()
 
 
 @contextmanager

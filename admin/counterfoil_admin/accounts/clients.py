@@ -8,12 +8,11 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from sqlalchemy import Connection
 
-from counterfoil.auth.operators import clients_behind
-from counterfoil.auth.principal import ANONYMOUS, OWNER, Principal
-from counterfoil.auth.scopes import format_scope, parse_scope
+from counterfoil.auth.principal import ANONYMOUS, OWNER, Principal, format_scope, parse_scope
+from counterfoil.auth.store import clients_behind
 from counterfoil.auth.tokens import secret_digest
 from counterfoil.errors import Problem
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input

@@ -11,12 +11,11 @@ from datetime import timedelta
 from pydantic import Field
 from sqlalchemy import Connection
 
-from counterfoil.auth.operators import find_operator
-from counterfoil.auth.principal import OWNER, Principal
-from counterfoil.auth.scopes import parse_scope
+from counterfoil.auth.principal import OWNER, Principal, parse_scope
+from counterfoil.auth.store import find_operator
 from counterfoil.auth.tokens import new_secret, secret_digest
 from counterfoil.errors import Problem
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject

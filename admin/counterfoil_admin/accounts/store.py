@@ -7,7 +7,7 @@ from typing import Literal
 
 import sqlalchemy as sa
 
-from counterfoil.auth.scopes import format_scope
+from counterfoil.auth.principal import format_scope
 from counterfoil.auth.tokens import secret_digest
 from counterfoil.storage import paging
 from counterfoil.storage.engine import upsert

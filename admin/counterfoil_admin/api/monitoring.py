@@ -7,7 +7,7 @@ from starlette.routing import Route
 
 from counterfoil.node import Node
 from counterfoil.telemetry import metrics
-from counterfoil.telemetry.samples import Samples, combined
+from counterfoil.telemetry.metrics import Samples, combined
 from counterfoil_admin import peers
 from counterfoil_admin.http.messages import json_response
 from counterfoil_admin.oauth.middleware import ScopedRoute
@@ -26,7 +26,7 @@ def monitoring_routes(node: Node) -> list[Route]:
             in_memory = await _samples_of_all_workers(node)
         except ConnectionError:  # one worker's counts alone would look like a counter reset
             return json_response({"status": "stopping"}, 503)
-        samples = combined([in_memory, await metrics.stored_samples(node)])
+        samples = combined([in_memory, await node.stored_samples()])
         text, media_type = await anyio.to_thread.run_sync(metrics.exposition, samples)
         return Response(text, headers={"Cache-Control": "no-store", "Content-Type": media_type})
 
@@ -49,6 +49,6 @@ async def _readiness(node: Node) -> str:
 
 async def _samples_of_all_workers(node: Node) -> Samples:
     if not peers.supervisor:
-        return metrics.node_samples(node)
+        return node.live_samples()
     samples: Samples = await peers.supervisor.ask("metrics")
     return samples

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode
 from starlette.routing import compile_path
 
-from counterfoil.auth.scopes import SCOPES
+from counterfoil.auth.principal import SCOPES
 from counterfoil.catalog.policy.model import Policy
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.api.rest import HEADER_PARAMETERS, Endpoint, is_input_model

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cluster.presence import public_url_of, running_configs, running_servers
+from counterfoil.cluster.node_files import public_url_of, running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.util.jsontext import JsonObject

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from counterfoil.cluster.presence import running_servers
+from counterfoil.cluster.node_files import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.util import jsontext

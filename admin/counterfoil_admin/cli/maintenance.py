@@ -101,7 +101,7 @@ def move(
     from rich.console import Console
     from rich.status import Status
 
-    from counterfoil.storage.move import move as move_home
+    from counterfoil.move import move as move_home
 
     located = Home.locate(home)
     database_url = to or located.database_url

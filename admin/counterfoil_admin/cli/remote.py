@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from counterfoil.cluster.presence import running_servers
+from counterfoil.cluster.node_files import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.util.jsontext import JsonObject

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import typer
 
-from counterfoil.cluster.presence import running_configs, running_servers
+from counterfoil.cluster.node_files import running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil_admin.cli.remote import AdminApi, admin_api, server_origin, token_from_environment, write_home

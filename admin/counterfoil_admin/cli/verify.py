@@ -169,8 +169,9 @@ def verify_ledger(
     from rich.console import Console
     from rich.progress import Progress
 
-    from counterfoil.ledger.audit import Tampered, count_entries
+    from counterfoil.ledger.audit import Tampered
     from counterfoil.ledger.audit import audit as audit_ledger
+    from counterfoil.ledger.store import count_entries
 
     checkpoint = _read_checkpoint(checkpoint_file) if checkpoint_file else None
     progress = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())

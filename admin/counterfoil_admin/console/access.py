@@ -4,7 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from counterfoil.auth.scopes import SCOPES
+from counterfoil.auth.principal import SCOPES
 from counterfoil.errors import Problem
 from counterfoil_admin.accounts.clients import NewClient, NewToken
 from counterfoil_admin.accounts.operators import NewOperator, link_url

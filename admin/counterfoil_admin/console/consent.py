@@ -7,8 +7,7 @@ from authlib.oauth2 import OAuth2Error
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil.auth.principal import Principal
-from counterfoil.auth.scopes import SCOPES, format_scope
+from counterfoil.auth.principal import SCOPES, Principal, format_scope
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.accounts.clients import is_document_url

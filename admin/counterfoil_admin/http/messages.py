@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive
 
-from counterfoil.auth.scopes import MCP_SCOPES
+from counterfoil.auth.principal import MCP_SCOPES
 from counterfoil.chat.dialects.base import Dialect
 from counterfoil.chat.dialects.chat_completions import ChatCompletions
 from counterfoil.chat.events import ModelError

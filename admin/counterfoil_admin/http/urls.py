@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from counterfoil.auth.scopes import MCP_SCOPES
+from counterfoil.auth.principal import MCP_SCOPES
 from counterfoil.errors import Problem
 
 DEFAULT_URL = "http://127.0.0.1:8750"

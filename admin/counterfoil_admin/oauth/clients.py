@@ -18,8 +18,7 @@ from authlib.oauth2.rfc6749.requests import JsonPayload, JsonRequest
 from authlib.oauth2.rfc7591 import ClientRegistrationEndpoint, InvalidClientMetadataError, InvalidRedirectURIError
 from sqlalchemy import Connection
 
-from counterfoil.auth.principal import OWNER
-from counterfoil.auth.scopes import CALLER_SCOPES, SCOPES, format_scope
+from counterfoil.auth.principal import CALLER_SCOPES, OWNER, SCOPES, format_scope
 from counterfoil.auth.tokens import new_client_secret, secret_digest
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject

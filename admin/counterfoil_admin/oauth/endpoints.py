@@ -8,7 +8,7 @@ from collections.abc import Callable
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil.auth.scopes import MCP_SCOPES, SCOPES
+from counterfoil.auth.principal import MCP_SCOPES, SCOPES
 from counterfoil.errors import Problem
 from counterfoil_admin import peers
 from counterfoil_admin.http.messages import json_response, oauth_error_response, read_json

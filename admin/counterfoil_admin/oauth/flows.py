@@ -15,10 +15,9 @@ from authlib.oauth2.rfc7636 import CodeChallenge
 from authlib.oauth2.rfc7662 import IntrospectionEndpoint
 from sqlalchemy import Connection
 
-from counterfoil.auth.operators import find_operator
-from counterfoil.auth.principal import Principal
-from counterfoil.auth.scopes import format_scope
-from counterfoil.auth.tokens import look_up, new_secret
+from counterfoil.auth.principal import Principal, format_scope
+from counterfoil.auth.store import find_operator, find_token
+from counterfoil.auth.tokens import new_secret
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.accounts import store
@@ -213,7 +212,7 @@ class Introspection(IntrospectionEndpoint[Client, Principal, Credential]):
         return may_list_tokens or token.check_client(client)
 
     def create_introspection_payload(self, token: Credential | None) -> dict[str, Any]:
-        found = look_up(self._connection, token.row["sha256"]) if token else None  # as the middleware would
+        found = find_token(self._connection, token.row["sha256"]) if token else None  # as the middleware would
         if not token or not found:
             return {"active": False}
         principal, expires_at = found

@@ -11,8 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from counterfoil.auth.principal import ANONYMOUS, OUTSIDE, Principal
-from counterfoil.auth.scopes import MCP_SCOPES
+from counterfoil.auth.principal import ANONYMOUS, MCP_SCOPES, OUTSIDE, Principal
 from counterfoil.config.access import IdentityConfig
 from counterfoil.errors import Problem
 from counterfoil.node import Node

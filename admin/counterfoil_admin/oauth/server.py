@@ -13,8 +13,7 @@ from sqlalchemy import Connection
 from starlette.requests import Request
 from starlette.responses import Response
 
-from counterfoil.auth.principal import Principal
-from counterfoil.auth.scopes import parse_scope
+from counterfoil.auth.principal import Principal, parse_scope
 from counterfoil.auth.tokens import new_secret, new_token
 from counterfoil.config.access import OAuthConfig
 from counterfoil.node import Node

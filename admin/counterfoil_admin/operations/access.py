@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from sqlalchemy import Connection
 
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.storage import keyring
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import peers

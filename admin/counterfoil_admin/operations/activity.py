@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from counterfoil.ledger import sealing
 from counterfoil.receipts.verify import ReceiptError, verified_claims
-from counterfoil.storage import tallies, traces
+from counterfoil.storage import hourly_counts, traces
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
@@ -92,7 +92,7 @@ def _interval_starts(period: str, now: datetime) -> list[datetime]:
 
 
 def _read_activity(connection: Connection, starts: list[datetime]) -> ActivityView:
-    totals, is_complete = tallies.totals(connection, starts[0])
+    totals, is_complete = hourly_counts.totals(connection, starts[0])
     calls: dict[str, list[int]] = {}
     latency: Counter[int] = Counter()
     refusals: Counter[str] = Counter()
@@ -108,7 +108,7 @@ def _read_activity(connection: Connection, starts: list[datetime]) -> ActivityVi
         elif key.kind == "call":
             interval = bisect_right(starts, key.hour) - 1
             calls.setdefault(key.status, [0] * len(starts))[interval] += count
-    bounds = [*tallies.LATENCY_BOUNDS_MS, None]
+    bounds = [*hourly_counts.LATENCY_BOUNDS_MS, None]
     return ActivityView(
         starts=starts,
         calls=calls,

@@ -46,7 +46,7 @@ class Context:
     async def slow_read(self, job: Job[_T]) -> _T:
         """For a read that may take seconds. Few run at once, so that calls still find a free connection."""
         async with lane("report", self.actor), lane("report", width=2):
-            return await self.node.database.read(job, patient=True)
+            return await self.node.database.read(job, no_timeout=True)
 
 
 class Operation(Generic[_P, _T]):

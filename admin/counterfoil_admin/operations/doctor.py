@@ -112,7 +112,7 @@ def _check_keys(home: Home, encrypted_signing_keys: str | None) -> Finding:
             raise missing_keys(home)
         keys = Keys(home)
         stored = keys.decrypt(encrypted_signing_keys) if encrypted_signing_keys else []
-        newest = keys.joined_with(stored)[0]
+        newest = keys.merged_with(stored)[0]
     except Problem as problem:
         return Finding("failed", "keys", problem.message)
     return Finding("ok", "keys", f"Receipts are signed with {newest['jwk']['kid']}.")

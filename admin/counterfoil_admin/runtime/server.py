@@ -18,7 +18,7 @@ from counterfoil.config.loading import LoadedConfig
 from counterfoil.home import Home
 from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import DRAIN_SECONDS, Node
-from counterfoil.telemetry.printing import logging_prints
+from counterfoil.telemetry.logs import logging_prints
 from counterfoil_admin.app import create_app
 from counterfoil_admin.http.connections import limited_protocol
 from counterfoil_admin.http.urls import ServerAddress
@@ -104,7 +104,7 @@ def open_node(
     node = Node(home, loaded, address.issuer, is_replacement=is_replacement)
     if owner_secret:
         node.tokens.share_owner_token(owner_secret)
-    node.presence.advertise(address.local_url, node.tokens.owner_token, loaded.path, address.public_url)
+    node.node_file.advertise(address.local_url, node.tokens.owner_token, loaded.path, address.public_url)
     return node
 
 

@@ -23,7 +23,7 @@ from counterfoil.config.loading import LoadedConfig
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.telemetry import logs
-from counterfoil.telemetry.samples import Samples, combined, process_samples
+from counterfoil.telemetry.metrics import Samples, combined, process_samples
 from counterfoil_admin.http.urls import ServerAddress
 from counterfoil_admin.runtime.ipc import Channel, Handlers, Handoff
 

@@ -57,7 +57,6 @@ async def _run(channel_end: socket.socket, handoff_end: socket.socket) -> int:
 
 async def _serve(settings: "WorkerSettings", supervisor: Channel, handoff_end: socket.socket) -> None:
     gc_tuning.pause()
-    from counterfoil.telemetry.metrics import node_samples
     from counterfoil_admin.runtime.server import Stop, open_node, run
 
     gc_tuning.resume()
@@ -95,16 +94,15 @@ async def _serve(settings: "WorkerSettings", supervisor: Channel, handoff_end: s
             tasks.append(asyncio.create_task(job()))
 
     await run(node, settings.address, None, settings.no_auth, stop, on_started)
-    supervisor.tell("final_metrics", node_samples(node))
+    supervisor.tell("final_metrics", node.live_samples())
 
 
 def _handlers(node: "Node", supervisor: Channel) -> Handlers:
     """What the supervisor can ask of a worker."""
-    from counterfoil.telemetry.metrics import node_samples
-    from counterfoil.telemetry.samples import Samples
+    from counterfoil.telemetry.metrics import Samples
 
     async def metrics() -> Samples:
-        return node_samples(node)
+        return node.live_samples()
 
     async def refresh() -> None:
         node.tokens.forget()

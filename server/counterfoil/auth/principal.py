@@ -1,14 +1,26 @@
-"""Who is asking, and what they hold."""
+"""Who is making a request, and which scopes and tools they hold. No scope implies another."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from counterfoil.auth.scopes import SCOPES
+from counterfoil.errors import Problem, suggest
 from counterfoil.util.values import is_glob
 
+SCOPES = {
+    "mcp": "Call tools, open runs and check conversations",
+    "chat": "Use the chat endpoint, and check conversations",
+    "tools:read": "Read tools and sources",
+    "tools:write": "Change tools and sources",
+    "traces:read": "Read traces, runs, statistics and the change log",
+    "calls:decide": "Approve, deny and settle calls",
+    "access:write": "Manage clients, tokens, operators and keys",
+}
+CALLER_SCOPES = frozenset({"mcp", "chat"})
+MCP_SCOPES = {"/mcp": ("mcp",), "/admin/mcp": ("tools:read", "tools:write", "traces:read")}
+"""What a client of each MCP endpoint is told to ask for. It asks for all of them, so /mcp names no admin scope."""
 OUTSIDE = "idp:"
-"""Starts the name of a caller whom an outside provider vouches for."""
+"""Starts the name of a caller who signed in through an outside identity provider."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,7 @@ class Principal:
     audience: str = ""
     """The path of the resource that the token was asked for; empty for all."""
     creators: tuple[str, ...] = ()
+    """Who created it, who created them, and so on."""
     operator: str | None = None
     """The person who is signed in, or who consented to the token."""
 
@@ -36,17 +49,22 @@ class Principal:
             return True
         if not is_glob(pattern):
             return self.may_use(pattern)
-        stems = (own[:-1] for own in self.tools if own.endswith("*"))
-        return any(not is_glob(stem) and pattern.startswith(stem) for stem in stems)
+        prefixes = [own.removesuffix("*") for own in self.tools if own.endswith("*")]
+        return any(not is_glob(prefix) and pattern.startswith(prefix) for prefix in prefixes)
 
     def reaches(self, path: str) -> bool:
-        prefixes = (self.audience, "/v1/runs") if self.audience == "/mcp" else (self.audience,)
+        """Whether the token's audience includes this URL path."""
+        prefixes = [self.audience]
+        if self.audience == "/mcp":  # An MCP client may also open runs.
+            prefixes.append("/v1/runs")
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in prefixes)
 
 
 def split_actor(actor: str) -> tuple[str, str | None]:
-    """The client's id, and the operator if the name holds one. An outside provider's names may have any # in them."""
-    client, _, operator = (actor, "", "") if actor.startswith(OUTSIDE) else actor.partition("#")
+    """The client's id, and the operator if the name holds one."""
+    if actor.startswith(OUTSIDE):  # An identity provider's names may have any # in them.
+        return actor, None
+    client, _, operator = actor.partition("#")
     return client, operator or None
 
 
@@ -54,3 +72,17 @@ OWNER = Principal("local", frozenset(SCOPES))
 """Whoever can read the home folder."""
 ANONYMOUS = Principal("anonymous", frozenset({"mcp"}), audience="/mcp")
 """A caller with no token, under --no-auth."""
+
+
+def parse_scope(text: str) -> frozenset[str]:
+    names = text.replace(",", " ").split()
+    if not names:
+        raise Problem("invalid_scope", f"Name at least one scope: {', '.join(SCOPES)}.")
+    for name in names:
+        if name not in SCOPES:
+            raise Problem("invalid_scope", f"There is no scope {name[:50]!a}.{suggest(name, SCOPES, or_list=True)}")
+    return frozenset(names)
+
+
+def format_scope(scopes: frozenset[str]) -> str:
+    return " ".join(name for name in SCOPES if name in scopes)

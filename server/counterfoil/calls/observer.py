@@ -14,7 +14,7 @@ from counterfoil.config.telemetry import TelemetryConfig
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.outcomes.states import OUTCOMES, Status
 from counterfoil.telemetry import logs
-from counterfoil.telemetry.meter import Meter
+from counterfoil.telemetry.metrics import Meter
 from counterfoil.util.jsontext import JsonObject
 
 if TYPE_CHECKING:

@@ -121,7 +121,7 @@ class Recorder:
 
     async def store_preview(self, prepared: PreparedCall, preview: JsonObject) -> None:
         job = partial(update_preview, call_id=prepared.call.id, preview=jsontext.dumps(preview))
-        await self._database.write_insisting(job, RECORD_WAIT_SECONDS, prepared.locks)
+        await self._database.write_with_retry(job, RECORD_WAIT_SECONDS, prepared.locks)
 
     async def refuse(self, call: Call, request: CallRequest, refusal: Refusal) -> CallResult:
         """Traces a call that was never sent."""
@@ -149,7 +149,7 @@ class Recorder:
         size = size_of(*body.values())
         may_affect_verdict = call.action or request.run
         if may_affect_verdict and not is_outage:
-            await self._database.write_insisting(record, RECORD_WAIT_SECONDS, locks, size=size)
+            await self._database.write_with_retry(record, RECORD_WAIT_SECONDS, locks, size=size)
         else:
             self._database.write_behind(record, locks, size=size)
         return result_of(call)
@@ -158,9 +158,9 @@ class Recorder:
         job = _look_up_job(prepared, trace)
         size = _size(prepared, trace)
         if prepared.call.run or trace.seen:  # The caller's next call may depend on it.
-            await self._database.write_insisting(job, RECORD_WAIT_SECONDS, prepared.locks, size=size)
+            await self._database.write_with_retry(job, RECORD_WAIT_SECONDS, prepared.locks, size=size)
         else:
-            self._database.write_behind(job, (), size=size, lingers=True)
+            self._database.write_behind(job, (), size=size, may_delay=True)
 
     async def _store_action(self, prepared: PreparedCall, trace: Trace) -> bool:
         """Whether the outcome was stored in time. If not, the write goes on being tried."""
@@ -186,7 +186,7 @@ class Recorder:
             return True
 
         size = _size(prepared, trace) + size_of(copy["content"] if copy else None)
-        return bool(await self._database.write_insisting(record, RECEIPT_WAIT_SECONDS, prepared.locks, size=size))
+        return bool(await self._database.write_with_retry(record, RECEIPT_WAIT_SECONDS, prepared.locks, size=size))
 
     def _copy_for_replays(self, call: Call, output: JsonObject | None) -> JsonObject | None:
         """The trace is masked, so a replay needs its own encrypted copy of the output."""

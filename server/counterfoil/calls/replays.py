@@ -37,7 +37,7 @@ from counterfoil.errors import StorageError
 from counterfoil.ledger.entries import has_expired
 from counterfoil.outcomes.states import UNDER_WAY, Status
 from counterfoil.receipts.verify import approval_notice_start
-from counterfoil.storage.database import Database, ReadLane
+from counterfoil.storage.database import Database, LimitedReader
 from counterfoil.storage.writer import Job
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
@@ -51,7 +51,7 @@ class Replays:
         self._database = database
         self._catalog = catalog
         self._config = config
-        self._key_reads = ReadLane(database)
+        self._key_reads = LimitedReader(database)
 
     async def replay_by_key(self, call: Call, request: CallRequest) -> CallResult | None:
         """Step 1. None if no earlier call has this key. Raises a Refusal if the key was used for something else."""
@@ -77,7 +77,7 @@ class Replays:
 
         # A failure here is ignored, so that it cannot hide an earlier success. A mere count skips a full queue.
         if note_shown or self._database.backlog < self._config().limits.write_queue:
-            await self._database.write_insisting(record, RECORD_WAIT_SECONDS, locks_for(call, request.run))
+            await self._database.write_with_retry(record, RECORD_WAIT_SECONDS, locks_for(call, request.run))
         if is_waiting:
             return result_of(earlier)
         self.note_delivery(earlier, request, call.started_at)
@@ -106,7 +106,7 @@ class Replays:
         """Completes a `duplicate_call` warning. The caller may never have got the earlier result."""
         output, note_shown = await self._earlier_output(call, earlier, request)
         if note_shown:
-            await self._database.write_insisting(note_shown, RECORD_WAIT_SECONDS, locks_for(call, request.run))
+            await self._database.write_with_retry(note_shown, RECORD_WAIT_SECONDS, locks_for(call, request.run))
 
         def note_warned(connection: sa.Connection, delivered_at: datetime) -> None:
             note_warning(connection, earlier, delivered_at)
@@ -137,7 +137,7 @@ class Replays:
 
         def queue() -> None:
             job = partial(note_unless_cancelled, delivered_at=clock.now())
-            self._database.write_behind(job, locks_for(call), lingers=True)
+            self._database.write_behind(job, locks_for(call), may_delay=True)
 
         if not request.has_gone():
             request.once_answered(queue)

@@ -20,7 +20,7 @@ from counterfoil.catalog.rivals import Lineup
 from counterfoil.catalog.store import Added, ToolStore, count_reloads
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool
 from counterfoil.errors import Problem, suggest
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.database import Database
 from counterfoil.storage.tables import tools

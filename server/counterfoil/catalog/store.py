@@ -12,7 +12,7 @@ from counterfoil.catalog.policy.model import merge_layers
 from counterfoil.catalog.rivals import Lineup
 from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool, loosening_hints, offered
 from counterfoil.errors import Problem
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.tables import changes, tool_names, tools

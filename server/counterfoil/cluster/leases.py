@@ -1,27 +1,25 @@
 """Which nodes on a PostgreSQL database are still running.
 
-Each renews its row once a second, and deletes a row that it has seen stand still for a whole lease. No clocks are
+Each renews its lease once a second, and revokes any lease that it has seen unchanged for `lease_seconds`. No clocks are
 compared, and time in which the database was away does not count, so an outage makes nobody look dead.
 """
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from counterfoil.cluster.presence import Presence
+from counterfoil.cluster import store
+from counterfoil.cluster.node_files import NodeFile
+from counterfoil.cluster.store import StoredLease
 from counterfoil.errors import StorageError
-from counterfoil.storage.engine import adding
-from counterfoil.storage.tables import leases
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 1
-_Seen = dict[str, tuple[int, int]]
-"""For each node, its count of renewals, and for how many ticks that has been the same."""
+RENEW_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -32,62 +30,57 @@ class Membership:
     is_alive: Callable[[sa.Connection, str], bool]
 
 
-def watched(before: _Seen, renewals: Mapping[str, int]) -> _Seen:
-    return {
-        node: (count, before[node][1] + 1 if node in before and before[node][0] == count else 0)
-        for node, count in renewals.items()
-    }
-
-
-def has_lease(connection: sa.Connection, node: str) -> bool:
-    return connection.scalar(sa.select(leases.c.node).where(leases.c.node == node)) is not None
-
-
 class Lease:
     """It has a thread of its own, so that neither a busy event loop nor a long queue of writes lets it lapse."""
 
-    def __init__(self, engine: sa.Engine, presence: Presence, seconds: Callable[[], float]) -> None:
-        from counterfoil.storage import postgresql  # most gateways have no driver for it
+    def __init__(self, engine: sa.Engine, node_file: NodeFile, lease_seconds: Callable[[], float]) -> None:
+        from counterfoil.storage.drivers import postgresql  # psycopg is an optional dependency.
 
-        postgresql.mark_writes(engine, presence.node)
-        self._end_writes = postgresql.end_writes
-        self._engine, self._presence, self._seconds = engine, presence, seconds
-        self._seen: _Seen = {}
+        postgresql.mark_writes(engine, node_file.node)
+        self._terminate_writes = postgresql.terminate_writes
+        self._engine = engine
+        self._node_file = node_file
+        self._lease_seconds = lease_seconds
+        self._unchanged_seconds: dict[StoredLease, int] = {}
+        """For each other node's lease as it was last read. A renewal changes the key, and so starts again at 0."""
         self._ended = threading.Event()
-        if not self._tick():
+        if not self._renew():
             raise StorageError("The database cannot be used: this node could not take a lease.")
-        self._thread = threading.Thread(target=self._keep, name="counterfoil-lease", daemon=True)
+        self._thread = threading.Thread(target=self._keep_renewing, name="counterfoil-lease", daemon=True)
         self._thread.start()
 
     def end(self) -> None:
         self._ended.set()
-        self._thread.join(_TICK_SECONDS * 2)
+        self._thread.join(RENEW_SECONDS * 2)
 
-    def _keep(self) -> None:
-        while not self._ended.wait(_TICK_SECONDS):
-            self._tick()
+    def _keep_renewing(self) -> None:
+        while not self._ended.wait(RENEW_SECONDS):
+            self._renew()
         with suppress(sa.exc.DBAPIError), self._engine.connect() as connection:
-            connection.execute(leases.delete().where(leases.c.node == self._presence.node))
+            store.release_lease(connection, self._node_file.node)
 
-    def _tick(self) -> bool:
-        """Each statement commits by itself, and waits for no other node's locks."""
-        own = {"node": self._presence.node, "place": self._presence.place, "renewals": 1}
+    def _renew(self) -> bool:
+        """Each statement commits by itself, and so waits for no other node's locks."""
         try:
             with self._engine.connect() as connection:
-                connection.execute(adding(connection, leases, "renewals"), own)
-                others = connection.execute(leases.select().where(leases.c.node != own["node"])).all()
-                self._seen = watched(self._seen, {other.node: other.renewals for other in others})
-                for node, place, renewals in others:
-                    has_lapsed = self._seen[node][1] * _TICK_SECONDS >= self._seconds()
-                    if has_lapsed or (place == own["place"] and self._presence.saw_die(node)):
-                        self._bury(connection, node, renewals)
+                store.renew_lease(connection, self._node_file.node, self._node_file.place)
+                self._revoke_lapsed(connection)
         except sa.exc.DBAPIError:
-            self._seen = {}
+            self._unchanged_seconds = {}
             return False
         return True
 
-    def _bury(self, connection: sa.Connection, node: str, renewals: int) -> None:
-        del self._seen[node]  # if it wakes, it counts from 1 again, which may be where it stood
-        if connection.execute(leases.delete().where(leases.c.node == node, leases.c.renewals == renewals)).rowcount:
-            log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", node)
-            self._end_writes(connection, node)
+    def _revoke_lapsed(self, connection: sa.Connection) -> None:
+        earlier = self._unchanged_seconds
+        self._unchanged_seconds = {}
+        for lease in store.other_leases(connection, self._node_file.node):
+            seconds = earlier[lease] + RENEW_SECONDS if lease in earlier else 0
+            if seconds < self._lease_seconds() and not self._has_died_here(lease):
+                self._unchanged_seconds[lease] = seconds
+            elif store.revoke_lease(connection, lease):
+                log.warning("Node %s has stopped renewing its lease, and is taken to be dead.", lease.node)
+                self._terminate_writes(connection, lease.node)
+
+    def _has_died_here(self, lease: StoredLease) -> bool:
+        """The file of a node on the same home shows its death at once, so there is no need to wait."""
+        return lease.place == self._node_file.place and self._node_file.has_died(lease.node)

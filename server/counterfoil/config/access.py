@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from counterfoil.auth.scopes import parse_scope
+from counterfoil.auth.principal import parse_scope
 from counterfoil.errors import Problem
 from counterfoil.util.clock import parse_duration
 from counterfoil.util.models import Input

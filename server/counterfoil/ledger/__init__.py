@@ -1,1 +1,6 @@
-"""The tamper-evident ledger over actions, decisions and changes."""
+"""The ledger, which shows whether stored actions, decisions and changes have been tampered with.
+
+1. A record gets an entry, with its digest, in the transaction that ends it (`store.py`, `entries.py`).
+2. A periodic task seals new entries: it numbers them, chains their digests, and signs a checkpoint (`sealing.py`).
+3. An audit compares the records with their entries, and the entries with the checkpoints (`audit.py`).
+"""

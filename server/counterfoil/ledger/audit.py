@@ -1,6 +1,6 @@
-"""Checks the stored records against the ledger, a page at a time."""
+"""Checks the stored records against the ledger, and the ledger against its checkpoints."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -8,19 +8,17 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from counterfoil.errors import Problem
-from counterfoil.ledger import entries
+from counterfoil.ledger import entries, store
 from counterfoil.ledger.sealing import EMPTY_HEAD, read_checkpoint
-from counterfoil.outcomes.states import OPEN
+from counterfoil.receipts.keys import Keys
 from counterfoil.receipts.verify import ReceiptError
-from counterfoil.storage import keyring, paging
+from counterfoil.storage import keyring
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import calls, changes, checkpoints, decisions, ledger
 from counterfoil.util.jsontext import JsonObject
 
-BODIES_EXPIRED = "bodies.expire"
+PAGE_SIZE = 500
+
 _T = TypeVar("_T")
-_PAGE = 500
-_ENDED_ACTION = (calls.c.action & calls.c.status.not_in(OPEN)) | calls.c.receipt.is_not(None)
 
 
 class Tampered(Problem):
@@ -39,154 +37,171 @@ class Audited:
     head: str
 
 
-def count_entries(connection: sa.Connection) -> int:
-    return connection.scalar(sa.select(sa.func.count()).select_from(ledger)) or 0
+def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> Audited:
+    """Raises Tampered for the first fault.
+
+    `earlier` is a checkpoint that was kept outside the database. `advance` is told the size of each page checked.
+    """
+    keyring.refresh(connection)
+    sealed, head = _audit_sealed(connection, earlier, advance)
+    waiting = _audit_unsealed(connection, advance)
+    for kind in entries.COVERED_COLUMNS:
+        record_id = store.find_record_without_entry(connection, kind)
+        if record_id is not None:
+            raise Tampered("inserted", record_id, f"{kind} {record_id} was inserted: the ledger has no entry for it.")
+    return Audited(sealed, waiting, head)
 
 
 def check_call(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    """A call's entry, if it needs one, after checking the call and its decisions. Raises Tampered."""
-    made = paging.rows(connection, decisions.select().where(decisions.c.call == call_id))
+    """Checks one call and the decisions on it. Returns its entry, if it needs one. Raises Tampered."""
+    decisions = store.decisions_on(connection, call_id)
     entry = _check_one(connection, "call", call_id)
-    if not entry and connection.scalar(sa.select(calls.c.id).where(calls.c.id == call_id, _ENDED_ACTION)):
+    if not entry and store.call_needs_entry(connection, call_id):
         raise Tampered("inserted", call_id, "The ledger has no entry for this call.")
-    for decision in made:
+    for decision in decisions:
         if not _check_one(connection, "decision", decision["id"]):
             raise Tampered("inserted", decision["id"], "The ledger has no entry for a decision on this call.")
-    steps = {step["step"] for step in connection.scalar(sa.select(calls.c.steps).where(calls.c.id == call_id)) or ()}
-    if steps >= {"hold", "dispatch"} and not any(decision["kind"] == "approve" for decision in made):
+
+    was_held_and_sent = store.step_names(connection, call_id) >= {"hold", "dispatch"}
+    has_approval = any(decision["kind"] == "approve" for decision in decisions)
+    if was_held_and_sent and not has_approval:
         raise Tampered("deleted", None, "The approval of this call was deleted.")
     return entry
 
 
-def _check_one(connection: sa.Connection, kind: str, record: str) -> JsonObject | None:
-    if entry := paging.row(connection, ledger.select().where(ledger.c.kind == kind, ledger.c.record == record)):
-        _check_tag(connection, entry)
-        for check in _record_checks(connection, [entry], _expired_until(connection)):
-            check()
+def _check_one(connection: sa.Connection, kind: str, record_id: str) -> JsonObject | None:
+    entry = store.find_entry(connection, kind, record_id)
+    if entry:
+        _check_tag(keys_of(connection), entry)
+        _StoredRecords(connection, [entry], store.last_expired_call(connection)).check(entry)
     return entry
 
 
-def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> Audited:
-    """Raises Tampered for the first fault. `earlier` is a checkpoint that was kept outside the database."""
-    keyring.refresh(connection)
+def _audit_sealed(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> tuple[int, str]:
+    """Walks the hash chain. Returns its size and its head."""
     keys = keys_of(connection)
-    try:
-        kept_size, kept_head = read_checkpoint(keys, earlier) if earlier is not None else (0, EMPTY_HEAD)
-    except ReceiptError as error:
-        raise Tampered("bad_checkpoint", None, f"The checkpoint that you gave is not this home's. {error}") from None
-
-    expired_until = _expired_until(connection)
-    size, head, signed_size, previous = 0, EMPTY_HEAD, 0, "the start"
-    for page in _pages(connection, ledger.c.position):
-        covering = checkpoints.select().where(checkpoints.c.size.between(page[0]["position"], page[-1]["position"]))
-        signed = {row["size"]: row["signed"] for row in paging.rows(connection, covering)}
-        for entry, check_record in zip(page, _record_checks(connection, page, expired_until), strict=True):
-            _check_place(connection, entry, size + 1, previous)
-            check_record()
-            size, head, previous = size + 1, entries.chained(head, entry), _name(entry)
-            if size in signed:
-                _check_checkpoint(connection, signed[size], size, head)
+    earlier_size, earlier_head = _read_earlier(keys, earlier)
+    last_expired = store.last_expired_call(connection)
+    size = 0
+    head = EMPTY_HEAD
+    signed_size = 0
+    previous = "the start"
+    for page in store.sealed_pages(connection, PAGE_SIZE):
+        checkpoints = store.checkpoints_between(connection, page[0]["position"], page[-1]["position"])
+        records = _StoredRecords(connection, page, last_expired)
+        for entry in page:
+            size += 1
+            _check_tag(keys, entry)
+            _check_position(keys, entry, size, previous)
+            records.check(entry)
+            head = entries.next_head(head, entry)
+            previous = _name(entry)
+            if size in checkpoints:
+                _check_checkpoint(keys, checkpoints[size], size, head)
                 signed_size = size
-            if size == kept_size and head != kept_head:
+            if size == earlier_size and head != earlier_head:
                 raise Tampered("edited", None, f"The first {size} records are not those that your checkpoint signed.")
         advance(len(page))
 
-    promised = max(kept_size, connection.scalar(sa.select(sa.func.max(checkpoints.c.size))) or 0)
+    promised = max(earlier_size, store.last_checkpoint_size(connection))
     if promised > size:
         message = f"The ledger is cut off after {previous}: it has {size} records, and a checkpoint signed {promised}."
         raise Tampered("truncated", None, message)
     if signed_size != size:
         raise Tampered("deleted", None, f"The checkpoint over records {signed_size + 1} to {size} was deleted.")
+    return size, head
 
-    waiting = 0
-    for page in _pages(connection, ledger.c.id, ledger.c.position.is_(None)):
-        for entry, check_record in zip(page, _record_checks(connection, page, expired_until), strict=True):
-            _check_tag(connection, entry)
-            check_record()
-        waiting += len(page)
+
+def _audit_unsealed(connection: sa.Connection, advance: Callable[[int], None]) -> int:
+    last_expired = store.last_expired_call(connection)
+    count = 0
+    for page in store.unsealed_pages(connection, PAGE_SIZE):
+        records = _StoredRecords(connection, page, last_expired)
+        for entry in page:
+            _check_tag(keys_of(connection), entry)
+            records.check(entry)
+        count += len(page)
         advance(len(page))
-    _check_nothing_is_outside(connection)
-    return Audited(size, waiting, head)
+    return count
 
 
-def _name(entry: JsonObject) -> str:
-    return f"{entry['kind']} {entry['record']}"
+def _read_earlier(keys: Keys, earlier: str | None) -> tuple[int, str]:
+    if earlier is None:
+        return 0, EMPTY_HEAD
+    try:
+        return read_checkpoint(keys, earlier)
+    except ReceiptError as error:
+        raise Tampered("bad_checkpoint", None, f"The checkpoint that you gave is not this home's. {error}") from None
 
 
-def _pages(
-    connection: sa.Connection, key: sa.ColumnElement[int], *conditions: sa.ColumnElement[bool]
-) -> Iterator[list[JsonObject]]:
-    query = ledger.select().where(key.is_not(None), *conditions).order_by(key).limit(_PAGE)
-    page = paging.rows(connection, query)
-    while page:
-        yield page
-        page = paging.rows(connection, query.where(key > page[-1][key.name]))
-
-
-def _check_tag(connection: sa.Connection, entry: JsonObject) -> None:
-    if entry["tag"] != entries.entry_tag(keys_of(connection), entry):
+def _check_tag(keys: Keys, entry: JsonObject) -> None:
+    if entry["tag"] != entries.entry_tag(keys, entry):
         message = f"The ledger's entry for {_name(entry)} was inserted or edited: the gateway did not write it."
         raise Tampered("inserted", str(entry["record"]), message)
 
 
-def _check_place(connection: sa.Connection, entry: JsonObject, expected: int, previous: str) -> None:
-    _check_tag(connection, entry)
-    if entry["position_tag"] != entries.position_tag(keys_of(connection), entry):
+def _check_position(keys: Keys, entry: JsonObject, expected: int, previous: str) -> None:
+    if entry["position_tag"] != entries.position_tag(keys, entry):
         message = f"{_name(entry)} was reordered: it was not sealed as record {entry['position']}."
         raise Tampered("reordered", entry["record"], message)
     if entry["position"] != expected:
         raise Tampered("deleted", None, f"Record {expected} was deleted, between {previous} and {_name(entry)}.")
 
 
-def _check_checkpoint(connection: sa.Connection, signed: str, size: int, head: str) -> None:
+def _check_checkpoint(keys: Keys, signed: str, size: int, head: str) -> None:
     try:
-        if read_checkpoint(keys_of(connection), signed) == (size, head):
-            return
+        is_valid = read_checkpoint(keys, signed) == (size, head)
     except ReceiptError:
-        pass
-    raise Tampered("bad_checkpoint", None, f"The checkpoint at record {size} does not sign the records before it.")
+        is_valid = False
+    if not is_valid:
+        raise Tampered("bad_checkpoint", None, f"The checkpoint at record {size} does not sign the records before it.")
 
 
-def _record_checks(connection: sa.Connection, page: list[JsonObject], expired_until: str) -> list[Callable[[], None]]:
-    """Reads a page's records together, and leaves each to be judged in its turn."""
-    ids = {kind: [entry["record"] for entry in page if entry["kind"] == kind] for kind in entries.TABLES}
-    stored = {kind: _digests(partial(entries.record_digests, connection, kind), ids[kind], list[str]()) for kind in ids}
-    bodies = _digests(partial(entries.body_digests, connection), ids["call"], "unreadable")
-    expired_early = entries.expired_messages(connection, [record for record in ids["call"] if record > expired_until])
-
-    def check(entry: JsonObject) -> None:
-        record = entry["record"]
-        if record not in stored[entry["kind"]]:
-            raise Tampered("deleted", record, f"{_name(entry)} was deleted.")
-        if entry["digest"] not in stored[entry["kind"]][record] or record in expired_early:
-            raise Tampered("edited", record, f"{_name(entry)} was edited.")
-        if record in bodies and bodies[record] != entry["body_digest"]:
-            raise Tampered("edited", record, f"The stored arguments or result of {_name(entry)} were edited.")
-        if record not in bodies and entry["body_digest"] and record > expired_until:
-            raise Tampered("deleted", record, f"The stored arguments and result of {_name(entry)} were deleted.")
-
-    return [partial(check, entry) for entry in page]
+def _name(entry: JsonObject) -> str:
+    return f"{entry['kind']} {entry['record']}"
 
 
-def _digests(read: Callable[[list[str]], dict[str, _T]], records: list[str], unreadable: _T) -> dict[str, _T]:
-    """An edit can leave a value that cannot even be read. That record gets `unreadable`, which matches nothing."""
+class _StoredRecords:
+    """The digests of the records behind a page of entries, which are read together."""
+
+    def __init__(self, connection: sa.Connection, page: list[JsonObject], last_expired: str) -> None:
+        """Only the calls up to the id `last_expired` may lack their bodies and messages."""
+        self._last_expired = last_expired
+        self._digests: dict[str, dict[str, list[str]]] = {}
+        for kind in entries.COVERED_COLUMNS:
+            record_ids = [entry["record"] for entry in page if entry["kind"] == kind]
+            self._digests[kind] = _read_digests(partial(store.record_digests, connection, kind), record_ids, [])
+
+        call_ids = [entry["record"] for entry in page if entry["kind"] == "call"]
+        self._body_digests = _read_digests(partial(store.body_digests, connection), call_ids, "unreadable")
+        recent_ids = [call_id for call_id in call_ids if call_id > last_expired]
+        self._expired_too_early = store.calls_with_expired_message(connection, recent_ids)
+
+    def check(self, entry: JsonObject) -> None:
+        record_id = entry["record"]
+        digests = self._digests[entry["kind"]].get(record_id)
+        if digests is None:
+            raise Tampered("deleted", record_id, f"{_name(entry)} was deleted.")
+        if entry["digest"] not in digests or record_id in self._expired_too_early:
+            raise Tampered("edited", record_id, f"{_name(entry)} was edited.")
+
+        if record_id in self._body_digests:
+            if self._body_digests[record_id] != entry["body_digest"]:
+                raise Tampered("edited", record_id, f"The stored arguments or result of {_name(entry)} were edited.")
+        elif entry["body_digest"] and record_id > self._last_expired:
+            raise Tampered("deleted", record_id, f"The stored arguments and result of {_name(entry)} were deleted.")
+
+
+def _read_digests(read: Callable[[list[str]], dict[str, _T]], record_ids: list[str], unreadable: _T) -> dict[str, _T]:
+    """An edit can leave a value that cannot even be read. That record gets `unreadable`, which matches no digest."""
+    if not record_ids:
+        return {}
     try:
-        return read(records) if records else {}
+        return read(record_ids)
     except (ValueError, TypeError, OverflowError, sa.exc.OperationalError):
-        if len(records) == 1:
-            return {records[0]: unreadable}
-        return {key: value for record in records for key, value in _digests(read, [record], unreadable).items()}
-
-
-def _expired_until(connection: sa.Connection) -> str:
-    """Bodies up to this call were dropped by the gateway itself. The changes that say so are checked like any other."""
-    query = sa.select(sa.func.max(changes.c.target)).where(changes.c.operation == BODIES_EXPIRED)
-    return str(connection.scalar(query) or "")
-
-
-def _check_nothing_is_outside(connection: sa.Connection) -> None:
-    for kind, table in entries.TABLES.items():
-        entered = sa.exists().where(ledger.c.kind == kind, ledger.c.record == table.c.id)
-        query = sa.select(table.c.id).where(~entered, _ENDED_ACTION if table is calls else sa.true()).limit(1)
-        if (record := connection.scalar(query)) is not None:
-            raise Tampered("inserted", str(record), f"{kind} {record} was inserted: the ledger has no entry for it.")
+        if len(record_ids) == 1:
+            return {record_ids[0]: unreadable}
+    digests: dict[str, _T] = {}
+    for record_id in record_ids:  # One at a time, to find out which it is.
+        digests |= _read_digests(read, [record_id], unreadable)
+    return digests

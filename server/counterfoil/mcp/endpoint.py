@@ -179,7 +179,7 @@ class McpEndpoint:
         elif method == "notifications/cancelled" and isinstance(params, dict):
             request_id = str(params.get("requestId"))[: requests.MAX_LABEL]
             record = partial(record_cancel, cancel_key=(client, sender, request_id))
-            await self._database.write_insisting(record, RECORD_WAIT_SECONDS, ["cancels"])
+            await self._database.write_with_retry(record, RECORD_WAIT_SECONDS, ["cancels"])
 
     def _input_schema(self, name: str) -> JsonObject | None:
         tool = self._catalog.get(name)

@@ -18,12 +18,16 @@ import rfc8785
 from counterfoil.util.jsontext import SURROGATE
 
 _SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, allow_nan=False)
-_OTHER_NUMBERS = (re.compile(r"\.0[,\]}]"), re.compile(r"e[+-][0-9]+[,\]}]"))
-_ASTRAL, _AFTER_ASTRAL = re.compile("[\U00010000-\U0010ffff]"), re.compile("[\ud800-\uffff]")
+_WHOLE_FLOAT = re.compile(r"\.0[,\]}]")
+_EXPONENT = re.compile(r"e[+-][0-9]+[,\]}]")
+# The RFC sorts keys in UTF-16, where the first of these comes before the second. By code point, it comes after.
+_ASTRAL_CHARACTER = re.compile("[\U00010000-\U0010ffff]")
+_HIGH_BMP_CHARACTER = re.compile("[\ud800-\uffff]")
 
 
 def canonical(value: Any) -> bytes:
-    text = _write_quickly(value) or _write(value)
+    """The same bytes for equal JSON values."""
+    text = _encode_with_stdlib(value) or _encode(value)
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -37,38 +41,36 @@ def digest(value: Any, salt: str | None = None) -> str:
 
 
 def result_digest(result: Mapping[str, Any], salt: str | None = None) -> str:
-    return digest(
-        {
-            "content": result.get("content", []),
-            "structuredContent": result.get("structuredContent"),
-            "isError": bool(result.get("isError")),
-        },
-        salt,
-    )
+    """Of only the fields that reach the caller unchanged."""
+    signed_fields = {
+        "content": result.get("content", []),
+        "structuredContent": result.get("structuredContent"),
+        "isError": bool(result.get("isError")),
+    }
+    return digest(signed_fields, salt)
 
 
-def _write_quickly(value: Any) -> str | None:
-    """Python's own encoder, or None where it may differ from the RFC.
-
-    That is for a whole float, an exponent, and keys that sort otherwise by code point than in UTF-16.
-    """
+def _encode_with_stdlib(value: Any) -> str | None:
+    """The fast way. Returns None where Python's encoder may differ from the RFC."""
     try:
-        text = _SORTED.encode([value])  # so that a bracket follows even a lone number
+        text = _SORTED.encode([value])  # In a list, so that a bracket follows even a lone number.
     except ValueError:
         return None
-    if any(pattern.search(text) for pattern in _OTHER_NUMBERS):
+    if _WHOLE_FLOAT.search(text) or _EXPONENT.search(text):
         return None
-    return None if not text.isascii() and _ASTRAL.search(text) and _AFTER_ASTRAL.search(text) else text[1:-1]
+    if not text.isascii() and _ASTRAL_CHARACTER.search(text) and _HIGH_BMP_CHARACTER.search(text):
+        return None
+    return text[1:-1]
 
 
-def _write(value: Any) -> str:
+def _encode(value: Any) -> str:
     if isinstance(value, str):
         return encode_basestring(value)
     if isinstance(value, dict):
         keys = sorted(value, key=lambda key: key.encode("utf-16-be", "surrogatepass"))
-        return "{" + ",".join([f"{encode_basestring(key)}:{_write(value[key])}" for key in keys]) + "}"
+        return "{" + ",".join([f"{encode_basestring(key)}:{_encode(value[key])}" for key in keys]) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ",".join([_write(item) for item in value]) + "]"
+        return "[" + ",".join([_encode(item) for item in value]) + "]"
     if isinstance(value, int) and not isinstance(value, bool):
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):

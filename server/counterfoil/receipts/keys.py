@@ -24,7 +24,7 @@ class Keys:
 
     def __init__(self, home: Home) -> None:
         self._origin = "COUNTERFOIL_KEYS" if home.keys_text else str(home.keys)
-        self._adopting = threading.Lock()
+        self._updating = threading.Lock()
         if not home.has_keys:
             write_private(home.keys, new_document())
         try:
@@ -32,7 +32,8 @@ class Keys:
             self._fernet = Fernet(document["storage"])
             self.signing: list[JsonObject] = []
             """Newest first. Only that one has its private half."""
-            self.adopt(document["signing"])
+            self.update_signing_keys(document["signing"])
+            # Use them once, so that damaged keys fail here and not in the middle of a call.
             self.describe()
             self.sign("check", {})
         except OSError as error:
@@ -40,7 +41,8 @@ class Keys:
         except (ValueError, LookupError, TypeError, JoseError):
             message = "is not a file of keys. Restore it from a backup; `counterfoil keys generate` makes a new one."
             raise Problem("invalid_home", f"{self._origin} {message}") from None
-        self._fingerprint_key = hmac.digest(base64.urlsafe_b64decode(document["storage"]), b"fingerprint", "sha256")
+        storage_key = base64.urlsafe_b64decode(document["storage"])
+        self._fingerprint_key = hmac.digest(storage_key, b"fingerprint", "sha256")
 
     @property
     def jwks(self) -> JsonObject:
@@ -55,7 +57,8 @@ class Keys:
 
     def sign(self, kind: str, claims: JsonObject) -> str:
         key = self._signing_key
-        return jws.serialize_compact({"alg": "ES256", "typ": kind, "kid": key.kid}, jsontext.dumps(claims), key)
+        header = {"alg": "ES256", "typ": kind, "kid": key.kid}
+        return jws.serialize_compact(header, jsontext.dumps(claims), key)
 
     def encrypt(self, value: Any) -> str:
         return self._fernet.encrypt(json.dumps(value).encode()).decode()
@@ -71,32 +74,35 @@ class Keys:
         """Equal for equal values. It is keyed, so it gives no way to test guesses at a secret inside."""
         return hmac.new(self._fingerprint_key, canonical(value), hashlib.sha256).hexdigest()
 
-    def joined_with(self, known: list[JsonObject]) -> list[JsonObject]:
-        """The keys that a database knows, led by our signing key if that is new to it."""
-        if any(entry["jwk"]["kid"] == self.signing[0]["jwk"]["kid"] for entry in known):
+    def merged_with(self, known: list[JsonObject]) -> list[JsonObject]:
+        """The signing keys that a database knows. If ours is new to it, ours becomes the current one."""
+        if not known:
+            return self.signing
+        ours = self.signing[0]
+        if any(entry["jwk"]["kid"] == ours["jwk"]["kid"] for entry in known):
             return known
-        return rotated(known, self.signing[0]) if known else self.signing
+        return rotated(known, ours)
 
-    def adopt(self, signing: list[JsonObject]) -> None:
-        """Never steps back, be it to an older snapshot or to a row that someone has restored."""
-        with self._adopting:
-            if len(signing) > len(self.signing):
-                key = ECKey.import_key(signing[0]["jwk"])
-                self.signing = signing  # published before it signs
-                self._signing_key = key
+    def update_signing_keys(self, signing: list[JsonObject]) -> None:
+        """Each rotation makes the list longer. A shorter one, from a stale read or a restored row, is ignored."""
+        with self._updating:
+            if len(signing) <= len(self.signing):
+                return
+            key = ECKey.import_key(signing[0]["jwk"])
+            self.signing = signing  # First, so that the key is published before it signs anything.
+            self._signing_key = key
 
 
 def new_document() -> str:
+    """The text of a new keys.json."""
     return json.dumps({"version": 1, "storage": Fernet.generate_key().decode(), "signing": [_new_key()]})
 
 
 def rotated(signing: list[JsonObject], new: JsonObject | None = None) -> list[JsonObject]:
+    """With a new key first. The key that it replaces loses its private half."""
     current, *older = signing
-    return [
-        new or _new_key(),
-        current | {"jwk": _public(current["jwk"]), "retired_at": clock.now().isoformat()},
-        *older,
-    ]
+    retired = current | {"jwk": _public(current["jwk"]), "retired_at": clock.now().isoformat()}
+    return [new or _new_key(), retired, *older]
 
 
 def _new_key() -> JsonObject:

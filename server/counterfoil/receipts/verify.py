@@ -49,8 +49,10 @@ def verify_receipt(
     or_salt = ", or the salt is another call's" if salt else ""
     if arguments is not None and claims["arguments_sha256"] != digest(dict(arguments), salt):
         raise ReceiptError("mismatch", f"The receipt is for a call with other arguments{or_salt}.")
-    if result is not None and claims["result_sha256"] != result_digest(_before_additions(result, claims["jti"]), salt):
-        raise ReceiptError("mismatch", f"The receipt is for another result{or_salt}.")
+    if result is not None:
+        source_result = _without_gateway_blocks(result, claims["jti"])
+        if claims["result_sha256"] != result_digest(source_result, salt):
+            raise ReceiptError("mismatch", f"The receipt is for another result{or_salt}.")
     if claims["outcome"] != "succeeded" and not any_outcome:
         raise ReceiptError("not_succeeded", f"The receipt is genuine, but the call's outcome is {claims['outcome']}.")
     return claims
@@ -67,7 +69,7 @@ def verify_verdict(signed: str, jwks: Mapping[str, Any], *, answer: str | None =
 
 
 def verified_claims(token: str, jwks: Mapping[str, Any], kind: str) -> JsonObject:
-    """The claims of anything that the gateway signs. `kind` keeps one sort from passing for another."""
+    """The claims of anything that the gateway signs. `kind` keeps a verdict, say, from passing for a receipt."""
     keys = jwks.get("keys") if isinstance(jwks, Mapping) else None
     if not isinstance(keys, list):
         raise ReceiptError("not_genuine", 'The keys are not a JWKS: expected an object like {"keys": [...]}.')
@@ -95,7 +97,8 @@ def approval_notice_start(call_id: str) -> str:
     return f"[counterfoil] Call {call_id} was approved at "
 
 
-def _before_additions(result: Mapping[str, Any], call_id: str) -> Mapping[str, Any]:
+def _without_gateway_blocks(result: Mapping[str, Any], call_id: str) -> Mapping[str, Any]:
+    """The result as it was signed, before the gateway appended a receipt's id or a notice of approval."""
     content = list(result.get("content", []))
     if content[-1:] == [receipt_block(call_id)]:
         content.pop()

@@ -1,1 +1,1 @@
-"""Tables, queries and the batching writer."""
+"""The database: its tables, its two drivers, and the thread that makes every write."""

@@ -1,4 +1,4 @@
-"""Creates or migrates the database of the home that is named."""
+"""`python -m counterfoil.storage HOME` creates or migrates a home's database. `serve` runs it in a child process."""
 
 import sys
 from pathlib import Path

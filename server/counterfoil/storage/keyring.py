@@ -1,4 +1,4 @@
-"""The signing keys in SQL, so that a rotation reaches every node. They are encrypted with a key from outside it."""
+"""Keeps the signing keys in the database, so that a rotation reaches every node. The home's own key encrypts them."""
 
 import sqlalchemy as sa
 
@@ -12,20 +12,24 @@ _STORED = sa.select(keyring.c.content)
 
 
 def open_keys(engine: sa.Engine, home: Home) -> Keys:
-    """The first node to come makes the keys, or brings them, and every other must have the same."""
+    """The first node makes the keys or brings its own. Every later node must have the same."""
+    # As a rule there is nothing to write, so read first. A database that is full then still opens.
     with transaction(engine, writes=False) as connection:
         stored = connection.scalar(_STORED)
-    if stored and home.has_keys:  # as a rule there is nothing to write, and a database that is full still opens
+    if stored and home.has_keys:
         keys = Keys(home)
-        if keys.joined_with(known := keys.decrypt(stored)) == known:
-            keys.adopt(known)
+        known = keys.decrypt(stored)
+        if keys.merged_with(known) == known:
+            keys.update_signing_keys(known)
             return keys
+
     with transaction(engine, writes=True) as connection:
         stored = connection.scalar(_STORED)
-        if not home.has_keys and (stored or connection.scalar(sa.select(ledger.c.id).limit(1))):
+        if not home.has_keys and (stored or _has_ledger_entries(connection)):
             raise missing_keys(home)
         keys = Keys(home)
-        keys.adopt(keys.joined_with(keys.decrypt(stored) if stored else []))
+        known = keys.decrypt(stored) if stored else []
+        keys.update_signing_keys(keys.merged_with(known))
         _store(connection, keys.encrypt(keys.signing))
     return keys
 
@@ -39,17 +43,26 @@ def missing_keys(home: Home) -> Problem:
 
 
 def rotate(connection: sa.Connection) -> tuple[str, str]:
-    """Returns the old key's id and the new one's. Nothing signs with it until a `refresh` finds it committed."""
-    keys, stored = keys_of(connection), connection.scalar(_STORED)
-    signing = rotated(keys.decrypt(stored) if stored else keys.signing)
+    """Returns the old key's id and the new one's. Nothing signs with the new key until `refresh` has read it."""
+    keys = keys_of(connection)
+    stored = connection.scalar(_STORED)
+    current = keys.decrypt(stored) if stored else keys.signing
+    signing = rotated(current)
     _store(connection, keys.encrypt(signing))
-    return signing[1]["jwk"]["kid"], signing[0]["jwk"]["kid"]
+    new, old = signing[:2]
+    return old["jwk"]["kid"], new["jwk"]["kid"]
 
 
 def refresh(connection: sa.Connection) -> None:
-    """In a read, never a write, which could show a key that is then rolled back."""
-    if stored := connection.scalar(_STORED):
-        keys_of(connection).adopt(keys_of(connection).decrypt(stored))
+    """Call it in a read. A write could show it a key that is then rolled back."""
+    stored = connection.scalar(_STORED)
+    if stored:
+        keys = keys_of(connection)
+        keys.update_signing_keys(keys.decrypt(stored))
+
+
+def _has_ledger_entries(connection: sa.Connection) -> bool:
+    return bool(connection.scalar(sa.select(ledger.c.id).limit(1)))
 
 
 def _store(connection: sa.Connection, content: str) -> None:

@@ -1,4 +1,4 @@
-"""Cursor paging. A cursor is the key of the last row given, so rows that arrive meanwhile shift nothing."""
+"""Reads rows as dictionaries: all of them, one, or a page. The "salvaged" ones survive a damaged value."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +20,8 @@ def rows(connection: sa.Connection, query: sa.Executable) -> list[JsonObject]:
 
 
 def row(connection: sa.Connection, query: sa.Executable) -> JsonObject | None:
-    return next(iter(rows(connection, query)), None)
+    found = rows(connection, query)
+    return found[0] if found else None
 
 
 def salvaged_rows(connection: sa.Connection, query: sa.Select[Any], key: sa.ColumnElement[str]) -> list[JsonObject]:
@@ -34,14 +35,17 @@ def salvaged_rows(connection: sa.Connection, query: sa.Select[Any], key: sa.Colu
 
 
 def _salvaged_row(connection: sa.Connection, query: sa.Select[Any]) -> JsonObject:
-    if whole := unless_damaged(partial(row, connection, query)):
+    whole = unless_damaged(partial(row, connection, query))
+    if whole:
         return whole
     salvaged: JsonObject = {UNREADABLE: []}
     for name, column in query.selected_columns.items():
-        alone = query.with_only_columns(column, maintain_column_froms=True)
-        value = unless_damaged(partial(row, connection, alone))
-        salvaged[name] = value[name] if value else None
-        if not value:
+        one_column = query.with_only_columns(column, maintain_column_froms=True)
+        found = unless_damaged(partial(row, connection, one_column))
+        if found:
+            salvaged[name] = found[name]
+        else:
+            salvaged[name] = None
             salvaged[UNREADABLE].append(name)
     return salvaged
 
@@ -53,7 +57,7 @@ def unless_damaged(read: Callable[[], _T]) -> _T | None:
     except DECODING_ERRORS:
         return None
     except sa.exc.OperationalError as error:
-        if "Could not decode" not in str(error.orig):  # how sqlite3 reports text that is not UTF-8
+        if "Could not decode" not in str(error.orig):  # How sqlite3 reports text that is not UTF-8.
             raise
         return None
 
@@ -67,7 +71,12 @@ def page(
     *,
     descending: bool = True,
 ) -> tuple[list[JsonObject], str | None]:
+    """Some rows, and the cursor for the next page. That is the last row's key, so new rows shift nothing."""
     if cursor is not None:
-        query = query.where(key < cursor if descending else key > cursor)
-    found = salvaged_rows(connection, query.order_by(key.desc() if descending else key).limit(limit + 1), key)
-    return found[:limit], found[limit - 1][key.name] if len(found) > limit else None
+        is_after_cursor = key < cursor if descending else key > cursor
+        query = query.where(is_after_cursor)
+    order = key.desc() if descending else key
+    found = salvaged_rows(connection, query.order_by(order).limit(limit + 1), key)
+    if len(found) <= limit:
+        return found, None
+    return found[:limit], found[limit - 1][key.name]

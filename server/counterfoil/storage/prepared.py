@@ -1,6 +1,6 @@
-"""The call path's statements, compiled once and given straight to the driver.
+"""Prepared statements for the call path, compiled once and given straight to the database library.
 
-They are written in SQLAlchemy like any other, but its work for each execution costs more than SQLite's own.
+They are written in SQLAlchemy like any other query, but SQLAlchemy's work on each execution costs more than SQLite's.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,15 +13,16 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from counterfoil.storage.engine import upsert_for
 
 _T = TypeVar("_T")
-_Convert = Callable[[Any], Any]
 
 
-class _Driver(Protocol):
-    def post(self, sql: str, values: Sequence[Any]) -> None: ...
+class _RawConnection(Protocol):
+    """What each module in `drivers/` adds to its library's connection. `Prepared` says what the methods do."""
 
-    def change(self, sql: str, values: Sequence[Any]) -> int: ...
+    def enqueue(self, sql: str, values: Sequence[Any]) -> None: ...
 
-    def texts(self, sql: str, values: Sequence[Any]) -> list[tuple[str, ...]]: ...
+    def count_changed(self, sql: str, values: Sequence[Any]) -> int: ...
+
+    def fetch_text(self, sql: str, values: Sequence[Any]) -> list[tuple[str, ...]]: ...
 
     def flush(self) -> None: ...
 
@@ -30,73 +31,88 @@ class _Driver(Protocol):
 class _Compiled:
     sql: str
     names: list[str]
-    converters: list[tuple[int, _Convert]]
+    """Of the parameters, in order."""
+    converters: list[tuple[int, Callable[[Any], Any]]]
+    """By position, for the values that the library cannot take as they are, such as JSON."""
 
 
 class Prepared:
-    """Every value must be a named parameter, and every run must give them all."""
+    """Every value must be a named parameter, and every execution must give them all."""
 
     def __init__(self, build: Callable[[str], sa.ClauseElement], *columns: str) -> None:
         """`build` takes the dialect's name. `columns` are those that an insert or update sets."""
-        self._build, self._columns = build, columns
+        self._build = build
+        self._columns = columns
         self._compiled: dict[str, _Compiled] = {}
 
-    def post(self, connection: sa.Connection, values: Mapping[str, Any]) -> None:
-        """Runs it before any later statement. If it fails, the error may come from that one, or from `flush`."""
-        _translating(connection, _driver(connection).post, *self._bound(connection.dialect, values))
+    def enqueue(self, connection: sa.Connection, values: Mapping[str, Any]) -> None:
+        """For a statement whose result nobody reads. It is sent with the next one, which saves a round trip.
 
-    def change(self, connection: sa.Connection, values: Mapping[str, Any]) -> int:
+        Statements still run in order. If this one fails, the error may be raised by the next, or by `flush`.
+        """
+        sql, bound = self._bind(connection.dialect, values)
+        _call(connection, _raw(connection).enqueue, sql, bound)
+
+    def execute(self, connection: sa.Connection, values: Mapping[str, Any]) -> int:
         """Returns how many rows it changed."""
-        return _translating(connection, _driver(connection).change, *self._bound(connection.dialect, values))
+        sql, bound = self._bind(connection.dialect, values)
+        return _call(connection, _raw(connection).count_changed, sql, bound)
 
-    def texts(self, connection: sa.Connection, values: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    def fetch_text(self, connection: sa.Connection, values: Mapping[str, Any]) -> list[tuple[str, ...]]:
         """The rows of a query whose columns are all text, and never null."""
-        return _translating(connection, _driver(connection).texts, *self._bound(connection.dialect, values))
+        sql, bound = self._bind(connection.dialect, values)
+        return _call(connection, _raw(connection).fetch_text, sql, bound)
 
-    def _bound(self, dialect: sa.Dialect, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
-        compiled = self._compiled.get(dialect.name) or self._compile(dialect)
-        given = [values[name] for name in compiled.names]
-        for index, convert in compiled.converters:
-            given[index] = convert(given[index])
-        return compiled.sql, given
+    def _bind(self, dialect: sa.Dialect, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
+        compiled = self._compiled.get(dialect.name)
+        if compiled is None:
+            compiled = self._compile(dialect)
+            self._compiled[dialect.name] = compiled
+        bound = [values[name] for name in compiled.names]
+        for position, convert in compiled.converters:
+            bound[position] = convert(bound[position])
+        return compiled.sql, bound
 
     def _compile(self, dialect: sa.Dialect) -> _Compiled:
-        numbering = dialect if dialect.positional else cast(Any, type(dialect))(paramstyle="numeric_dollar")
-        sql = self._build(dialect.name).compile(dialect=numbering, column_keys=self._columns)
-        assert isinstance(sql, SQLCompiler)
-        names = list(sql.positiontup or ())
-        converters = [sql.binds[name].type.dialect_impl(dialect).bind_processor(dialect) for name in names]
-        self._compiled[dialect.name] = compiled = _Compiled(
-            sql.string, names, [(index, convert) for index, convert in enumerate(converters) if convert]
-        )
-        return compiled
-
-
-def flush(connection: sa.Connection) -> None:
-    """Raises the error of any statement that has been posted."""
-    if not connection.invalidated:
-        _translating(connection, _driver(connection).flush)
+        positional = dialect
+        if not dialect.positional:  # psycopg names its parameters, but libpq wants $1, $2...
+            positional = cast(Any, type(dialect))(paramstyle="numeric_dollar")
+        statement = self._build(dialect.name).compile(dialect=positional, column_keys=self._columns)
+        assert isinstance(statement, SQLCompiler)
+        names = list(statement.positiontup or ())
+        converters: list[tuple[int, Callable[[Any], Any]]] = []
+        for position, name in enumerate(names):
+            convert = statement.binds[name].type.dialect_impl(dialect).bind_processor(dialect)
+            if convert:
+                converters.append((position, convert))
+        return _Compiled(statement.string, names, converters)
 
 
 def prepare(statement: sa.ClauseElement, *columns: str) -> Prepared:
     return Prepared(lambda _: statement, *columns)
 
 
-def inserting(table: sa.Table, *columns: str) -> Prepared:
-    """All the columns, if none is named."""
+def prepare_insert(table: sa.Table, *columns: str) -> Prepared:
+    """Of all the columns, if none is named."""
     return prepare(table.insert().inline(), *(columns or table.c.keys()))
 
 
-def upserting(table: sa.Table, *replaced: str) -> Prepared:
+def prepare_upsert(table: sa.Table, *replaced: str) -> Prepared:
     return Prepared(lambda dialect: upsert_for(dialect, table, replaced), *table.c.keys())
 
 
-def _driver(connection: sa.Connection) -> _Driver:
-    return cast("_Driver", connection.connection.dbapi_connection)
+def flush(connection: sa.Connection) -> None:
+    """Sends the enqueued statements, and raises the error of any that fails."""
+    if not connection.invalidated:
+        _call(connection, _raw(connection).flush)
 
 
-def _translating(connection: sa.Connection, method: Callable[..., _T], *arguments: Any) -> _T:
-    """Raises the driver's errors as SQLAlchemy would."""
+def _raw(connection: sa.Connection) -> _RawConnection:
+    return cast("_RawConnection", connection.connection.dbapi_connection)
+
+
+def _call(connection: sa.Connection, method: Callable[..., _T], *arguments: Any) -> _T:
+    """Wraps the library's errors as SQLAlchemy would."""
     try:
         return method(*arguments)
     except connection.dialect.loaded_dbapi.Error as error:

@@ -1,4 +1,4 @@
-"""Reads traces."""
+"""Reads traces. A trace is a row of `calls` together with its bodies, parsed, and the decisions on it."""
 
 import json
 from collections.abc import Mapping
@@ -7,20 +7,21 @@ from typing import Any
 import sqlalchemy as sa
 
 from counterfoil.storage import paging
-from counterfoil.storage.rows.calls import UNDECIDED
-from counterfoil.storage.tables import bodies, calls, decisions, ledger, run_calls
+from counterfoil.storage.tables import UNDECIDED, bodies, calls, decisions, ledger, run_calls
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
 BODY_COLUMNS = tuple(column.name for column in bodies.columns if column.name != "call")
-_MOST_EARLIER = 5
+MAX_EARLIER_CALLS = 5
 _Page = tuple[list[JsonObject], str | None]
 _TRACES = sa.select(calls, *bodies.c[BODY_COLUMNS]).outerjoin_from(calls, bodies)
-_UNDECIDED = (sa.text(UNDECIDED), ~sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement"))
+_IS_SETTLED = sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
+_UNDECIDED = (sa.text(UNDECIDED), ~_IS_SETTLED)
 
 
 def find_trace(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    return next(iter(_read(connection, _TRACES.where(calls.c.id == call_id))), None)
+    found = _read(connection, _TRACES.where(calls.c.id == call_id))
+    return found[0] if found else None
 
 
 def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None) -> _Page:
@@ -28,20 +29,26 @@ def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: in
 
 
 def page_undecided(connection: sa.Connection, status: str | None, limit: int, cursor: str | None) -> _Page:
-    found, cursor = _page(connection, _TRACES.where(*_UNDECIDED, *_conditions({"status": status})), limit, cursor)
-    return _with_earlier_decisions(connection, found), cursor
+    """The calls that wait to be approved or settled."""
+    query = _TRACES.where(*_UNDECIDED, *_conditions({"status": status}))
+    found, next_cursor = _page(connection, query, limit, cursor)
+    return _with_earlier_decisions(connection, found), next_cursor
 
 
 def find_decidable(connection: sa.Connection, call_id: str) -> JsonObject | None:
-    """A call that needs a person, or once did."""
-    is_decidable = sa.text(f"({UNDECIDED})"), sa.exists().where(decisions.c.call == calls.c.id)
-    found = _read(connection, _TRACES.where(calls.c.id == call_id, sa.or_(*is_decidable)))
-    return next(iter(_with_earlier_decisions(connection, found)), None)
+    """A call that needs an operator's decision, or once did."""
+    needs_decision = sa.text(f"({UNDECIDED})")
+    has_decision = sa.exists().where(decisions.c.call == calls.c.id)
+    found = _read(connection, _TRACES.where(calls.c.id == call_id, sa.or_(needs_decision, has_decision)))
+    if not found:
+        return None
+    return _with_earlier_decisions(connection, found)[0]
 
 
 def count_undecided(connection: sa.Connection) -> dict[str, int]:
+    """By status."""
     query = sa.select(calls.c.status, sa.func.count()).where(*_UNDECIDED).group_by(calls.c.status)
-    return dict(connection.execute(query).tuples().all())
+    return dict(connection.execute(query).all())
 
 
 def traces_of_run(connection: sa.Connection, run_id: str) -> list[JsonObject]:
@@ -56,7 +63,7 @@ def is_in_ledger(connection: sa.Connection, call_id: str) -> bool:
 
 def find_deleted_decision(connection: sa.Connection, call_id: str) -> str | None:
     """The id of a decision, made since this call began, that the ledger has and its own table lacks."""
-    since = call_id.replace("call_", "decision_", 1)  # ids sort by time
+    since = call_id.replace("call_", "decision_", 1)  # Ids sort by time.
     is_stored = sa.exists().where(decisions.c.id == ledger.c.record)
     query = sa.select(ledger.c.record).where(ledger.c.kind == "decision", ledger.c.record >= since, ~is_stored)
     record: str | None = connection.scalar(query.limit(1))
@@ -80,12 +87,14 @@ def _page(connection: sa.Connection, query: sa.Select[Any], limit: int, cursor: 
 
 def _conditions(filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
     conditions = [calls.c[name] == filters[name] for name in ("tool", "status", "client") if filters.get(name)]
-    if run := filters.get("run"):  # as a list of ids, or SQLite may walk a far larger index
-        conditions.append(calls.c.id.in_(sa.select(calls.c.id).where(calls.c.run == run).correlate(None)))
-    if since := filters.get("since"):
-        conditions.append(calls.c.id >= clock.id_floor("call", since))
-    if until := filters.get("until"):
-        conditions.append(calls.c.id < clock.id_floor("call", until))
+    if filters.get("run"):
+        # As a subquery, or SQLite may walk a far larger index.
+        in_run = sa.select(calls.c.id).where(calls.c.run == filters["run"]).correlate(None)
+        conditions.append(calls.c.id.in_(in_run))
+    if filters.get("since"):
+        conditions.append(calls.c.id >= clock.id_floor("call", filters["since"]))
+    if filters.get("until"):
+        conditions.append(calls.c.id < clock.id_floor("call", filters["until"]))
     return conditions
 
 
@@ -132,7 +141,7 @@ def _with_earlier_decisions(connection: sa.Connection, found: list[JsonObject]) 
     identical = calls.c.fingerprint.in_([trace["fingerprint"] for trace in waiting])
     place = sa.func.row_number().over(partition_by=calls.c.fingerprint, order_by=calls.c.id.desc())
     ranked = sa.select(calls.c.id, place.label("place")).where(calls.c.id.in_(decided), identical).subquery()
-    latest = connection.scalars(sa.select(ranked.c.id).where(ranked.c.place <= _MOST_EARLIER)).all()
+    latest = connection.scalars(sa.select(ranked.c.id).where(ranked.c.place <= MAX_EARLIER_CALLS)).all()
     query = calls.select().where(calls.c.id.in_(latest)).order_by(calls.c.id.desc())
     earlier = _with_decisions(connection, paging.salvaged_rows(connection, query, calls.c.id))
     for trace in waiting:

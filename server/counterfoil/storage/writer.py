@@ -1,4 +1,8 @@
-"""One thread that makes every write, committing whatever has queued up together."""
+"""The one thread that makes every write. It commits whatever has queued up as one batch (group commit).
+
+A job that fails does not fail the rest of its batch. If the database is unavailable, every queued write fails, except
+those that are marked to be retried.
+"""
 
 import asyncio
 import logging
@@ -24,12 +28,16 @@ Job = Callable[[sa.Connection], _T]
 """Runs inside a transaction. It may be rolled back and run again, so it must touch nothing but the database."""
 
 Locks = Collection[str] | None
-"""Names what a job depends on, so that other nodes can write other things meanwhile. None is everything."""
+"""Names for what a job depends on, so that other nodes can write other things meanwhile. None locks everything."""
 
-_LARGEST_BATCH = 256
-_LINGER_SECONDS = 0.02
-_CROWD, _GATHER_SECONDS = 5, 0.004
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 1.0
+MAX_BATCH = 256
+MAX_DELAY_SECONDS = 0.02
+"""How long a write that nobody waits for may wait for others to share its commit."""
+BUSY_BATCH = 5
+BUSY_PAUSE_SECONDS = 0.004
+"""After a batch of BUSY_BATCH writes or more. Under load, fewer and larger commits are faster for everyone."""
+MIN_RETRY_SECONDS = 0.1
+MAX_RETRY_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -38,20 +46,26 @@ class Write:
     locks: Locks = None
     waiter: "asyncio.Future[Any] | Future[Any] | None" = None
     weight: int = 0
-    """If it has any, it is kept through an outage, and counts so much towards the backlog."""
-    in_doubt: bool = False
+    """What it adds to the backlog. A write with a weight is retried until an outage is over."""
+    may_be_committed: bool = False
+    """The database failed during its commit, which may have gone through."""
     value: Any = None
     error: Exception | None = None
+
+    @property
+    def is_retried(self) -> bool:
+        return self.weight > 0
 
 
 class Writer:
     def __init__(self, engine: sa.Engine, after_batch: Callable[[], None]) -> None:
-        """`after_batch` runs once the waiters have been told, and must not raise."""
+        """`after_batch` runs once the waiters have their answers, and must not raise."""
         self._engine = engine
         self._after_batch = after_batch
         self._queue: deque[Write] = deque()
         self._changed = threading.Condition(threading.Lock())
-        self._is_due = self._is_closing = False
+        self._is_urgent = False  # Something in the queue must not wait for more writes.
+        self._is_closing = False
         self.backlog = 0
         self.commits = 0
         self.failures = 0
@@ -59,124 +73,165 @@ class Writer:
         self._thread = threading.Thread(target=self._run, name="counterfoil-writer", daemon=True)
         self._thread.start()
 
-    def submit(self, write: Write, *, lingers: bool = False) -> None:
-        """Writes go in order. One that `lingers` waits a moment for others to share its commit."""
+    def submit(self, write: Write, *, may_delay: bool = False) -> None:
+        """Writes are made in the order in which they are submitted."""
         with self._changed:
             if self._is_closing:
                 raise StorageError("The database has been closed.")
             self._queue.append(write)
             self.backlog += write.weight
-            self._is_due |= not lingers
-            if self._is_due or len(self._queue) == 1:
+            if not may_delay:
+                self._is_urgent = True
+            if self._is_urgent or len(self._queue) == 1:
                 self._changed.notify()
 
     def close(self) -> None:
+        """Waits until the queue has been written."""
         with self._changed:
-            self._is_closing = self._is_due = True
+            self._is_closing = True
+            self._is_urgent = True
             self._changed.notify()
         self._thread.join()
 
     def _run(self) -> None:
-        pause = 0.0
-        while batch := self._next_batch(pause or _LINGER_SECONDS):
+        retry_seconds = 0.0  # Zero while the database is available.
+        while True:
+            batch = self._next_batch(retry_seconds or MAX_DELAY_SECONDS)
+            if not batch:
+                return
             try:
                 self._commit(batch)
             except StorageError as outage:
                 self.failures += 1
-                if not pause:
+                if not retry_seconds:
                     log.error("%s Calls are refused, and their records kept, until it is back.", outage)
-                self._finish(self._give_up(batch, outage))
-                pause = min(max(pause * 2, _FIRST_PAUSE), _LONGEST_PAUSE)
+                self._finish(self._fail_unless_retried(batch, outage))
+                retry_seconds = min(max(retry_seconds * 2, MIN_RETRY_SECONDS), MAX_RETRY_SECONDS)
             else:
-                if pause:
+                if retry_seconds:
                     log.info("The database is back.")
+                retry_seconds = 0
                 self.commits += 1
                 self._finish(batch)
-                pause = 0
-                if _CROWD <= len(batch) < _LARGEST_BATCH:
-                    time.sleep(_GATHER_SECONDS)  # under load, fewer and larger commits are faster for everyone
+                if BUSY_BATCH <= len(batch) < MAX_BATCH:
+                    time.sleep(BUSY_PAUSE_SECONDS)
             self._after_batch()
 
-    def _next_batch(self, patience: float) -> list[Write]:
+    def _next_batch(self, max_delay: float) -> list[Write]:
+        """Waits for a write, and then up to `max_delay` for an urgent one. Empty only once the writer is closing."""
         with self._changed:
             self._changed.wait_for(lambda: self._queue or self._is_closing)
-            self._changed.wait_for(lambda: self._is_due, patience)
-            batch = [self._queue.popleft() for _ in range(min(len(self._queue), _LARGEST_BATCH))]
-            self._is_due = bool(self._queue) or self._is_closing
+            self._changed.wait_for(lambda: self._is_urgent, max_delay)
+            size = min(len(self._queue), MAX_BATCH)
+            batch = [self._queue.popleft() for _ in range(size)]
+            self._is_urgent = bool(self._queue) or self._is_closing
             return batch
 
-    def _commit(self, batch: list[Write], *, isolate: bool = False) -> None:
-        """Savepoints are slow, so they are used only after one job has spoilt the batch."""
-        is_alone = any(write.locks is None for write in batch)
-        locks = None if is_alone else {lock for write in batch for lock in write.locks or ()}
+    def _commit(self, batch: list[Write], *, with_savepoints: bool = False) -> None:
+        """Gives each write its value or its error. Raises StorageError if the database is unavailable."""
         is_committing = False
         try:
-            with transaction(self._engine, writes=True, locks=locks) as connection:
+            with transaction(self._engine, writes=True, locks=_locks_of(batch)) as connection:
                 for write in batch:
-                    write.value, write.error = (
-                        _isolated(write.job, connection) if isolate else (write.job(connection), None)
-                    )
+                    if with_savepoints:
+                        _run_in_savepoint(write, connection)
+                    else:
+                        write.value = write.job(connection)
+                        write.error = None
                 flush(connection)
                 is_committing = True
         except StorageError:
             for write in batch:
-                write.in_doubt |= is_committing and not write.error
+                if is_committing and not write.error:
+                    write.may_be_committed = True
             raise
         except Exception as error:
-            if len(batch) > 1 and not isolate:
-                return self._commit(batch, isolate=True)
+            if len(batch) > 1 and not with_savepoints:
+                # One job has spoilt the batch. Savepoints are slow, so they are used only now.
+                self._commit(batch, with_savepoints=True)
+                return
             for write in batch:
                 write.error = error
 
-    def _give_up(self, batch: list[Write], outage: StorageError) -> list[Write]:
-        """Those that fail. All that are waiting do, or each batch would sit out the same timeout in turn."""
+    def _fail_unless_retried(self, batch: list[Write], outage: StorageError) -> list[Write]:
+        """Returns the failed writes. The queued ones fail too, or each batch would wait for the same timeout."""
+        failed = []
         with self._changed:
             waiting = [*batch, *self._queue]
-            self._queue = deque(() if self._is_closing else (write for write in waiting if write.weight))
-            failed = [write for write in waiting if self._is_closing or not write.weight]
-            self._is_due = self._is_closing
+            self._queue = deque()
+            for write in waiting:
+                if write.is_retried and not self._is_closing:
+                    self._queue.append(write)
+                else:
+                    failed.append(write)
+            self._is_urgent = self._is_closing
+
         for write in failed:
-            write.error = CommitInDoubt(outage.message, write.value) if write.in_doubt else StorageError(outage.message)
-        if lost := sum(bool(write.weight) for write in failed):
+            if write.may_be_committed:
+                write.error = CommitInDoubt(outage.message, write.value)
+            else:
+                write.error = StorageError(outage.message)
+        lost = sum(write.is_retried for write in failed)
+        if lost:
             log.error("%d records were not stored: the database was still unavailable at shutdown.", lost)
         return failed
 
     def _finish(self, writes: list[Write]) -> None:
+        """Answers the waiters. Each event loop is woken only once."""
         with self._changed:
             self.backlog -= sum(write.weight for write in writes)
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[Write]] = defaultdict(list)
         for write in writes:
-            if write.weight and write.in_doubt and isinstance(write.error, sa.exc.IntegrityError):
-                write.error = None  # the commit that seemed to fail had stored it
-            if write.weight and write.error and not isinstance(write.error, StorageError):
-                log.error("A record could not be stored.", exc_info=write.error)
+            if write.error and write.is_retried:
+                _review_error_of_retried(write)
             if isinstance(write.waiter, asyncio.Future):
                 by_loop[write.waiter.get_loop()].append(write)
             else:
-                _tell([write])
+                _answer_waiters([write])
         for loop, awaited in by_loop.items():
-            with suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(_tell, awaited)
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_answer_waiters, awaited)
 
 
-def _tell(writes: list[Write]) -> None:
+def _locks_of(batch: list[Write]) -> Locks:
+    locks: set[str] = set()
+    for write in batch:
+        if write.locks is None:
+            return None
+        locks.update(write.locks)
+    return locks
+
+
+def _run_in_savepoint(write: Write, connection: sa.Connection) -> None:
+    try:
+        with connection.begin_nested():
+            try:
+                value = write.job(connection)
+            finally:
+                flush(connection)  # Or the error of a statement that it enqueued would hit the next job.
+    except Exception as error:
+        if is_outage(connection.engine, error):
+            raise
+        write.value = None
+        write.error = error
+    else:
+        write.value = value
+        write.error = None
+
+
+def _review_error_of_retried(write: Write) -> None:
+    """Nobody may be waiting for such a write, so its error is logged here."""
+    if write.may_be_committed and isinstance(write.error, sa.exc.IntegrityError):
+        write.error = None  # The row exists because the commit that seemed to fail had stored it.
+    elif not isinstance(write.error, StorageError):
+        log.error("A record could not be stored.", exc_info=write.error)
+
+
+def _answer_waiters(writes: list[Write]) -> None:
     for write in writes:
-        if not write.waiter or write.waiter.done():  # a waiter that goes away does not take its write back
+        if not write.waiter or write.waiter.done():  # Its waiter was cancelled or timed out. The write still stands.
             continue
         if write.error:
             write.waiter.set_exception(write.error)
         else:
             write.waiter.set_result(write.value)
-
-
-def _isolated(job: Job[_T], connection: sa.Connection) -> tuple[_T | None, Exception | None]:
-    try:
-        with connection.begin_nested():
-            try:
-                return job(connection), None
-            finally:
-                flush(connection)  # so that its errors are its own
-    except Exception as error:
-        if is_outage(connection.engine, error):
-            raise
-        return None, error

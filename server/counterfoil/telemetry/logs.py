@@ -1,7 +1,8 @@
-"""The server's log. Sources write to it too, so every line is masked on its way out."""
+"""The server's log. What sources print goes into it too, so secrets are masked in every line on its way out."""
 
 import atexit
 import fcntl
+import io
 import json
 import logging
 import os
@@ -10,35 +11,37 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import UTC, datetime
+from typing import Any, TextIO
 
 from counterfoil.util.redaction import MASK, mask_echoes
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OUR_SECRETS = re.compile(r"cf[bclrst]_[A-Za-z0-9_-]{43}")
-_LONGEST_LINE = 64 * 1024
+_MAX_LINE = 64 * 1024
 
-_outlet: int | None = None
-_origin: dict[str, int] = {}
+_json_fd: int | None = None
+"""With a JSON log, a copy of the real standard error. Descriptor 2 then leads into the log."""
+_worker_field: dict[str, int] = {}
 _writing = threading.RLock()
-_lasting: set[str] = set()
-_recent: deque[str] = deque(maxlen=1024)
+_config_secrets: set[str] = set()
+_call_secrets: deque[str] = deque(maxlen=1024)
 
 
 def hide(secrets: Iterable[str]) -> None:
     """Masks these from now on: the secrets of a config."""
-    _lasting.update(secrets)
+    _config_secrets.update(secrets)
 
 
 def hide_for_now(secrets: Iterable[str]) -> None:
     """Masks these until newer ones push them out: the secrets of a call, which its source may print."""
-    _recent.extend(secret[:4096] for secret in secrets)
+    _call_secrets.extend(secret[:4096] for secret in secrets)
 
 
 def lasting_secrets() -> frozenset[str]:
-    return frozenset(_lasting)
+    return frozenset(_config_secrets)
 
 
 def without_our_tokens(text: str) -> str:
@@ -52,7 +55,7 @@ def masked(text: str) -> str:
 
 def masked_for_log(text: str) -> str:
     """For the log, and for what a source prints, which may repeat any recent call's secret."""
-    return without_our_tokens(mask_echoes(text, _lasting.union(_recent.copy())))
+    return without_our_tokens(mask_echoes(text, _config_secrets.union(_call_secrets.copy())))
 
 
 def printable(text: str) -> str:
@@ -61,22 +64,22 @@ def printable(text: str) -> str:
 
 
 def current_format() -> str:
-    return "text" if _outlet is None else "json"
+    return "text" if _json_fd is None else "json"
 
 
 def outlet() -> int | None:
     """The real standard error, for a process that writes the same log. None if that is still descriptor 2."""
-    return _outlet
+    return _json_fd
 
 
-def call(facts: Mapping[str, object]) -> None:
-    """One line for a call. The facts are ids and names of our own, so they skip the search for secrets."""
-    _write(json_line("info", "counterfoil.calls", "call", facts))
+def call(fields: Mapping[str, object]) -> None:
+    """One line for a call. The fields are ids and names of our own, so they are not searched for secrets."""
+    _write(json_line("info", "counterfoil.calls", "call", fields))
 
 
 def json_line(level: str, logger: str, message: str, more: Mapping[str, object]) -> str:
     time = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-    return json.dumps({"time": time, "level": level, "logger": logger, **_origin, "message": message, **more})
+    return json.dumps({"time": time, "level": level, "logger": logger, **_worker_field, "message": message, **more})
 
 
 class _Formatter(logging.Formatter):
@@ -88,31 +91,34 @@ class _JsonHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             message = record.getMessage()
-        except Exception:  # its arguments do not fit
+        except Exception:  # Its arguments do not fit its format.
             message = str(record.msg)
-        error = record.exc_info[1] if record.exc_info else None
-        more = {"exception": masked_for_log("".join(traceback.format_exception(error)))} if error else {}
+        more = {}
+        if record.exc_info and record.exc_info[1]:
+            more["exception"] = masked_for_log("".join(traceback.format_exception(record.exc_info[1])))
         _write(json_line(record.levelname.lower(), record.name, masked_for_log(message), more))
 
 
 def _write(line: str) -> None:
-    assert _outlet is not None
+    assert _json_fd is not None
     data = f"{line}\n".encode()
     with _writing, suppress(OSError):
         with suppress(OSError):
-            fcntl.lockf(_outlet, fcntl.LOCK_EX)  # or two workers' long lines could mix in a pipe
+            fcntl.lockf(_json_fd, fcntl.LOCK_EX)  # Or two workers' long lines could mix in a pipe.
         try:
             while data:
-                data = data[os.write(_outlet, data) :]
+                written = os.write(_json_fd, data)
+                data = data[written:]
         finally:
-            fcntl.lockf(_outlet, fcntl.LOCK_UN)
+            fcntl.lockf(_json_fd, fcntl.LOCK_UN)
 
 
 def configure(log_format: str = "text", worker: int | None = None) -> None:
     handler: logging.Handler = _JsonHandler() if log_format == "json" else logging.StreamHandler()
     prefix = f"[worker {worker}] " if worker else ""
     handler.setFormatter(_Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s", "%Y-%m-%d %H:%M:%S"))
-    _origin.update({"worker": worker} if worker else {})
+    if worker:
+        _worker_field["worker"] = worker
     if log_format == "json":
         _capture_stderr()
     # Libraries stay at WARNING: below it, authlib logs tokens and httpx2 logs URLs.
@@ -121,13 +127,14 @@ def configure(log_format: str = "text", worker: int | None = None) -> None:
         logging.getLogger(name).setLevel(logging.INFO)
     # These print payloads and tracebacks for faults that a source's owner reports in a line.
     logging.getLogger("mcp.client").setLevel(logging.CRITICAL)
-    logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # quotes a caller's malformed `tracestate`
+    logging.getLogger("opentelemetry.trace").setLevel(logging.ERROR)  # It quotes a caller's malformed `tracestate`.
 
 
 def _capture_stderr() -> None:
     """Whatever else writes there, be it a Python source, C or a child process, is logged line by line."""
-    global _outlet
-    real = _outlet = os.dup(2)
+    global _json_fd
+    real = os.dup(2)
+    _json_fd = real
     reading, writing = os.pipe()
     os.dup2(writing, 2)
     os.close(writing)
@@ -136,10 +143,13 @@ def _capture_stderr() -> None:
     def relay() -> None:
         with os.fdopen(reading, errors="replace") as pipe:
             is_cut = False
-            while line := pipe.readline(_LONGEST_LINE):
-                was_cut, is_cut = is_cut, len(line) == _LONGEST_LINE and not line.endswith("\n")
-                if line.strip() and not was_cut:  # a piece of a line may hold half a secret
-                    log.warning("%s", "(a line too long to log)" if is_cut else line.rstrip())
+            while line := pipe.readline(_MAX_LINE):
+                continues_cut_line = is_cut
+                is_cut = len(line) == _MAX_LINE and not line.endswith("\n")
+                if continues_cut_line or not line.strip():
+                    continue
+                # No piece of a long line is logged: half a secret would not be masked.
+                log.warning("%s", "(a line too long to log)" if is_cut else line.rstrip())
 
     def finish() -> None:
         sys.stderr.flush()
@@ -152,3 +162,41 @@ def _capture_stderr() -> None:
     logging.captureWarnings(True)
     sys.excepthook = lambda _, error, __: log.critical("The gateway failed unexpectedly.", exc_info=error)
     threading.excepthook = lambda fault: log.error("A thread failed unexpectedly.", exc_info=fault.exc_value)
+
+
+@contextmanager
+def logging_prints() -> Iterator[None]:
+    """Turns each printed line into a warning from the logger `stdout` or `stderr`, which is masked like any other.
+
+    A Python source runs in this process, and may print a call's secret.
+    """
+    logging.raiseExceptions = False  # A handler that fails would report that to stderr, and so to itself.
+    with redirect_stdout(_logged("stdout", sys.stdout)), redirect_stderr(_logged("stderr", sys.stderr)):
+        yield
+
+
+def _logged(name: str, real: TextIO) -> TextIO:
+    output: Any = _LogOutput(name, real)
+    return io.TextIOWrapper(output, encoding="utf-8", errors="backslashreplace", line_buffering=True)
+
+
+class _LogOutput(io.RawIOBase):
+    def __init__(self, name: str, real: TextIO) -> None:
+        self.name = f"<{name}>"
+        self._real = real
+        # Only the present handlers: one that a source adds later may write to this very stream.
+        self._log = logging.Logger(name)
+        self._log.handlers = list(logging.getLogger().handlers)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        """For a source that hands the stream to a child process."""
+        return self._real.fileno()
+
+    def write(self, data: Any) -> int:
+        text = bytes(data).decode(errors="replace").rstrip()
+        if text:
+            self._log.warning("%s", text)
+        return len(data)

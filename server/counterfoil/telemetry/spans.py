@@ -23,27 +23,29 @@ from counterfoil.util.redaction import secret_texts
 
 _W3C = TraceContextTextMapPropagator()
 _FLUSH_SECONDS = 3
-_chat: ContextVar[context.Context | None] = ContextVar("chat", default=None)
+_chat_context: ContextVar[context.Context | None] = ContextVar("chat", default=None)
 
 
 class CallSpan:
     def __init__(self, span: trace.Span, meta: JsonObject) -> None:
-        self._span, ours = span, trace.set_span_in_context(span)
+        self._span = span
+        ours = trace.set_span_in_context(span)
         self.meta = dict(meta)
-        """For the source."""
+        """The request's `_meta` for the source, with this span as the parent."""
         if span.get_span_context().is_valid:
             self.meta.pop("tracestate", None)
             _W3C.inject(self.meta, ours)
-        self._token = context.attach(ours)  # the MCP SDK writes the current context over `traceparent`
+        self._token = context.attach(ours)  # The MCP SDK overwrites `traceparent` with the current context.
 
-    def end(self, facts: JsonObject) -> None:
-        span, tool, status = self._span, facts["tool"], facts["status"]
-        span.set_attributes({f"counterfoil.{name}": value for name, value in facts.items() if value})
+    def end(self, fields: JsonObject) -> None:
+        span = self._span
+        tool = fields["tool"]
+        span.set_attributes({f"counterfoil.{name}": value for name, value in fields.items() if value})
         if tool:
             span.update_name(f"tools/call {tool}")
             span.set_attribute("gen_ai.tool.name", tool)
-        if status in ("refused", "failed", "unknown"):
-            span.set_attribute("error.type", facts["code"] or "tool_error")
+        if fields["status"] in ("refused", "failed", "unknown"):
+            span.set_attribute("error.type", fields["code"] or "tool_error")
             span.set_status(trace.StatusCode.ERROR)
         span.end()
         context.detach(self._token)
@@ -53,10 +55,10 @@ class Spans:
     """The provider is not made the global one: the MCP SDK would put its spans there, error messages and all."""
 
     def __init__(self) -> None:
-        if (protocol := _setting("PROTOCOL") or "http/protobuf") != "http/protobuf":
+        protocol = _setting("PROTOCOL") or "http/protobuf"
+        if protocol != "http/protobuf":
             raise ConfigError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!a}. Spans are sent as http/protobuf only.")
-        values = [unquote(pair.split("=", 1)[-1]).strip() for pair in _setting("HEADERS").split(",")]
-        logs.hide(secret_texts([[value, value.rpartition(" ")[2]] for value in values]))
+        _hide_header_values()
         ours = Resource.create({"service.name": "counterfoil", "service.version": version("counterfoil")})
         try:
             self._provider = TracerProvider(
@@ -69,7 +71,7 @@ class Spans:
         self._tracer = self._provider.get_tracer("counterfoil")
 
     def call(self, meta: JsonObject) -> CallSpan:
-        parent = _chat.get() or _parent_in(meta)
+        parent = _chat_context.get() or _parent_in(meta)
         span = self._tracer.start_span("tools/call", parent, trace.SpanKind.SERVER, {"mcp.method.name": "tools/call"})
         return CallSpan(span, meta)
 
@@ -84,11 +86,11 @@ class Spans:
             if status >= 500:
                 span.set_status(trace.StatusCode.ERROR)
 
-        token = _chat.set(trace.set_span_in_context(span))
+        token = _chat_context.set(trace.set_span_in_context(span))
         try:
             yield note_status
         finally:
-            _chat.reset(token)
+            _chat_context.reset(token)
             span.end()
 
     def close(self) -> None:
@@ -98,11 +100,23 @@ class Spans:
         flushing.join(_FLUSH_SECONDS)
 
 
+def _hide_header_values() -> None:
+    """The exporter's headers hold credentials, such as `authorization=Bearer%20abc`."""
+    for pair in _setting("HEADERS").split(","):
+        value = unquote(pair.split("=", 1)[-1]).strip()
+        without_scheme = value.rpartition(" ")[2]
+        logs.hide(secret_texts([value, without_scheme]))
+
+
 def _setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 def _parent_in(carrier: Mapping[str, Any]) -> context.Context:
     """An empty context, and so a new trace, if the caller's is missing or malformed."""
-    given = {name: value for name in _W3C.fields if isinstance(value := carrier.get(name), str) and len(value) <= 1024}
+    given = {}
+    for name in _W3C.fields:
+        value = carrier.get(name)
+        if isinstance(value, str) and len(value) <= 1024:
+            given[name] = value
     return _W3C.extract(given, context.Context())

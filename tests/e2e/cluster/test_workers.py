@@ -13,7 +13,7 @@ import httpx2
 import pytest
 from mcp import MCPError
 
-from counterfoil.cluster.presence import running_servers
+from counterfoil.cluster.node_files import running_servers
 from counterfoil.home import Home
 
 from tests.support.gateway import bare, calling, code_of, eventually, is_replay, is_running, key, run

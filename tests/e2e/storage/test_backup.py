@@ -15,11 +15,11 @@ import pytest
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.ledger.audit import audit
+from counterfoil.move import move
 from counterfoil.receipts.keys import new_document
 from counterfoil.storage import backup
 from counterfoil.storage.backup import LASTING_TABLES, back_up
 from counterfoil.storage.database import Database
-from counterfoil.storage.move import move
 
 from tests.support.fixtures import FIXTURES, RELEASES
 from tests.support.gateway import BIN, bare, environment, receipt_of, run

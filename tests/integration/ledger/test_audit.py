@@ -44,7 +44,7 @@ def history(serve_shared):
 
 @pytest.fixture
 def tamper(history, tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger_audit, "_PAGE", 3)  # so that faults fall on either side of a page's edge
+    monkeypatch.setattr(ledger_audit, "PAGE_SIZE", 3)  # so that faults fall on either side of a page's edge
     home = Home(shutil.copytree(history[0], tmp_path / "home"))
 
     def tamper(script, earlier=None):

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from counterfoil.home import Home
-from counterfoil.retention import drop_expired
+from counterfoil.retention.store import drop_expired
 from counterfoil.storage.database import Database
 
 from tests.support.gateway import bare, id_of, is_replay, key

@@ -7,7 +7,7 @@ import pytest
 from mcp import Client
 from mcp.client.oauth import ClientCredentialsAuth
 
-from counterfoil.auth.scopes import SCOPES
+from counterfoil.auth.principal import SCOPES
 from counterfoil.config.loading import EXAMPLE, load_config
 from counterfoil.home import Home
 from counterfoil.mcp.endpoint import McpEndpoint

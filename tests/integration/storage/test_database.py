@@ -13,13 +13,12 @@ from alembic.script import ScriptDirectory
 
 from counterfoil.errors import Problem, StorageError
 from counterfoil.home import Home
-from counterfoil.ledger.changes import record_change
+from counterfoil.ledger.store import record_change
 from counterfoil.receipts.keys import new_document
 from counterfoil.storage import keyring
 from counterfoil.storage.database import Database
 from counterfoil.storage.migrate import MIGRATIONS, known_revisions
-from counterfoil.storage.rows.base import Row
-from counterfoil.storage.tables import changes, throttles
+from counterfoil.storage.tables import Row, changes, throttles
 
 
 def change(target):
@@ -87,11 +86,11 @@ async def test_a_failing_job_takes_nothing_else_in_its_batch_with_it(database):
 async def test_what_is_written_behind_keeps_its_order_and_is_flushed(home):
     with closing(Database(home)) as database:
         for number in range(300):
-            database.write_behind(change(str(number)), (), size=25_000, lingers=True)
+            database.write_behind(change(str(number)), (), size=25_000, may_delay=True)
         assert 0 < database.backlog <= 900
         await database.catch_up(30)
         assert database.backlog == 0
-        database.write_behind(change("300"), lingers=True)
+        database.write_behind(change("300"), may_delay=True)
     with closing(Database(home)) as database:
         assert targets(database) == list(map(str, range(301)))
 

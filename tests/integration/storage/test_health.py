@@ -5,8 +5,8 @@ import pytest
 import sqlalchemy as sa
 
 from counterfoil.errors import StorageError
-from counterfoil.ledger.changes import record_change
-from counterfoil.storage import health
+from counterfoil.ledger.store import record_change
+from counterfoil.storage import database as database_module
 
 pytestmark = pytest.mark.anyio
 
@@ -17,7 +17,7 @@ def write_large(connection):
 
 @pytest.fixture
 def no_reuse(monkeypatch):
-    monkeypatch.setattr(health, "_REUSE_SECONDS", 0)
+    monkeypatch.setattr(database_module, "PROBE_REUSE_SECONDS", 0)
 
 
 def on_every_connection(database, pragma):

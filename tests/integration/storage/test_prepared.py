@@ -1,4 +1,4 @@
-"""Posted statements behave as if each had run at once, on either database."""
+"""Enqueued statements behave as if each had run at once, on either database."""
 
 import asyncio
 import threading
@@ -10,13 +10,13 @@ import sqlalchemy as sa
 
 from counterfoil.errors import StorageError
 from counterfoil.home import Home
-from counterfoil.storage import pipeline
 from counterfoil.storage.database import Database
-from counterfoil.storage.prepared import inserting, prepare
+from counterfoil.storage.drivers import postgresql
+from counterfoil.storage.prepared import prepare, prepare_insert
 from counterfoil.storage.tables import throttles
 from counterfoil.util import clock
 
-INSERT = inserting(throttles)
+INSERT = prepare_insert(throttles)
 THIS = throttles.c.key == sa.bindparam("which")
 FIND = prepare(sa.select(throttles.c.key).where(THIS))
 UPDATE = prepare(throttles.update().where(THIS), "attempts")
@@ -25,19 +25,19 @@ ECHO = prepare(sa.select(sa.bindparam("text", type_=sa.String())))
 
 
 def add(connection, key):
-    INSERT.post(connection, {"key": key, "attempts": 0, "expires_at": clock.now()})
+    INSERT.enqueue(connection, {"key": key, "attempts": 0, "expires_at": clock.now()})
 
 
 def keys(connection):
     return sorted(connection.scalars(sa.select(throttles.c.key)))
 
 
-def test_every_kind_of_statement_sees_what_was_posted_before_it(database):
+def test_every_kind_of_statement_sees_what_was_enqueued_before_it(database):
     def job(connection):
         add(connection, "é\"'$1%s\\")
-        found = FIND.texts(connection, {"which": "é\"'$1%s\\"})
+        found = FIND.fetch_text(connection, {"which": "é\"'$1%s\\"})
         add(connection, "b")
-        changed = [UPDATE.change(connection, {"which": key, "attempts": 1}) for key in ("b", "nobody")]
+        changed = [UPDATE.execute(connection, {"which": key, "attempts": 1}) for key in ("b", "nobody")]
         add(connection, "c")
         return found, changed, len(keys(connection))
 
@@ -45,7 +45,7 @@ def test_every_kind_of_statement_sees_what_was_posted_before_it(database):
 
 
 @pytest.mark.anyio
-async def test_a_posted_statement_fails_its_own_job_and_no_other(database):
+async def test_an_enqueued_statement_fails_its_own_job_and_no_other(database):
     def gives_up(connection):
         add(connection, "never")
         raise ValueError
@@ -68,8 +68,8 @@ async def test_a_posted_statement_fails_its_own_job_and_no_other(database):
 def test_more_than_a_socket_holds_goes_both_ways_at_once(database):
     def job(connection):
         for _ in range(30):
-            ECHO.post(connection, {"text": "x" * 1_000_000})
-        return ECHO.texts(connection, {"text": "last"})
+            ECHO.enqueue(connection, {"text": "x" * 1_000_000})
+        return ECHO.fetch_text(connection, {"text": "last"})
 
     assert database.write_now(job) == [("last",)]
 
@@ -89,34 +89,34 @@ def test_a_write_is_durable_whatever_the_servers_default(on_postgresql):
     assert (on_postgresql.read_now(setting), on_postgresql.write_now(setting)) == ("off", "on")
 
 
-def test_a_silent_server_fails_all_but_a_patient_read(on_postgresql, monkeypatch):
-    monkeypatch.setattr(pipeline, "SILENT_SECONDS", 1)
+def test_a_silent_server_fails_all_but_a_read_with_no_timeout(on_postgresql, monkeypatch):
+    monkeypatch.setattr(postgresql, "MAX_SILENT_SECONDS", 1)
     stall = prepare(sa.select(sa.text("pg_sleep(1.5)::text")))
-    assert on_postgresql.read_now(partial(stall.texts, values={})) == [("",)]
+    assert on_postgresql.read_now(partial(stall.fetch_text, values={})) == [("",)]
     with pytest.raises(StorageError, match="has not answered"):
-        asyncio.run(on_postgresql.read(partial(stall.texts, values={})))
+        asyncio.run(on_postgresql.read(partial(stall.fetch_text, values={})))
     with pytest.raises(StorageError, match="has not answered"):
-        on_postgresql.write_now(lambda connection: (add(connection, "lost"), stall.texts(connection, {})))
+        on_postgresql.write_now(lambda connection: (add(connection, "lost"), stall.fetch_text(connection, {})))
     on_postgresql.write_now(partial(add, key="later"))
     assert on_postgresql.read_now(keys) == ["later"]
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("is_posted", [True, False])
-async def test_a_kept_write_outlives_a_connection_that_ends_while_its_batch_is_taken_apart(on_postgresql, is_posted):
+@pytest.mark.parametrize("is_enqueued", [True, False])
+async def test_a_kept_write_outlives_a_connection_that_ends_while_its_batch_is_taken_apart(on_postgresql, is_enqueued):
     ends = [sa.select(sa.text(END))]
 
     def kept(connection):
         add(connection, "kept")
         if ends:
-            prepare(ends.pop()).post(connection, {}) if is_posted else connection.execute(ends.pop())
+            prepare(ends.pop()).enqueue(connection, {}) if is_enqueued else connection.execute(ends.pop())
 
     release = threading.Event()
     on_postgresql.write_behind(lambda _: release.wait())
     on_postgresql.write_behind(lambda _: 1 / 0)
     on_postgresql.write_behind(kept)
     release.set()
-    await on_postgresql.write_insisting(lambda _: None, 30)
+    await on_postgresql.write_with_retry(lambda _: None, 30)
     assert (ends, on_postgresql.read_now(keys)) == ([], ["kept"])
 
 
@@ -124,7 +124,7 @@ def test_a_connection_that_ends_inside_a_pipeline_is_an_outage(on_postgresql):
     end = prepare(sa.select(sa.text(END)))
 
     def job(connection):
-        add(connection, "before"), end.post(connection, {}), add(connection, "after")
+        add(connection, "before"), end.enqueue(connection, {}), add(connection, "after")
 
     with pytest.raises(StorageError) as caught:
         on_postgresql.write_now(job)

@@ -11,7 +11,7 @@ import pytest
 import sqlalchemy as sa
 
 from counterfoil.storage.database import Database
-from counterfoil.storage.sqlite import WAL_BYTES
+from counterfoil.storage.drivers.sqlite import WAL_BYTES
 
 pytestmark = pytest.mark.sqlite
 

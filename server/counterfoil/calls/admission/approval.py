@@ -2,8 +2,8 @@
 
 import sqlalchemy as sa
 
-from counterfoil.auth.operators import clients_behind
 from counterfoil.auth.principal import OWNER, Principal, split_actor
+from counterfoil.auth.store import clients_behind
 from counterfoil.calls.admission.check import Candidate, Check
 from counterfoil.calls.call import Approval, Call, Kind, PreparedCall
 from counterfoil.calls.store.calls import find_call, update_call

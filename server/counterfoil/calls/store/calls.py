@@ -8,11 +8,11 @@ import sqlalchemy as sa
 from counterfoil.calls.call import Call, CancelKey
 from counterfoil.calls.store.rates import refund_rate
 from counterfoil.errors import Refusal
-from counterfoil.ledger.entries import enter, enter_call
+from counterfoil.ledger.store import add_call_entry, add_entry
 from counterfoil.outcomes.states import OPEN, UNDER_WAY, Event, Status
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of, upsert
-from counterfoil.storage.prepared import inserting, prepare
+from counterfoil.storage.prepared import prepare, prepare_insert
 from counterfoil.storage.tables import bodies, calls, cancels
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
@@ -30,8 +30,8 @@ _CHANGING = (
     "node policy effect status code message receipt steps ended_at duration_ms confirmed hold delivered "
     "arguments_sha256 salted"
 ).split()
-_INSERT_CALL = inserting(calls)
-_INSERT_BODY = inserting(bodies)
+_INSERT_CALL = prepare_insert(calls)
+_INSERT_BODY = prepare_insert(bodies)
 _END = prepare(calls.update().where(_THIS_CALL, _IS_UNDER_WAY), *_CHANGING)
 _REFUSE = prepare(calls.update().where(_THIS_CALL, _IS_UNDER_WAY), *_CHANGING, "idempotency_key")
 _DECIDE = prepare(calls.update().where(_THIS_CALL, _IS_WAITING), *_CHANGING, "idempotency_key")
@@ -45,10 +45,10 @@ _FIND_CANCEL = prepare(
 def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None:
     """An action that has already ended enters the ledger in the same transaction."""
     body_row = _body_row(call, body)
-    _INSERT_CALL.post(connection, vars(call))
-    _INSERT_BODY.post(connection, body_row)
+    _INSERT_CALL.enqueue(connection, vars(call))
+    _INSERT_BODY.enqueue(connection, body_row)
     if call.action and call.status not in OPEN:
-        enter_call(connection, vars(call), body_row)
+        add_call_entry(connection, vars(call), body_row)
 
 
 def update_call(
@@ -64,16 +64,16 @@ def update_call(
         statement = _REFUSE
     else:
         statement = _END
-    if not statement.change(connection, vars(call) | {"call": call.id}):
+    if not statement.execute(connection, vars(call) | {"call": call.id}):
         return False
     if output is not None:
-        _STORE_OUTPUT.post(connection, {"id": call.id, "result": output})
+        _STORE_OUTPUT.enqueue(connection, {"id": call.id, "result": output})
     if call.status in OPEN:
         return True
     if body:
-        enter_call(connection, vars(call), _body_row(call, body) | {"result": output})
+        add_call_entry(connection, vars(call), _body_row(call, body) | {"result": output})
     else:
-        enter(connection, "call", call.id)
+        add_entry(connection, "call", call.id)
     return True
 
 
@@ -100,7 +100,7 @@ def update_preview(connection: sa.Connection, call_id: str, preview: str) -> Non
 
 
 def mark_delivered(connection: sa.Connection, call_id: str) -> None:
-    _DELIVER.post(connection, {"call": call_id})
+    _DELIVER.enqueue(connection, {"call": call_id})
 
 
 def mark_told_unknown(connection: sa.Connection, call_id: str) -> None:
@@ -151,7 +151,7 @@ def record_cancel(connection: sa.Connection, cancel_key: CancelKey) -> None:
 
 def was_cancelled(connection: sa.Connection, cancel_key: CancelKey, since: datetime) -> bool:
     key = keys_of(connection).fingerprint(cancel_key)
-    return bool(_FIND_CANCEL.texts(connection, {"key": key, "since": since - CLOCK_SKEW}))
+    return bool(_FIND_CANCEL.fetch_text(connection, {"key": key, "since": since - CLOCK_SKEW}))
 
 
 def size_of(*texts: str | None) -> int:

@@ -12,13 +12,13 @@ from counterfoil.calls.call import Call
 from counterfoil.calls.masking import Masker, is_altered
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of, upsert
-from counterfoil.storage.prepared import upserting
+from counterfoil.storage.prepared import prepare_upsert
 from counterfoil.storage.tables import copies, originals, run_calls
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
 ORIGINAL_KEPT_FOR = timedelta(days=7)  # For a chat's later turns. An open run keeps its originals longer.
-_STORE_COPY = upserting(copies, "content", "expires_at")
+_STORE_COPY = prepare_upsert(copies, "content", "expires_at")
 
 
 def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta) -> JsonObject:
@@ -26,7 +26,7 @@ def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta)
 
 
 def store_copy(connection: sa.Connection, row: JsonObject) -> None:
-    _STORE_COPY.post(connection, row)
+    _STORE_COPY.enqueue(connection, row)
 
 
 def find_copy(connection: sa.Connection, call_id: str) -> JsonObject | None:

@@ -4,13 +4,13 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.auth.operators import find_operator
 from counterfoil.auth.principal import split_actor
+from counterfoil.auth.store import find_operator
 from counterfoil.calls.call import Call
 from counterfoil.calls.masking import column_text
 from counterfoil.calls.repeats import APPROVAL_LASTS
 from counterfoil.calls.store.calls import find_call
-from counterfoil.ledger.entries import enter
+from counterfoil.ledger.store import add_entry
 from counterfoil.outcomes.states import Status
 from counterfoil.storage import paging
 from counterfoil.storage.tables import calls, clients, decisions
@@ -34,7 +34,7 @@ def insert_decision(
         "note": note and column_text(note),
     }
     connection.execute(decisions.insert(), row | more)
-    enter(connection, "decision", decision_id)
+    add_entry(connection, "decision", decision_id)
 
 
 def find_approval(connection: sa.Connection, call_id: str) -> JsonObject | None:

@@ -20,9 +20,8 @@ from counterfoil.grounding.targets import sets_a_state
 from counterfoil.outcomes.states import OUTCOMES, UNDER_WAY, Status
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of, upsert
-from counterfoil.storage.prepared import prepare, upserting
-from counterfoil.storage.rows.calls import TWINS
-from counterfoil.storage.tables import calls, decisions, duplicates, steps
+from counterfoil.storage.prepared import prepare, prepare_upsert
+from counterfoil.storage.tables import MAY_BLOCK_REPEAT, calls, decisions, duplicates, steps
 from counterfoil.util import clock
 
 KEY_BOUND_FOR = timedelta(days=30)
@@ -41,7 +40,7 @@ _FINGERPRINT = sa.bindparam("fingerprint", type_=sa.String())
 _IDENTICAL = prepare(
     sa.select(calls.c.id).where(
         calls.c.fingerprint == _FINGERPRINT,
-        sa.text(TWINS),  # The condition of the partial index, word for word, so that the index is used.
+        sa.text(MAY_BLOCK_REPEAT),  # The condition of the partial index, word for word, so that the index is used.
         sa.or_(
             sa.text("status NOT IN ('succeeded', 'failed', 'denied')"),
             calls.c.told_unknown,
@@ -54,7 +53,7 @@ _RECENT = prepare(
         duplicates.c.fingerprint == _FINGERPRINT, duplicates.c.expires_at > sa.bindparam("now")
     )
 )
-_REMEMBER = upserting(duplicates, "call", "turn", "warned_at", "expires_at")
+_REMEMBER = prepare_upsert(duplicates, "call", "turn", "warned_at", "expires_at")
 _HAS_EFFECT = calls.c.action & calls.c.effect.is_distinct_from(READ)
 
 
@@ -66,7 +65,7 @@ def find_by_key(connection: sa.Connection, request: CallRequest) -> Call | None:
         "idempotency_key": request.key,
         "bound": _bound_key(connection, request),
     }
-    found = query.texts(connection, parameters)
+    found = query.fetch_text(connection, parameters)
     return find_call(connection, found[0][0]) if found else None
 
 
@@ -89,7 +88,7 @@ def _bound_key(connection: sa.Connection, request: CallRequest) -> str | None:
 
 
 def find_identical(connection: sa.Connection, new: Call, now: datetime) -> list[IdenticalCall]:
-    found = _IDENTICAL.texts(connection, {"fingerprint": new.fingerprint, "since": now - repeats.APPROVAL_LASTS})
+    found = _IDENTICAL.fetch_text(connection, {"fingerprint": new.fingerprint, "since": now - repeats.APPROVAL_LASTS})
     if not found:
         return []
     earlier_calls = find_calls(connection, calls.c.id.in_([call_id for (call_id,) in found]))
@@ -117,7 +116,7 @@ def release_holds(connection: sa.Connection, call_ids: list[str]) -> None:
 
 def find_recent_action(connection: sa.Connection, new: Call, now: datetime) -> RecentAction | None:
     # Every action asks this and few have a row, so a cheap prepared query goes first.
-    if not _RECENT.texts(connection, {"fingerprint": new.fingerprint, "now": now}):
+    if not _RECENT.fetch_text(connection, {"fingerprint": new.fingerprint, "now": now}):
         return None
     row = paging.row(connection, duplicates.select().where(duplicates.c.fingerprint == new.fingerprint))
     earlier = find_call(connection, row["call"]) if row else None
@@ -136,7 +135,7 @@ def remember_action(connection: sa.Connection, call: Call, turn: str | None) -> 
     assert call.ended_at
     expires_at = call.ended_at + repeats.DUPLICATE_WITHIN
     row = {"fingerprint": call.fingerprint, "call": call.id, "turn": turn, "warned_at": None, "expires_at": expires_at}
-    _REMEMBER.post(connection, row)
+    _REMEMBER.enqueue(connection, row)
 
 
 def note_warning(connection: sa.Connection, earlier: Call, warned_at: datetime) -> None:

@@ -69,8 +69,8 @@ def find_open_run(connection: sa.Connection, call: Call, named: str | None, *, l
         query = _NAMED
     now = clock.now()
     parameters = {"client": call.client, "subject": call.subject, "run": named, "since": now - IDLE_LIMIT}
-    for run_id, terms in query.texts(connection, parameters):
-        if not lock or _TOUCH.change(connection, parameters | {"run": run_id, "active_at": now}):
+    for run_id, terms in query.fetch_text(connection, parameters):
+        if not lock or _TOUCH.execute(connection, parameters | {"run": run_id, "active_at": now}):
             return OpenRun(run_id, read_terms(connection, terms))
     return None
 
@@ -138,7 +138,7 @@ class CapturingRuns:
         return await self._cache.get(client)
 
     async def _read(self, client: str) -> bool:
-        return bool(await self._database.read(partial(_ANY_CAPTURING.texts, values={"client": client})))
+        return bool(await self._database.read(partial(_ANY_CAPTURING.fetch_text, values={"client": client})))
 
 
 async def wait_until_capture_is_known() -> None:
