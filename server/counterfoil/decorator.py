@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
-from counterfoil.catalog.policy.model import check_layer
+from counterfoil.catalog.policy import check_layer
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 

@@ -16,6 +16,7 @@ from counterfoil.calls.observer import Observer
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads
+from counterfoil.catalog.sync import CatalogSync
 from counterfoil.chat.service import Chat
 from counterfoil.cluster.leases import Lease, Membership
 from counterfoil.cluster.node_files import NodeFile
@@ -57,8 +58,9 @@ class Node:
         self.database = Database(home)
         self.keys = self.database.keys
         self.tokens = Tokens(self.database)
-        self.catalog = Catalog(self.database, self.keys, self._try_following_reloads, self._relist)
-        self.sources = Sources(self.catalog)
+        self.catalog = Catalog()
+        self.catalog_sync = CatalogSync(self.catalog, self.database, self._try_following_reloads, self._relist)
+        self.sources = Sources(self.catalog, self.catalog_sync)
         self.library = Library(self.sources, self.catalog)
         self.node_file = NodeFile(home)
         self.loaded = loaded
@@ -94,7 +96,7 @@ class Node:
             config=self._config,
         )
         self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
-        self._reloads_followed = self.catalog.reloads_seen
+        self._reloads_followed = self.catalog_sync.reloads_seen
         self._loading = asyncio.Lock()
         self._configuring_sources = asyncio.Lock()
         self._background_tasks: set[asyncio.Task[None]] = set()
@@ -112,9 +114,9 @@ class Node:
                 )
             await recover_calls(self.database, self.membership, self.issuer)
             if self.loaded.path != EXAMPLE:  # The example's tools must not keep names that a user's own tools need.
-                await self.catalog.forget(EXAMPLE_SOURCE, "config")
+                await self.catalog_sync.forget(EXAMPLE_SOURCE, "config")
             if self._is_replacement:
-                await self._adopt_config(self.loaded, self._reloads_followed)
+                await self._follow_config(self.loaded, self._reloads_followed)
             else:
                 await self._store_config(self.loaded)
             await self._configure_sources()
@@ -157,7 +159,7 @@ class Node:
 
     async def refresh(self) -> None:
         """Takes up the policies and keys that other nodes have stored."""
-        await self.catalog.refresh()
+        await self.catalog_sync.refresh()
         await self.database.read(keyring.refresh)
 
     async def jwks(self) -> JsonObject:
@@ -198,13 +200,13 @@ class Node:
             loaded = await anyio.to_thread.run_sync(self._read_config)
         except Exception:
             if not actor:  # This node keeps its old config, and refuses the tools that the reload changed.
-                self.catalog.reloads_seen = reloads
+                self.catalog_sync.reloads_seen = reloads
             raise
         if actor:
             await self._store_config(loaded, actor)
         else:
-            await self._adopt_config(loaded, reloads)
-        self._reloads_followed = self.catalog.reloads_seen
+            await self._follow_config(loaded, reloads)
+        self._reloads_followed = self.catalog_sync.reloads_seen
         self.on_reload(loaded)
 
     def _read_config(self) -> LoadedConfig:
@@ -230,14 +232,16 @@ class Node:
         """Makes this config's policies the stored ones, which every node must then enforce."""
         logs.hide(loaded.secrets)
         config = loaded.config
-        await self.catalog.configure(list(config.sources), config.policies, self._unchanged_sources(loaded), actor)
+        unchanged = self._unchanged_sources(loaded)
+        await self.catalog_sync.store_config(list(config.sources), config.policies, unchanged, actor)
         self.loaded = loaded
 
-    async def _adopt_config(self, loaded: LoadedConfig, reloads: int) -> None:
+    async def _follow_config(self, loaded: LoadedConfig, reloads: int) -> None:
         """Uses this config without storing it, because another node's reload has set the stored policies."""
         logs.hide(loaded.secrets)
         config = loaded.config
-        await self.catalog.follow(list(config.sources), config.policies, self._unchanged_sources(loaded), reloads)
+        unchanged = self._unchanged_sources(loaded)
+        await self.catalog_sync.follow_config(list(config.sources), config.policies, unchanged, reloads)
         self.loaded = loaded
 
     def _unchanged_sources(self, loaded: LoadedConfig) -> list[str]:

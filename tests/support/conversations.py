@@ -1,6 +1,6 @@
 import json
 
-from counterfoil.catalog.policy.model import config_layers
+from counterfoil.catalog.policy import config_layers
 from counterfoil.config.model import Config
 from counterfoil.verdicts.transcripts.conversation import check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation

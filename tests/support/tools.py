@@ -1,4 +1,4 @@
-from counterfoil.catalog.policy.model import check_layer
+from counterfoil.catalog.policy import check_layer
 from counterfoil.catalog.tool import ToolRecord, build_tool, loosening_hints
 
 

@@ -7,7 +7,7 @@ import pytest
 import typer
 
 import counterfoil
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 from counterfoil.config.limits import LimitsConfig
 from counterfoil.config.model import Config, ModelConfig
 from counterfoil.telemetry.metrics import METRICS

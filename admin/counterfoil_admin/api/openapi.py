@@ -9,7 +9,7 @@ from pydantic.json_schema import JsonSchemaMode
 from starlette.routing import compile_path
 
 from counterfoil.auth.principal import SCOPES
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.api.rest import HEADER_PARAMETERS, Endpoint, is_input_model
 from counterfoil_admin.http.messages import PROBLEM_MEDIA_TYPE, ProblemView

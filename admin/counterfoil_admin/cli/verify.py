@@ -109,7 +109,7 @@ def check(
 
     Exits 1 unless every verdict is `verified` or `no_action`.
     """
-    from counterfoil.catalog.policy.model import config_layers
+    from counterfoil.catalog.policy import config_layers
     from counterfoil.config.loading import load_rules
     from counterfoil.verdicts.transcripts.conversation import check_conversation
     from counterfoil.verdicts.transcripts.saved import read_conversations

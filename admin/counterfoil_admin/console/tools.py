@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from starlette.responses import Response
 
 from counterfoil.catalog import schemas
-from counterfoil.catalog.policy.model import difference
+from counterfoil.catalog.policy import difference
 from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from counterfoil.catalog.policy.advice import suggested_policies
+from counterfoil.catalog.review import suggested_policies
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_config
 from counterfoil.errors import Problem
 from counterfoil.home import Home

@@ -54,7 +54,7 @@ async def forget_source(context: Context, name: str) -> ForgottenView:
     """Free the tool names, and drop the overrides, of a source that has left the config."""
     if name in context.node.loaded.config.sources:
         raise Problem("conflict", f"The source {name} is still in the config. Remove it and reload first.")
-    freed = await context.node.catalog.forget(name, context.actor)
+    freed = await context.node.catalog_sync.forget(name, context.actor)
     if not freed:
         raise Problem("not_found", "Nothing is stored for a source of that name.")
     return ForgottenView(source=name, tools=freed)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from counterfoil.catalog.policy.model import Policy, patch_overrides
+from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
@@ -84,7 +84,7 @@ async def get_tool(context: Context, name: str) -> ToolView:
 @operation("tools:read")
 async def refresh_tools(context: Context) -> None:
     """Take up at once the changes that other nodes have made. Each node does so by itself within a second."""
-    await context.node.catalog.refresh()
+    await context.node.catalog_sync.refresh()
 
 
 @operation("tools:write")
@@ -180,7 +180,7 @@ def _only_if_current(if_match: str | None, edit: _Edit) -> _Edit:
 
 async def _change(context: Context, name: str, logged_as: str, if_match: str | None, edit: _Edit) -> ToolView:
     await _find(context, name)
-    tool = await context.node.catalog.change(name, context.actor, logged_as, _only_if_current(if_match, edit))
+    tool = await context.node.catalog_sync.change(name, context.actor, logged_as, _only_if_current(if_match, edit))
     await peers.refresh()
     return _view(context, tool)
 

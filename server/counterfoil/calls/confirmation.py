@@ -5,7 +5,7 @@ from typing import Any
 from counterfoil.calls.call import Call
 from counterfoil.calls.masking import Masker
 from counterfoil.calls.result import CallResult, outcome_unknown
-from counterfoil.catalog.policy.model import Confirm, Preview
+from counterfoil.catalog.policy import Confirm, Preview
 from counterfoil.errors import Problem
 from counterfoil.grounding.not_found import says_not_found
 from counterfoil.outcomes.reader import read_outcome

@@ -14,9 +14,9 @@ from counterfoil.calls import confirmation
 from counterfoil.calls.call import TRACE_CONTEXT, Call, CallRequest, PreparedCall, locks_for
 from counterfoil.calls.result import CallResult, as_delivered, outcome_unknown, source_unavailable
 from counterfoil.calls.store.calls import find_call, set_status
+from counterfoil.catalog.arguments import as_advertised
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.catalog.policy.model import Confirm, Preview
-from counterfoil.catalog.policy.reshape import as_advertised
+from counterfoil.catalog.policy import Confirm, Preview
 from counterfoil.catalog.tool import Tool
 from counterfoil.config.model import Config
 from counterfoil.errors import StorageError

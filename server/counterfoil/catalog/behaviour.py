@@ -24,6 +24,7 @@ _HARMLESS_VERBS = frozenset(
 _NOUNLIKE_CHANGES = frozenset(
     "archive book charge commit invite mark merge place post refund reply set transfer update".split()
 )
+# For a name that is not split into words, such as deleteall.
 _RUN_TOGETHER = re.compile(r"(?:delete|remove)(?!d)|destroy|flush|purge|rmdir|shutdown|truncate(?!d)")
 _READ_NOUNS = frozenset("diffs policy options".split())
 _SHOWN_TO_OTHERS = frozenset("alert dialog message notification popup toast".split())
@@ -52,40 +53,52 @@ def may_be_read_only(definition: JsonObject) -> bool:
 def _name_says_it_changes(name: str) -> bool:
     vocabulary = built_in_vocabulary()
     name_words = words(name)
-    if name_words == ["add"] or _QUESTION_WORDS.intersection(name_words[:1]):
+    if not name_words or name_words == ["add"] or name_words[0] in _QUESTION_WORDS:
         return False
     verbs = vocabulary.tool_verbs(name)
     if not verbs:
-        return bool(name_words and _RUN_TOGETHER.match(name_words[0]))
+        return bool(_RUN_TOGETHER.match(name_words[0]))
+
+    last_word = name_words[-1]
+    is_about_reading = last_word in vocabulary.lookup_nouns | _READ_NOUNS | (_READING_VERBS - {"read"})
     for verb in verbs:
         effects = vocabulary.effects.get(verb, ())
-        if "delete" in effects or (verb in ("set", "update") and name_words[-1] == "status"):
+        if "delete" in effects or (verb in ("set", "update") and last_word == "status"):
             return True
         is_a_verb = verb in _NOUNLIKE_CHANGES or verb not in vocabulary.nounlike | _HARMLESS_VERBS
-        is_about_reading = name_words[-1] in vocabulary.lookup_nouns | _READ_NOUNS | _READING_VERBS - {"read"}
         if effects and is_a_verb and (verb in ("create", "send", "write") or not is_about_reading):
             return True
     return False
 
 
 def reads_as_look_up(name: str, description: str, schema: JsonObject) -> bool:
-    """For an action. This loosens its guards, so its name, description and parameters must all agree."""
+    """Whether an action only reads. That loosens its guards, so its name, description and parameters must all agree."""
     vocabulary = built_in_vocabulary()
     if not vocabulary.is_look_up(name, description) or _describes_a_change(description):
         return False
     if _takes_a_statement(name, description, schema) or _takes_an_operation(schema):
         return False
+
+    name_words = words(name)
     verbs = vocabulary.tool_verbs(name)
-    if "return" in verbs or ({"show", "display"}.intersection(verbs) and _SHOWN_TO_OTHERS.intersection(words(name))):
+    shows_to_others = {"show", "display"}.intersection(verbs) and _SHOWN_TO_OTHERS.intersection(name_words)
+    if "return" in verbs or shows_to_others:
         return False
-    opening = [word for word in words(description[:100]) if word not in ("to", "this", "tool", "use")][:1]
-    forms = {form for word in opening for form in (word, singular(word), word.removesuffix("es"))}
-    is_described_so = bool(forms & _READING_VERBS) or "return" in forms
     if verbs and _READING_VERBS.issuperset(verbs):
         return True
-    if not verbs and vocabulary.lookup_nouns.intersection(words(name)[-1:]):
-        return is_described_so or len(words(name)) <= 2  # git_status
+    is_described_so = _opens_with_reading_verb(description)
+    if not verbs and vocabulary.lookup_nouns.intersection(name_words[-1:]):
+        return is_described_so or len(name_words) <= 2  # git_status
     return is_described_so and not _name_says_it_changes(name)
+
+
+def _opens_with_reading_verb(description: str) -> bool:
+    """As in "Lists the files", or "Use this tool to search"."""
+    for word in words(description[:100]):
+        if word not in ("to", "this", "tool", "use"):
+            forms = {word, singular(word), word.removesuffix("es")}
+            return "return" in forms or not forms.isdisjoint(_READING_VERBS)
+    return False
 
 
 def _describes_a_change(description: str) -> bool:
@@ -95,15 +108,19 @@ def _describes_a_change(description: str) -> bool:
         return True
     first, *later = description[:500].split(". ")[:2]
     # A sentence such as "Use this before you delete one" is advice.
-    first_sentences = ". ".join([first, *(each for each in later if not each.startswith(("Use", "Call", "Filter")))])
-    said = words(re.sub(r"[.,;(] ?", " and ", f". {first_sentences}").replace(" it ", " and it "))
-    said = [*said, ""]
-    for index, (before, word) in enumerate(pairwise(said[:-1]), start=1):
+    later = [sentence for sentence in later if not sentence.startswith(("Use", "Call", "Filter"))]
+    # Punctuation becomes "and", so that a verb which starts a clause always follows a joining word.
+    text = re.sub(r"[.,;(] ?", " and ", ". ".join(["", first, *later]))
+    said = words(text.replace(" it ", " and it "))
+    for index, (before, word) in enumerate(pairwise(said), start=1):
         verb = vocabulary.verb_of(word)
         is_past = word in vocabulary.participles and word != verb  # "open and closed issues"
         if before not in _JOINING_WORDS or not verb or is_past or verb in _HARMLESS_VERBS | _READING_VERBS:
             continue
-        has_object = not _DETERMINERS.isdisjoint(said[index + 1 : index + 3 if said[index + 1] == "and" else index + 2])
+        following = said[index + 1 : index + 3]
+        if following[:1] != ["and"]:  # That "and" may be the one that was put before "it".
+            following = following[:1]
+        has_object = not _DETERMINERS.isdisjoint(following)
         is_noun = verb in vocabulary.nounlike or word in vocabulary.nouns
         if has_object or not is_noun:
             return True

@@ -1,10 +1,15 @@
-"""When a node cannot enforce a tool's stored revision. It then refuses the tool's calls, since receipts name it."""
+"""Finds out when this node cannot enforce a tool's stored revision, because its config or its source differs.
+
+Nodes share one database, and a receipt names the revision that the call was checked against. So such a node refuses
+the tool's calls.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from counterfoil.catalog import schemas
-from counterfoil.catalog.tool import Offer, Policies, Tool, ToolRecord, build_tool, offered
+from counterfoil.catalog.policy import Policies
+from counterfoil.catalog.tool import Offer, Tool, ToolRecord, build_tool, offered
 
 OTHER_CONFIG = (
     "this node's config gives it another policy than the stored revision has. "
@@ -23,6 +28,7 @@ class Listing:
     offers: Mapping[str, Offer]
     """By the source's name for the tool."""
     is_whole: bool
+    """False if the source may have more tools, since its listing was cut short."""
 
     def lacks(self, source_name: str) -> bool:
         return self.is_whole and source_name not in self.offers
@@ -36,7 +42,10 @@ def is_as_offered(record: ToolRecord, offer: Offer) -> bool:
 
 
 def listing_conflicts(stored: Tool, listing: Listing, policies: Policies) -> bool:
-    """Wording alone is no conflict unless it is pinned: a description may hold a host name or a time."""
+    """Whether this node's source lacks the tool, or offers it with other parameters or guards.
+
+    Wording alone is no conflict unless it is pinned, since a description may hold a host name or a time.
+    """
     if stored.blocked or not stored.record.listed:
         return False
     offer = listing.offers.get(stored.record.source_name)
@@ -49,23 +58,19 @@ def listing_conflicts(stored: Tool, listing: Listing, policies: Policies) -> boo
     return bool(own.blocked) or has_other_policy or _parameters(own) != _parameters(stored)
 
 
-def with_other_config(tool: Tool, stored_redact: list[str]) -> Tool:
-    """A refused call is traced too, so it is masked as either policy asks."""
-    applied = tool.applied.model_copy(update={"redact": [*tool.applied.redact, *stored_redact]})
-    return replace(tool, mismatch=OTHER_CONFIG, applied=applied)
-
-
-def with_helper_mismatches(tools: dict[str, Tool]) -> dict[str, Tool]:
-    """An action must not be sent if its read-back would then be refused, or held without its preview."""
+def with_look_up_mismatches(tools: dict[str, Tool]) -> dict[str, Tool]:
+    """An action must not be sent if its read-back would then be refused, or be held without its preview."""
     checked = dict(tools)
     for name, tool in tools.items():
         for rule in (tool.policy.confirm, tool.policy.preview):
-            helper = tools.get(rule.tool) if rule and rule.tool else None
-            if helper and helper.mismatch and not tool.mismatch:
-                checked[name] = replace(tool, mismatch=f"it needs the look-up {helper.name}, and {helper.mismatch}")
+            if tool.mismatch or not rule or not rule.tool:
+                continue
+            look_up = tools.get(rule.tool)
+            if look_up and look_up.mismatch:
+                checked[name] = replace(tool, mismatch=f"it needs the look-up {look_up.name}, and {look_up.mismatch}")
     return checked
 
 
 def _parameters(tool: Tool) -> tuple[set[object], set[str]]:
-    schema = tool.record.definition["inputSchema"]
-    return set(schemas.parameter_paths(schema)), set(schemas.required(schema))
+    """All of them, and the required ones."""
+    return set(schemas.parameter_paths(tool.source_schema)), set(schemas.required(tool.source_schema))

@@ -1,13 +1,16 @@
-"""A tool as the gateway serves it, built from what its source offers and from its policy."""
+"""A tool as the gateway serves it.
 
-from collections.abc import Mapping
+A source lists an `Offer`. The database remembers it as a `ToolRecord`. `build_tool` applies the policy to that record,
+and gives the `Tool` that calls are checked against.
+"""
+
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from counterfoil.catalog import behaviour, schemas, validation
-from counterfoil.catalog.policy import arguments, checks
-from counterfoil.catalog.policy.checks import Misfit
-from counterfoil.catalog.policy.model import (
+from counterfoil.catalog import arguments, behaviour, schemas
+from counterfoil.catalog.arguments import Edit, as_advertised, edits_of, reshape
+from counterfoil.catalog.policy import (
+    Policies,
     Policy,
     glob_layers,
     keeps_default_grounding,
@@ -15,17 +18,15 @@ from counterfoil.catalog.policy.model import (
     merge_patch,
     resolve_policy,
 )
-from counterfoil.catalog.policy.reshape import Edit, as_advertised, edits_of, reshape
+from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault, applicable_part, without_paths
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.errors import Problem, Refusal
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import format_path, parse_path, values_at
 from counterfoil.util.redaction import MASK, Redaction
 
-Policies = Mapping[str, JsonObject]
-"""The config's `[tools]` tables, in file order."""
-
-_PINNED = ("title", "description", "inputSchema", "outputSchema")
+_PINNED_KEYS = ("title", "description", "inputSchema", "outputSchema")
+"""The parts of a definition that `pin` watches."""
 
 
 @dataclass(frozen=True)
@@ -39,42 +40,53 @@ class Offer:
 
 @dataclass(frozen=True)
 class ToolRecord:
-    """What is remembered of a tool."""
+    """What the database remembers of a tool, even while its source is down."""
 
     source: str
     source_name: str
+    """The source's own name for the tool."""
     name: str
+    """The name that callers see."""
     definition: JsonObject
+    """As the source last listed it."""
     accepted: JsonObject
-    """The definition that a pin compares with. It follows `definition` while nothing objects."""
+    """The definition that a pin compares with. It follows `definition`, unless the change puts the tool on hold."""
     hints: list[str]
-    """The loosening hints that are believed. A source can withdraw one; only an admin can add one."""
+    """The `loosening_hints` that are believed. A source can withdraw one, but only an admin can add one."""
     declared: JsonObject
+    """As in `Offer`."""
     overrides: JsonObject = field(default_factory=dict)
+    """An admin's changes to the policy, as a merge patch."""
     listed: bool = True
+    """False once its source no longer offers it."""
     revision: int = 0
+    """Rises with each change to the definition or the policy. Receipts name it."""
 
 
 @dataclass(frozen=True)
 class Tool:
     record: ToolRecord
     file_layer: JsonObject
+    """The policy beneath an admin's overrides."""
     policy: Policy
-    """As written, with any entries that do not fit."""
+    """As written, even with entries that cannot be applied."""
     applied: Policy
+    """Without those entries, which `faults` explains."""
     advertised: JsonObject
+    """The definition that callers see."""
     edit: Edit
-    validators: tuple[validation.Validator, ...]
+    """Its renames, fixed values and defaults."""
+    validators: tuple[schemas.Validator, ...]
     """For the advertised schema and, where it differs, the source's."""
-    misfits: list[Misfit]
+    faults: list[PolicyFault]
     blocked: str | None
-    """Why calls are refused until an admin acts."""
+    """Why the tool is on hold, which means that calls are refused until an admin acts."""
     configured: frozenset[str]
     """The policy fields that its decorator or the config sets."""
     grounds_by_default: bool
     """No layer has cleared `grounded`."""
     mismatch: str | None = None
-    """Why this node cannot enforce the stored revision."""
+    """Why this node cannot enforce the stored revision. See `mismatch.py`."""
 
     @property
     def name(self) -> str:
@@ -84,14 +96,21 @@ class Tool:
     def source(self) -> str:
         return self.record.source
 
+    @property
+    def source_schema(self) -> JsonObject:
+        schema: JsonObject = self.record.definition["inputSchema"]
+        return schema
+
     @cached_property
     def effect(self) -> str | None:
-        """As its policy declares it, or `read` for an action that reads as a look-up."""
-        policy, definition = self.policy, self.record.definition
+        """As its policy declares it, or `read` for an action whose name and description say that it only reads."""
+        policy = self.policy
         if policy.effect or policy.confirm or not policy.require_receipt:
             return policy.effect
-        description = definition.get("description") or ""
-        return READ if behaviour.reads_as_look_up(definition["name"], description, definition["inputSchema"]) else None
+        definition = self.record.definition
+        if behaviour.reads_as_look_up(definition["name"], definition.get("description") or "", self.source_schema):
+            return READ
+        return None
 
     @property
     def has_effect(self) -> bool:
@@ -109,7 +128,7 @@ class Tool:
     @property
     def problems(self) -> list[str]:
         messages = [message for message in (self.mismatch, self.blocked) if message]
-        messages += [misfit.message for misfit in self.misfits if misfit.message != self.blocked]
+        messages += [fault.message for fault in self.faults if fault.message != self.blocked]
         for hint in self.unaccepted_hints:
             messages.append(f"its source now declares {hint}, which is ignored until an admin accepts it.")
         return messages
@@ -124,17 +143,20 @@ class Tool:
 
     @cached_property
     def source_redaction(self) -> Redaction:
+        """What to mask in the arguments that go to the source. That includes every fixed value."""
         redaction = redaction_of(self.applied)
         return Redaction(redaction.names, redaction.paths.union(map(parse_path, self.policy.fixed)))
 
     @cached_property
     def caller_redaction(self) -> Redaction:
-        """Covers both spellings: a renamed password is still one, and a refused call may use the old name."""
-        source = self.source_redaction
-        renamed = {path for path in map(parse_path, self.applied.rename) if source.hides(path)}
-        return Redaction(source.names, source.paths | {self.edit.advertised(path) for path in source.paths | renamed})
+        """What to mask in the caller's arguments, under both names: a refused call may use a renamed one's old name."""
+        redaction = self.source_redaction
+        renamed_secrets = {path for path in map(parse_path, self.applied.rename) if redaction.hides(path)}
+        advertised_paths = {self.edit.advertised(path) for path in redaction.paths | renamed_secrets}
+        return Redaction(redaction.names, redaction.paths | advertised_paths)
 
     def shown_policy(self) -> JsonObject:
+        """With its secrets masked."""
         defaults = {
             path: self.source_redaction.mask(value, set(), parse_path(path))
             for path, value in self.policy.defaults.items()
@@ -158,93 +180,124 @@ class Tool:
         return format_path(self.edit.advertised(parse_path(path)))
 
     def check_source_arguments(self, stored: JsonObject) -> None:
-        """For arguments that were made under an earlier policy: the source must take them, and `fixed` must agree."""
-        again = self.to_source(as_advertised(stored, self.edit))
-        if any(
-            list(values_at(again, path)) != list(values_at(stored, path))
-            for path in map(parse_path, self.applied.fixed)
-        ):
-            raise Refusal("definition_changed", f"The fixed values of {self.name} have changed. Nothing was sent.")
+        """For a held call's arguments, made under an earlier policy. They must still be valid, and match `fixed`."""
+        current = self.to_source(as_advertised(stored, self.edit))
+        for path in map(parse_path, self.applied.fixed):
+            if list(values_at(current, path)) != list(values_at(stored, path)):
+                raise Refusal("definition_changed", f"The fixed values of {self.name} have changed. Nothing was sent.")
 
     def to_source(self, sent: JsonObject) -> JsonObject:
+        """The arguments for the source, from the caller's. Raises `invalid_arguments`."""
         return arguments.to_source(sent, self.advertised["inputSchema"], self.edit, *self.validators)
+
+    def also_masking(self, paths: list[str]) -> "Tool":
+        """For a tool whose calls are refused while it is unclear which policy holds. Their traces must suit either."""
+        applied = self.applied.model_copy(update={"redact": [*self.applied.redact, *paths]})
+        return replace(self, applied=applied)
 
 
 def redaction_of(policy: Policy) -> Redaction:
-    paths = [parse_path(path) for path in policy.redact]
-    redaction = Redaction(frozenset(str(path[0]).lower() for path in paths if len(path) == 1), frozenset(paths))
+    """From `redact`. An entry of one step is also a name, which is masked at any depth."""
+    paths = frozenset(map(parse_path, policy.redact))
+    names = frozenset(str(path[0]).lower() for path in paths if len(path) == 1)
+    as_written = Redaction(names, paths)
+    if not policy.rename:
+        return as_written
     # Someone who names a parameter by its new name still wants it masked.
-    renamed = [path for path in map(parse_path, policy.rename) if redaction.hides(edits_of(policy).advertised(path))]
-    return Redaction(redaction.names, redaction.paths.union(renamed))
+    edit = edits_of(policy)
+    renamed = [path for path in map(parse_path, policy.rename) if as_written.hides(edit.advertised(path))]
+    return Redaction(names, paths.union(renamed))
 
 
 def loosening_hints(definition: JsonObject) -> list[str]:
+    """The source's annotations that would weaken the tool's guards, if they are plausible."""
     says_read_only = definition.get("annotations", {}).get("readOnlyHint") is True
-    return ["readOnlyHint"] if says_read_only and behaviour.may_be_read_only(definition) else []
+    if says_read_only and behaviour.may_be_read_only(definition):
+        return ["readOnlyHint"]
+    return []
 
 
 def _file_layers(record: ToolRecord, policies: Policies) -> list[JsonObject]:
     """The policy beneath an admin's overrides: the decorator's, then globs, then the exact name."""
-    globbed = [_fitted(layer, record) for layer in glob_layers(policies, record.name)]
+    globbed = [_for_existing_parameters(layer, record) for layer in glob_layers(policies, record.name)]
     return [record.declared, *globbed, policies.get(record.name, {})]
 
 
-def _fitted(layer: JsonObject, record: ToolRecord) -> JsonObject:
+def _for_existing_parameters(layer: JsonObject, record: ToolRecord) -> JsonObject:
     """A glob covers tools of many shapes, so it applies only where the parameter exists, or did until a change."""
-    shapes = [record.definition["inputSchema"], record.accepted["inputSchema"]]
-    fitted = dict(layer)
-    for name in checks.PATH_FIELDS:
-        missing = {path for path in layer.get(name, ()) if not any(schemas.locate(s, parse_path(path)) for s in shapes)}
-        if missing:
-            fitted[name] = checks.drop(layer[name], missing)
-            if not fitted[name]:  # an empty value would clear the earlier layers
-                del fitted[name]
-    return fitted
+
+    def exists(path: str) -> bool:
+        definitions = (record.definition, record.accepted)
+        return any(schemas.locate(definition["inputSchema"], parse_path(path)) for definition in definitions)
+
+    narrowed = dict(layer)
+    for name in PATH_FIELDS:
+        missing = {path for path in layer.get(name, ()) if not exists(path)}
+        if not missing:
+            continue
+        narrowed[name] = without_paths(layer[name], missing)
+        if not narrowed[name]:  # An empty value would clear the earlier layers.
+            del narrowed[name]
+    return narrowed
 
 
 def build_tool(record: ToolRecord, policies: Policies) -> Tool:
+    """Never raises for a faulty policy or schema. The tool is put on hold instead, with the reason."""
+    blocked = None
+
+    # 1. Merge the policy's layers.
     is_read_only = "readOnlyHint" in record.hints and "readOnlyHint" in loosening_hints(record.definition)
     layers = _file_layers(record, policies)
     configured = merge_layers(layers)
-    base = {"require_receipt": not is_read_only} | configured
-    blocked = None
+    file_layer = {"require_receipt": not is_read_only} | configured
     try:
-        policy = resolve_policy(merge_patch(base, record.overrides))
+        policy = resolve_policy(merge_patch(file_layer, record.overrides))
     except Problem as problem:
-        policy = resolve_policy(base)
+        policy = resolve_policy(file_layer)
         blocked = f"its overrides no longer fit the config ({problem.message}) Reset them."
 
+    # 2. Choose the definition.
     definition = record.definition
-    if policy.pin and _changed(record):
-        definition = record.accepted  # the new text has not been reviewed, so no model reads it
+    if policy.pin and _differs_from_accepted(record):
+        definition = record.accepted  # The new text has not been reviewed, so no model may read it.
         blocked = f"its source changed its definition. Review it, then run `counterfoil tools accept {record.name}`."
 
+    # 3. Apply the policy to the schema.
     schema = definition["inputSchema"]
+    validators: tuple[schemas.Validator, ...]
     try:
-        validators: tuple[validation.Validator, ...] = (validation.compile_schema(schema),)
-        applied, misfits = checks.fit(schema, policy)
+        validators = (schemas.compile_schema(schema),)
+        applied, faults = applicable_part(schema, policy)
         reshaped, edit = reshape(schema, applied, redaction_of(applied))
         if reshaped is not schema:
-            schema, validators = reshaped, (validation.compile_schema(reshaped), *validators)
+            validators = (schemas.compile_schema(reshaped), *validators)
+            schema = reshaped
     except (ValueError, RecursionError) as error:
-        applied, misfits, edit, validators = policy, [], Edit(), ()
+        applied = policy
+        faults = []
+        edit = Edit()
+        validators = ()
         blocked = f"its input schema cannot be used to check arguments ({error})."
-    blocked = blocked or next((misfit.message for misfit in misfits if misfit.blocks), None)
+    for fault in faults:
+        if fault.blocks and not blocked:
+            blocked = fault.message
 
+    # 4. Write the definition that callers see.
     advertised = definition | {"name": record.name, "inputSchema": schema}
     if policy.description is not None:
         advertised["description"] = policy.description
     if definition.get("annotations", {}).get("readOnlyHint") and not is_read_only:
         advertised["annotations"] = definition["annotations"] | {"readOnlyHint": False}
+
     return Tool(
         record=record,
-        file_layer=base,
+        file_layer=file_layer,
         policy=policy,
         applied=applied,
         advertised=advertised,
         edit=edit,
         validators=validators,
-        misfits=misfits,
+        faults=faults,
         blocked=blocked,
         configured=frozenset(configured),
         grounds_by_default=keeps_default_grounding([*layers, record.overrides]),
@@ -261,8 +314,9 @@ def offered(record: ToolRecord, offer: Offer, policies: Policies) -> ToolRecord:
 
 
 def accepted(record: ToolRecord) -> ToolRecord:
+    """The record after an admin has accepted the source's present definition and hints."""
     return replace(record, accepted=record.definition, hints=loosening_hints(record.definition))
 
 
-def _changed(record: ToolRecord) -> bool:
-    return any(record.definition.get(key) != record.accepted.get(key) for key in _PINNED)
+def _differs_from_accepted(record: ToolRecord) -> bool:
+    return any(record.definition.get(key) != record.accepted.get(key) for key in _PINNED_KEYS)

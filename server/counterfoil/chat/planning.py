@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from counterfoil.calls.result import ungrounded_argument
-from counterfoil.catalog import validation
-from counterfoil.catalog.policy.arguments import to_source
-from counterfoil.catalog.policy.reshape import Edit
+from counterfoil.catalog import schemas
+from counterfoil.catalog.arguments import Edit, to_source
 from counterfoil.chat.events import ModelOutput, ProposedCall
 from counterfoil.chat.request import ToolChoice, Toolset
 from counterfoil.chat.state import Checkpoint, Round, Step, step_key
@@ -265,7 +264,7 @@ def _why_unsendable(call: ProposedCall, unrepeatable: Sequence[ObservedCall]) ->
 def _validated(arguments: JsonObject, schema: JsonObject) -> JsonObject:
     """Checks a client's call as the call path would check the gateway's. Raises `invalid_arguments`."""
     try:
-        return to_source(arguments, schema, Edit(), validation.compile_schema(schema))
+        return to_source(arguments, schema, Edit(), schemas.compile_schema(schema))
     except (ValueError, RecursionError):  # A schema that cannot be read checks nothing, here or at the provider.
         return arguments
 

@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
-from counterfoil.catalog.names import is_valid_name
-from counterfoil.catalog.policy.model import Policy, config_layers, merge_layers, resolve_policy
+from counterfoil.catalog.policy import Policy, config_layers, is_valid_name, merge_layers, resolve_policy
 from counterfoil.catalog.vocabulary import Vocabulary, Words
 from counterfoil.config.access import IdentityConfig, OAuthConfig
 from counterfoil.config.limits import LimitsConfig, Size

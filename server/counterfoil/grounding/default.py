@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from counterfoil.catalog import schemas
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 from counterfoil.grounding import targets, values
 from counterfoil.grounding.ids import values_in
 from counterfoil.grounding.values import Given

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 from counterfoil.catalog.vocabulary import singular
 from counterfoil.grounding import echoes, ids, not_found, tables, targets
 from counterfoil.grounding.ids import uuid_spellings, values_in, visible

@@ -8,6 +8,7 @@ import anyio
 from mcp.shared.subscriptions import ServerEvent
 
 from counterfoil.catalog.catalog import Catalog
+from counterfoil.catalog.sync import CatalogSync
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
@@ -20,14 +21,15 @@ _FIRST_LISTING_SECONDS = 4
 
 
 class Sources:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, catalog_sync: CatalogSync) -> None:
         self._catalog = catalog
+        self._catalog_sync = catalog_sync
         self._sources: dict[str, Source] = {}
         self._configured_at = 0.0
         self._naming: dict[Source, asyncio.Task[None]] = {}
         """For each source, a task that ends once it has started and its tools have their names."""
         self.on_event: OnEvent = lambda *_: None
-        catalog.settled_sources = self._started_names
+        catalog_sync.started_sources = self._started_names
 
     def all(self) -> list[Source]:
         return list(self._sources.values())
@@ -64,7 +66,7 @@ class Sources:
             if name in kept:
                 continue
             if config.renamed_from:
-                await self._catalog.rename_source(config.renamed_from, name)
+                await self._catalog_sync.rename_source(config.renamed_from, name)
             await self._filter_stored_tools(name, config)
         self._sources = {name: kept.get(name) or self._start(name, config) for name, config in configs.items()}
         self._naming = {
@@ -77,7 +79,7 @@ class Sources:
 
     def _start(self, name: str, config: SourceConfig) -> Source:
         kind = KINDS[config.kind]
-        return kind.supervisor(name, config, kind.connect, self._adopt, self._announce)
+        return kind.supervisor(name, config, kind.connect, self._store_listing, self._announce)
 
     def _started_names(self) -> list[str]:
         return [source.name for source in self.all() if source.has_started.is_set()]
@@ -89,7 +91,7 @@ class Sources:
 
     async def _name_new_tools(self) -> None:
         with suppress(Problem):  # The database is away. The catalog tries again at each refresh.
-            await self._catalog.name_new_tools()
+            await self._catalog_sync.name_new_tools()
 
     async def _filter_stored_tools(self, name: str, config: SourceConfig) -> None:
         """Stored tools are listed while their source is away, so one that is now switched off must go at once."""
@@ -97,12 +99,12 @@ class Sources:
         stored = [Offer(record.definition, record.declared) for record in records]
         served = served_offers(stored, config)
         if len(served) < len(stored):
-            await self._catalog.adopt(name, config.prefix, served, whole=True)
+            await self._catalog_sync.store_listing(name, config.prefix, served, whole=True)
 
     def _announce(self, source: Source, event: ServerEvent) -> None:
         self.on_event(source, event)
 
-    async def _adopt(self, source: Source, offers: list[Offer], whole: bool) -> None:
+    async def _store_listing(self, source: Source, offers: list[Offer], whole: bool) -> None:
         if not any(tool.source == source.name for tool in self._catalog.all()):
             # A contested name should go to the source that comes first in the file, not to the quickest.
             # After this wait, the catalog still keeps back the tools whose names have a policy.
@@ -110,4 +112,4 @@ class Sources:
                 position = self.all().index(source)
                 for earlier in self.all()[:position]:
                     await earlier.has_started.wait()
-        await self._catalog.adopt(source.name, source.config.prefix, offers, whole=whole)
+        await self._catalog_sync.store_listing(source.name, source.config.prefix, offers, whole=whole)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 
 from tests.support import showcase
 from tests.support.browser import browser, tab  # noqa: F401

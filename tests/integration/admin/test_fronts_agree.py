@@ -9,8 +9,7 @@ from urllib.parse import quote
 
 import pytest
 
-from counterfoil.auth.principal import Principal
-from counterfoil.auth.scopes import SCOPES
+from counterfoil.auth.principal import SCOPES, Principal
 from counterfoil.errors import Problem
 from counterfoil_admin.api.rest import ENDPOINTS
 from counterfoil_admin.operations.base import Context

@@ -2,8 +2,8 @@
 
 import pytest
 
-from counterfoil.catalog.policy.model import Policy
-from counterfoil.catalog.rivals import lost_guards
+from counterfoil.catalog.naming import lost_guards
+from counterfoil.catalog.policy import Policy
 from counterfoil.config.loading import load_config
 from counterfoil.errors import ConfigError
 

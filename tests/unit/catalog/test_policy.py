@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from counterfoil.catalog.names import choose_name, is_valid_name
-from counterfoil.catalog.policy.crosscheck import cross_checked, idle_policies
-from counterfoil.catalog.policy.model import check_layer, patch_overrides
+from counterfoil.catalog.naming import choose_name
+from counterfoil.catalog.policy import check_layer, is_valid_name, patch_overrides
+from counterfoil.catalog.review import cross_checked, unused_policies
 from counterfoil.catalog.tool import Offer, accepted, build_tool, offered
 from counterfoil.errors import Problem
 
@@ -131,4 +131,4 @@ def test_a_misspelt_path_under_a_glob_holds_the_tool_that_it_was_meant_for():
     checked = cross_checked(tools, policies)
     assert "Did you mean 'repo_path'" in checked["commit"].blocked
     assert not checked["now"].problems
-    assert "none of its tools takes" in idle_policies(tools, policies)[0]
+    assert "none of its tools takes" in unused_policies(tools, policies)[0]

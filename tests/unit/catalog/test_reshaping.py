@@ -37,7 +37,7 @@ def test_recorded_case(case):
     if error == "invalid_arguments":
         assert "record_id" in refusal(tool, case["call"])
     elif error:
-        assert [misfit.code for misfit in tool.misfits] == [error]
+        assert [fault.code for fault in tool.faults] == [error]
     else:
         assert tool.to_source(case["call"]) == case["expect"]["upstream"]
         assert {"$defs", "definitions"} & original.keys() <= schema_of(tool).keys()
@@ -57,7 +57,7 @@ def test_two_names_can_swap():
 
 def test_dropping_a_faulty_rename_is_checked_for_the_collision_that_it_brings_back():
     tool = make_tool(obj(a=TEXT, b=TEXT, c=TEXT), rename={"a": "b", "b": "c"})
-    assert {(misfit.code, misfit.path) for misfit in tool.misfits} == {("rename_collision", p) for p in "ab"}
+    assert {(fault.code, fault.path) for fault in tool.faults} == {("rename_collision", p) for p in "ab"}
     assert list(schema_of(tool)["properties"]) == ["a", "b", "c"]
 
 
@@ -116,9 +116,9 @@ def test_a_default_does_not_invent_an_object_that_would_be_invalid():
     assert tool.to_source({}) == {}
 
 
-def test_a_value_of_the_wrong_type_is_a_misfit():
+def test_a_value_of_the_wrong_type_is_a_fault():
     tool = make_tool(obj(n={"$ref": "#/$defs/N"}) | {"$defs": {"N": {"type": "integer"}}}, defaults={"n": "five"})
-    assert [misfit.code for misfit in tool.misfits] == ["invalid_policy"]
+    assert [fault.code for fault in tool.faults] == ["invalid_policy"]
 
 
 def test_a_refusal_says_where_but_never_quotes_the_value():

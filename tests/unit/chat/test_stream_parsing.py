@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from counterfoil.catalog.validation import compile_schema, faults
+from counterfoil.catalog.schemas import compile_schema, errors
 from counterfoil.chat.dialects.chat_completions_stream import ChunkReader
 from counterfoil.chat.events import ModelError, TextDelta
 from counterfoil.chat.text_calls.reader import TextReader
@@ -135,7 +135,7 @@ def read(chunks, tool_format="auto"):
     assert shown.encode("utf-16", "surrogatepass") == output.text.encode("utf-16")
     if output.fault:
         return {"error": output.fault.code}
-    if any(faults(compile_schema(SCHEMAS[call.name]), call.arguments) for call in output.calls):
+    if any(errors(compile_schema(SCHEMAS[call.name]), call.arguments) for call in output.calls):
         return {"error": "invalid_arguments"}
     return {"text": output.text.strip(), "calls": [{"name": c.name, "arguments": c.arguments} for c in output.calls]}
 

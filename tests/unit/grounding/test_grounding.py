@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from counterfoil.catalog.policy.model import Policy
+from counterfoil.catalog.policy import Policy
 from counterfoil.grounding.values import Given, may_hold, needed, vouched
 from counterfoil.util.values import plain
 

@@ -7,7 +7,7 @@ from functools import partial
 from counterfoil.calls.admission.check import Candidate, Check
 from counterfoil.calls.call import PreparedCall
 from counterfoil.calls.store.rates import count_call, nth_latest_call
-from counterfoil.catalog.policy.model import parse_rate
+from counterfoil.catalog.policy import parse_rate
 from counterfoil.errors import Refusal
 
 

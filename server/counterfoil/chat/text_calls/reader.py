@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from counterfoil.catalog import schemas, validation
+from counterfoil.catalog import schemas
 from counterfoil.chat.events import INVENTED_RESULT, MALFORMED, ONLY_REASONING, TRUNCATED, ProposedCall, read_arguments
 from counterfoil.chat.text_calls.scanner import Scan, Scanner
 from counterfoil.config.model import ToolFormat
@@ -446,6 +446,6 @@ def _typed_value(text: str, schema: JsonObject, name: str) -> Any:
     with suppress(ValueError, TypeError):  # It then stays text, and validation tells the model what is wrong.
         if not any(schemas.allows_string(schema, declared) for declared in declarations):
             return jsontext.loads(literal)
-        if literal == "null" and validation.fits(schema, (name,), None):
+        if literal == "null" and schemas.fits(schema, (name,), None):
             return None
     return text

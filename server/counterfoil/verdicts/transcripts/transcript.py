@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
 from counterfoil.catalog import behaviour
-from counterfoil.catalog.policy.model import Policy, keeps_default_grounding, merge_layers, resolve_policy
-from counterfoil.catalog.policy.reshape import edits_of
+from counterfoil.catalog.arguments import edits_of
+from counterfoil.catalog.policy import Policy, keeps_default_grounding, merge_layers, resolve_policy
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.config.model import GuardConfig
 from counterfoil.grounding import values

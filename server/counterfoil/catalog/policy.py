@@ -1,4 +1,8 @@
-"""A tool's policy, and how its layers merge."""
+"""A tool's policy, and how its layers merge.
+
+From first to last, the layers are a Python tool's decorator, the config's globs, the config's table for the exact name,
+and an admin's overrides.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -16,8 +20,17 @@ from counterfoil.util.paths import EACH, format_path, parse_path
 from counterfoil.util.redaction import MASK
 from counterfoil.util.values import is_glob
 
+Policies = Mapping[str, JsonObject]
+"""The config's `[tools]` tables, by name or glob, in file order."""
+
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NEW_NAME = re.compile(r"[^\s.\[\]\\\x00-\x1f]{1,64}")
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether a tool can be advertised under it."""
+    return bool(_TOOL_NAME.fullmatch(name))
 
 
 def parse_rate(text: str) -> tuple[int, int]:
@@ -129,8 +142,11 @@ class Policy(Input):
             return rename
         flat: JsonObject = {}
         for path, name in rename.items():
-            nested = cls._flatten(name) if isinstance(name, dict) else None
-            flat |= {path: name} if nested is None else {f"{path}.{rest}": new for rest, new in nested.items()}
+            if not isinstance(name, dict):
+                flat[path] = name
+                continue
+            for inner_path, inner_name in cls._flatten(name).items():
+                flat[f"{path}.{inner_path}"] = inner_name
         return flat
 
     @field_validator("rename")
@@ -170,19 +186,22 @@ def check_layer(layer: Any) -> JsonObject:
 
 def resolve_policy(merged: JsonObject) -> Policy:
     """The policy in force, given its merged layers."""
-    return Policy.parse(merged | ({"require_receipt": True} if _implying_receipt(merged) else {}), "invalid_policy")
+    if _implying_receipt(merged):
+        merged = merged | {"require_receipt": True}
+    return Policy.parse(merged, "invalid_policy")
 
 
 def _implying_receipt(layer: JsonObject) -> list[str]:
+    """The fields that it sets which work only for an action."""
     return [field for field in ("grounded", "confirm", "require_approval") if layer.get(field)]
 
 
-def glob_layers(policies: Mapping[str, JsonObject], name: str) -> list[JsonObject]:
+def glob_layers(policies: Policies, name: str) -> list[JsonObject]:
     """What the config's globs say of a tool, in file order."""
     return [layer for pattern, layer in policies.items() if is_glob(pattern) and fnmatchcase(name, pattern)]
 
 
-def config_layers(policies: Mapping[str, JsonObject], name: str) -> list[JsonObject]:
+def config_layers(policies: Policies, name: str) -> list[JsonObject]:
     return [*glob_layers(policies, name), policies.get(name, {})]
 
 
@@ -192,28 +211,29 @@ def merge_layers(layers: Iterable[JsonObject]) -> JsonObject:
     for layer in layers:
         for field, value in layer.items():
             if field in ("fixed", "redact", "grounded") and value and field in merged:
-                merged[field] = _added(merged[field], value)
+                merged[field] = _accumulate(merged[field], value)
             else:
                 merged[field] = value
     return merged
 
 
-def _added(earlier: Any, later: Any) -> Any:
+def _accumulate(earlier: Any, later: Any) -> Any:
     if isinstance(later, list):
         return list(dict.fromkeys([*earlier, *later]))
     added = dict(earlier)
     for key, value in later.items():
         are_tables = isinstance(value, dict) and isinstance(earlier.get(key), dict)
-        added[key] = _added(earlier[key], value) if are_tables else value
+        added[key] = _accumulate(earlier[key], value) if are_tables else value
     return added
 
 
 def keeps_default_grounding(layers: Iterable[JsonObject]) -> bool:
+    """An explicit `grounded = []` in any layer switches it off."""
     return all(layer.get("grounded") != [] for layer in layers)
 
 
 def merge_patch(target: Any, patch: Any) -> Any:
-    """RFC 7386."""
+    """JSON Merge Patch, RFC 7386."""
     if not isinstance(patch, dict):
         return patch
     merged = dict(target) if isinstance(target, dict) else {}
@@ -231,17 +251,22 @@ def patch_overrides(base: JsonObject, overrides: JsonObject, patch: JsonObject) 
     A null field drops its override. A map keeps only its differences, so the file's other entries stay live.
     """
     known = {field: value for field, value in patch.items() if field in Policy.model_fields}
-    check_layer({field: value for field, value in patch.items() if field not in known})
+    unknown = {field: value for field, value in patch.items() if field not in known}
+    check_layer(unknown)  # This raises, naming the first of them, even if its value is null.
+
     current = merge_patch(base, overrides)
     wanted = check_layer(
         {field: merge_patch(current.get(field), value) for field, value in known.items() if value is not None}
     )
     patched = {field: value for field, value in overrides.items() if field not in patch}
     for field, value in wanted.items():
-        if (changed := difference(base.get(field), value)) != {}:
+        changed = difference(base.get(field), value)
+        if changed != {}:
             patched[field] = changed
-    if patch.get("require_receipt") is False and (fields := _implying_receipt(merge_patch(base, patched))):
-        raise Problem("invalid_policy", f"require_receipt: it cannot be false while `{fields[0]}` is set.")
+
+    needing_receipt = _implying_receipt(merge_patch(base, patched))
+    if patch.get("require_receipt") is False and needing_receipt:
+        raise Problem("invalid_policy", f"require_receipt: it cannot be false while `{needing_receipt[0]}` is set.")
     return patched
 
 
