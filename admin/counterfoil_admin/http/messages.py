@@ -16,7 +16,7 @@ from counterfoil.chat.dialects.base import Dialect
 from counterfoil.chat.dialects.chat_completions import ChatCompletions
 from counterfoil.chat.events import ModelError
 from counterfoil.chat.request import ChatError
-from counterfoil.errors import Problem, StorageError
+from counterfoil.errors import Problem, Refusal, StorageError
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
@@ -48,12 +48,6 @@ _STATUS = {
     "revoked": 409,
     "already_decided": 409,
     "approval_expired": 409,
-    # These five come from approving a call that its policy no longer lets through.
-    "tool_disabled": 409,
-    "definition_changed": 409,
-    "invalid_arguments": 409,
-    "ungrounded_argument": 409,
-    "unknown_run": 409,
     "precondition_failed": 412,
     "too_large": 413,
     "invalid_host": 421,
@@ -115,7 +109,9 @@ def redirect(location: str) -> Response:
 
 
 def status_of(problem: Problem) -> HTTPStatus:
-    return HTTPStatus(_STATUS.get(problem.code, 422))
+    # A Refusal comes from approving a call that its policy no longer lets through.
+    default = 409 if isinstance(problem, Refusal) else 422
+    return HTTPStatus(_STATUS.get(problem.code, default))
 
 
 def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
