@@ -8,8 +8,7 @@ import typer
 
 import counterfoil
 from counterfoil.catalog.policy import Policy
-from counterfoil.config.limits import LimitsConfig
-from counterfoil.config.model import Config, ModelConfig
+from counterfoil.config.model import Config, LimitsConfig, ModelConfig
 from counterfoil.telemetry.metrics import METRICS
 from counterfoil_admin.cli.main import app
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from counterfoil.config.limits import LimitsConfig, format_size
+from counterfoil.config.model import LimitsConfig, format_size
 from counterfoil.errors import Problem
 from counterfoil.mcp.requests import ONCE_WRITTEN
 from counterfoil_admin.http.messages import refusal_response

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from counterfoil.config.limits import LimitsConfig, format_size
+from counterfoil.config.model import LimitsConfig, format_size
 from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil_admin.gc_tuning import SizeTrigger

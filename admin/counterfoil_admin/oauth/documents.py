@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from authlib.oauth2 import OAuth2Error
 
-from counterfoil.config.access import OAuthConfig
+from counterfoil.config.model import OAuthConfig
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.http.urls import is_loopback, origin_of

@@ -13,7 +13,7 @@ from joserfc import jwk, jws, jwt
 from joserfc.errors import JoseError
 
 from counterfoil.auth.principal import OUTSIDE, OWNER, Principal
-from counterfoil.config.access import SCOPE_NAME, IdentityConfig, check_secure_url
+from counterfoil.config.model import SCOPE_NAME, IdentityConfig, check_secure_url
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.oauth.fetching import FetchError, fetch_json

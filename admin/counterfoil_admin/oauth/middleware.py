@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.auth.principal import ANONYMOUS, MCP_SCOPES, OUTSIDE, Principal
-from counterfoil.config.access import IdentityConfig
+from counterfoil.config.model import IdentityConfig
 from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil_admin.http.limits import ErrorPage

@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from counterfoil.auth.principal import Principal, parse_scope
 from counterfoil.auth.tokens import new_secret, new_token
-from counterfoil.config.access import OAuthConfig
+from counterfoil.config.model import OAuthConfig
 from counterfoil.node import Node
 from counterfoil.util import clock
 from counterfoil.util.concurrency import lane

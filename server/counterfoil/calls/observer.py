@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from counterfoil.calls.call import Call, CallRequest
 from counterfoil.calls.result import CallResult
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.config.telemetry import TelemetryConfig
+from counterfoil.config.model import TelemetryConfig
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.outcomes.states import OUTCOMES, Status
 from counterfoil.telemetry import logs

@@ -18,8 +18,7 @@ _ESCAPE = re.compile(r"""\\(?:u[0-9a-fA-F]{4}|["'\\/bfnrt\r\n]|(?P<unknown>.))""
 
 def read_document(path: Path) -> JsonObject:
     text = read_text(path)
-    suffix = path.suffix.lower()
-    is_json = suffix in (".json", ".jsonc") or (suffix != ".toml" and text.lstrip()[:1] in ("{", "/"))
+    is_json = _is_json(path, text)
     try:
         document = _parse_json(text) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -56,12 +55,19 @@ def list_at(document: Any, *keys: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
+def _is_json(path: Path, text: str) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonc", ".toml"):
+        return suffix != ".toml"
+    return text.lstrip().startswith(("{", "/"))  # An object or a comment.
+
+
 def _parse_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_as_object)
     except ValueError:
         _check_escapes(text)
-        import json5  # slow, so kept for files with comments or trailing commas
+        import json5  # It is slow, so it is kept for files with comments or trailing commas.
 
         return json5.loads(text, object_pairs_hook=_as_object)
 

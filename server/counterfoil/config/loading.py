@@ -1,26 +1,31 @@
-"""Reads a config file, with its imports."""
+"""Reads a config file with its imports, and collects the secrets in them so that they can be masked."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from urllib.parse import unquote, unquote_plus, urlsplit
 
-from counterfoil.config.assistants.entry import Entry
-from counterfoil.config.assistants.placeholders import AssistantVariables
-from counterfoil.config.assistants.servers import Server, is_assistants_file, servers_in
-from counterfoil.config.assistants.switches import is_disabled
+from counterfoil.config.assistant_entries import Entry
+from counterfoil.config.assistant_files import Server, is_assistants_file, servers_in
+from counterfoil.config.assistant_switches import is_disabled
 from counterfoil.config.documents import list_at, object_at, read_document, within
 from counterfoil.config.model import Config, ModelConfig, SourceConfig
-from counterfoil.config.secrets import secrets_in
-from counterfoil.config.variables import Variables
+from counterfoil.config.variables import AssistantVariables, Variables, may_be_secret
 from counterfoil.errors import ConfigError, Problem, suggest
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import secret_texts
 
 EXAMPLE = Path(__file__).parent.parent / "example" / "counterfoil.toml"
+# What our own config may set for a source that it imports. An assistant's file has no way to say these.
 _AMENDABLE = {"enabled", "prefix", "protocol", "questions", "renamed_from", "transport"}
 _OFF: JsonObject = {"command": "false", "enabled": False}
 """Stands in for a source that is off, so that a clash of names is still reported."""
+# NAME=value, NAME: value or "NAME": "value", as in an option, a header, a query, a connection string or JSON.
+_PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:]\s*["']?([^"';&,]+))""")
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,8 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
         imported = reader.read(within(path.parent, name))
         if imported.model_fields_set - {"sources"}:
             raise ConfigError(f"{path}: {name} holds more than sources, and only sources can be imported.")
-        if twice := sorted(imported.sources.keys() & sources.keys()):
+        twice = sorted(imported.sources.keys() & sources.keys())
+        if twice:
             raise ConfigError(f"{path}: the source '{twice[0]}' is defined again in {name}. Remove one of them.")
         sources |= imported.sources
     for name in reader.amendments:
@@ -54,9 +60,9 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
             message = f"sources.{name} has no command, url or python, and no imported file has a source of that name."
             raise ConfigError(f"{path}: {message}{suggest(name, sources)}")
     sources = {name: source for name, source in sources.items() if source.enabled}
-    with _naming(path):
+    with _errors_prefixed_with(path):
         _check_renames(sources)
-    secrets = secrets_in(sources.values(), config.model, reader.secrets)
+    secrets = _secrets_in(sources.values(), config.model, reader.secrets)
     return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets, tuple(reader.warnings))
 
 
@@ -80,7 +86,7 @@ def load_rules(given: Path | None) -> Config:
     if is_assistants_file(document, path):
         return Config()
     rules = {key: value for key, value in document.items() if key not in ("sources", "import", "model")}
-    with _naming(path):
+    with _errors_prefixed_with(path):
         return Config.parse(Variables(os.environ).fill(rules), "invalid_config")
 
 
@@ -98,12 +104,12 @@ class _Reader:
 
     def read(self, path: Path) -> Config:
         document = read_document(path)
-        with _naming(path):
+        with _errors_prefixed_with(path):
             if is_assistants_file(document, path):
-                return self._read_theirs(document, path.absolute())
-            return self._read_ours(document, path.absolute().parent)
+                return self._read_assistants_file(document, path.absolute())
+            return self._read_own_file(document, path.absolute().parent)
 
-    def _read_ours(self, document: JsonObject, folder: Path) -> Config:
+    def _read_own_file(self, document: JsonObject, folder: Path) -> Config:
         for name, entry in _sources_in(document).items():
             # The variables of a source that is off need not be set.
             if _is_off(entry) or _is_off(self.amendments.get(name, {})):
@@ -117,11 +123,13 @@ class _Reader:
                 self.names.add(name)
 
         config = Config.parse(document, "invalid_config")
-        anchored = {name: _anchor(source, folder) for name, source in config.sources.items()}
-        model = {"model": _anchor_model(config.model, folder)} if config.model else {}
-        return config.model_copy(update={"sources": anchored, **model})
+        sources = {name: _with_absolute_paths(source, folder) for name, source in config.sources.items()}
+        update: JsonObject = {"sources": sources}
+        if config.model:
+            update["model"] = _model_with_absolute_paths(config.model, folder)
+        return config.model_copy(update=update)
 
-    def _read_theirs(self, document: JsonObject, path: Path) -> Config:
+    def _read_assistants_file(self, document: JsonObject, path: Path) -> Config:
         home = Path(self._environment.get("HOME") or Path.home())
         inputs = {str(prompt.get("id")): prompt for prompt in _prompts_in(document)}
         sources: dict[str, SourceConfig] = {}
@@ -151,7 +159,7 @@ class _Reader:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _errors_prefixed_with(path: Path) -> Iterator[None]:
     try:
         yield
     except Problem as problem:
@@ -173,12 +181,12 @@ def _is_off(entry: JsonObject) -> bool:
 
 
 def _amends(entry: JsonObject, document: JsonObject) -> bool:
-    """Whether it sets, for an imported source, what an assistant's file has no way to say."""
+    """Whether it only adds to a source that is imported."""
     return bool(document.get("import") and entry) and entry.keys() <= _AMENDABLE
 
 
-def _anchor(source: SourceConfig, folder: Path) -> SourceConfig:
-    """Makes paths relative to the file that names them. Arguments follow, through the working directory."""
+def _with_absolute_paths(source: SourceConfig, folder: Path) -> SourceConfig:
+    """Paths are relative to the file that names them. So are those in `args`, through the working directory."""
     update = {"cwd": str(within(folder, source.cwd or ""))}
     if source.command and "/" in source.command:
         update["command"] = str(within(folder, source.command))
@@ -187,10 +195,41 @@ def _anchor(source: SourceConfig, folder: Path) -> SourceConfig:
     return source.model_copy(update=update)
 
 
-def _anchor_model(model: ModelConfig, folder: Path) -> ModelConfig:
+def _model_with_absolute_paths(model: ModelConfig, folder: Path) -> ModelConfig:
     update = {}
     if model.local and (within(folder, model.local).is_dir() or model.local.startswith((".", "~"))):
         update["local"] = str(within(folder, model.local))
     if model.chat_template:
         update["chat_template"] = str(within(folder, model.chat_template))
     return model.model_copy(update=update)
+
+
+def _secrets_in(sources: Iterable[SourceConfig], model: ModelConfig | None, filled_in: Iterable[str]) -> frozenset[str]:
+    """In every spelling that may turn up. `filled_in` are the secrets that took the place of placeholders."""
+    found = {value.strip() for value in filled_in}
+    for source in sources:
+        found |= _secrets_of_source(source)
+    if model and model.base_url:
+        found |= _secrets_of_source(SourceConfig(url=model.base_url, headers=model.headers))
+        # Local servers take any key, and people put "ollama" or "none". Masking such a word would spoil every trace.
+        is_plain_word = len(model.api_key) < 8 and model.api_key.isalpha()
+        if not is_plain_word:
+            found.add(model.api_key)
+    found |= {re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in found}
+    return frozenset(secret_texts([[value, unquote(value), unquote_plus(value)] for value in found]))
+
+
+def _secrets_of_source(source: SourceConfig) -> set[str]:
+    found = set()
+    if source.oauth:
+        found.add(source.oauth.client_secret.strip())
+    named_values = [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
+    for text in (source.url or "", *source.args, *source.env.values(), *source.headers.values()):
+        named_values += _PAIR.findall(text)
+        with suppress(ValueError):
+            url = urlsplit(text)
+            if url.password:
+                found.add(url.password)
+            elif url.username and url.scheme in ("http", "https"):  # A token, as in https://TOKEN@host.
+                found.add(url.username)
+    return found | {value.strip() for name, value in named_values if may_be_secret(name)}

@@ -1,5 +1,6 @@
-"""What a config may say."""
+"""What a config may say. `Config` is the whole file, and each of its tables has a class here."""
 
+import ipaddress
 import re
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,17 +10,19 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
+from counterfoil.auth.principal import parse_scope
 from counterfoil.catalog.policy import Policy, config_layers, is_valid_name, merge_layers, resolve_policy
 from counterfoil.catalog.vocabulary import Vocabulary, Words
-from counterfoil.config.access import IdentityConfig, OAuthConfig
-from counterfoil.config.limits import LimitsConfig, Size
-from counterfoil.config.telemetry import TelemetryConfig
-from counterfoil.config.tool_filter import ToolFilter
+from counterfoil.config.assistant_switches import ToolFilter
+from counterfoil.errors import Problem
 from counterfoil.util.clock import parse_duration
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil.util.values import is_glob
 
+SCOPE_NAME = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
+_UNITS = {"GiB": 1024**3, "MiB": 1024**2, "KiB": 1024, "B": 1}
+# The keys that only one kind of source may have, and the key that sets that kind.
 _KIND_OF_KEY = {
     "args": "command",
     "env": "command",
@@ -55,11 +58,55 @@ def _check_headers(headers: dict[str, str]) -> dict[str, str]:
     return {name: value.strip() for name, value in headers.items()}
 
 
+def check_secure_url(url: str) -> str:
+    """For an identity provider. Whoever could alter its keys on their way to us could sign in as anyone."""
+    parts = urlsplit(url)
+    try:
+        is_local = ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        is_local = parts.hostname == "localhost"
+    is_secure = parts.scheme == "https" or (parts.scheme == "http" and is_local)
+    if not parts.hostname or parts.port == 0 or not is_secure:
+        raise ValueError("write a whole address that starts with https://; http:// is for loopback only")
+    return url
+
+
+def _check_scope(text: str) -> str:
+    try:
+        return " ".join(sorted(parse_scope(text)))
+    except Problem as problem:
+        raise ValueError(problem.message) from None
+
+
+def _check_scope_names(mapping: dict[str, str]) -> dict[str, str]:
+    for name in mapping:
+        if not SCOPE_NAME.fullmatch(name):
+            raise ValueError(f"{name[:100]!a} is not one scope; write it in ASCII, with no space, quote or backslash")
+    return mapping
+
+
+def _read_size(size: Any) -> Any:
+    if not isinstance(size, str):
+        return size
+    match = re.fullmatch(r"([0-9]{1,9}) ?(B|KiB|MiB|GiB)?", size.strip())
+    if match:
+        return int(match[1]) * _UNITS[match[2] or "B"]
+    raise ValueError('write a number of bytes, or a size like "256 KiB" or "2 MiB"')
+
+
+def format_size(size: int) -> str:
+    return next(f"{size // unit} {name}" for name, unit in _UNITS.items() if size % unit == 0)
+
+
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
 Url = Annotated[str, AfterValidator(_check_url)]
 Headers = Annotated[dict[str, Text], AfterValidator(_check_headers)]
 ToolFormat = Literal["native", "hermes", "qwen_xml", "mistral", "llama_json", "auto"]
 Duration = Annotated[timedelta, BeforeValidator(lambda value: parse_duration(str(value)))]
+Size = Annotated[int, BeforeValidator(_read_size)]
+_SecureUrl = Annotated[str, AfterValidator(check_secure_url)]
+_Scope = Annotated[str, AfterValidator(_check_scope)]
+_Name = Annotated[str, Field(min_length=1)]
 
 
 class ClientCredentials(Input):
@@ -118,9 +165,12 @@ class SourceConfig(Input):
 
     @property
     def kind(self) -> Literal["stdio", "http", "sse", "python"]:
-        if self.url:
-            return self.transport or ("sse" if urlsplit(self.url).path.rstrip("/").endswith("/sse") else "http")
-        return "stdio" if self.command else "python"
+        if not self.url:
+            return "stdio" if self.command else "python"
+        if self.transport:
+            return self.transport
+        path = urlsplit(self.url).path.rstrip("/")
+        return "sse" if path.endswith("/sse") else "http"
 
     @property
     def assistant(self) -> AssistantSettings:
@@ -168,7 +218,9 @@ class ModelConfig(Input):
     @model_validator(mode="before")
     @classmethod
     def _local_calls_are_text(cls, data: Any) -> Any:
-        return {"tool_format": "auto"} | data if isinstance(data, dict) and data.get("local") else data
+        if isinstance(data, dict) and data.get("local"):
+            return {"tool_format": "auto"} | data
+        return data
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -201,6 +253,47 @@ class GuardConfig(Input):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.words)
+
+
+class LimitsConfig(Input):
+    """Each is set well above real use. All but `open_runs` count per process."""
+
+    body: Size = Field(default=16 * 1024**2, ge=1024, le=16 * 1024**2)
+    chat_body: Size = Field(default=64 * 1024**2, ge=1024)  # Images come inline.
+    body_memory: Size = Field(default=2 * 1024**3, ge=1024**2)
+    requests: int = Field(default=4000, ge=2)
+    streams: int = Field(default=2000, ge=2)
+    sessions: int = Field(default=10_000, ge=2, le=10_000)  # That is the SDK's own limit.
+    client_timeout_seconds: float = Field(default=60, gt=0, le=86400)
+    open_runs: int = Field(default=10_000, ge=1)
+    calls: int = Field(default=2000, ge=1)
+    calls_per_source: int = Field(default=500, ge=1)
+    write_queue: int = Field(default=10_000, ge=1)
+
+
+class TelemetryConfig(Input):
+    spans: bool = False
+    """Export OpenTelemetry spans, to where the OTEL_* variables say. Read at start only."""
+
+
+class OAuthConfig(Input):
+    registration: bool = True
+    metadata_documents: bool = True
+    allow_private_addresses: bool = False
+    refresh_grace: Duration = timedelta(minutes=2)
+
+
+class IdentityConfig(Input):
+    issuer: _SecureUrl
+    jwks_url: _SecureUrl | None = None
+    audience: Annotated[
+        list[_Name], Field(min_length=1), BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+    ]
+    name_claim: _Name = "sub"
+    scopes: dict[str, dict[str, _Scope]] = Field(min_length=1)
+    """For each claim, the scopes that each of its values grants."""
+    advertised_scopes: Annotated[dict[str, _Scope], AfterValidator(_check_scope_names)] = Field(default_factory=dict)
+    """What clients should ask the provider for, and for which scopes of ours. This grants nothing."""
 
 
 class Config(Input):
@@ -237,12 +330,14 @@ class Config(Input):
         """What can be told before any source has listed its tools."""
         policies = self.policies
         for name, policy in self.tools.items():
-            if fault := self.guard.vocabulary.why_no_effect(policy.effect):
+            fault = self.guard.vocabulary.why_no_effect(policy.effect)
+            if fault:
                 raise ValueError(f"tools.{name}.{fault}")
             for field, rule in (("confirm", policy.confirm), ("preview", policy.preview)):
-                layers = config_layers(policies, rule.tool) if rule and rule.tool else []
-                layer = merge_layers([{"require_receipt": False}, *layers]) if layers else None
-                if rule and layer and resolve_policy(layer).require_receipt:
+                if not rule or not rule.tool:
+                    continue
+                layers = [{"require_receipt": False}, *config_layers(policies, rule.tool)]
+                if resolve_policy(merge_layers(layers)).require_receipt:
                     raise ValueError(f"tools.{name}.{field}: {rule.tool} requires a receipt, so it is not a look-up")
         return self
 

@@ -12,8 +12,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from counterfoil.config.access import OAuthConfig
-from counterfoil.config.model import Config
+from counterfoil.config.model import Config, OAuthConfig
 from counterfoil.errors import Problem
 from counterfoil.util import clock
 from counterfoil_admin.oauth import documents, fetching

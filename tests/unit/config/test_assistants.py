@@ -200,6 +200,21 @@ def test_each_shape_of_entry_gives_the_same_program(entry, tmp_path):
     assert source == sources_in(tmp_path / "mcp.json", {"servers": {"git": GIT}})["git"]
 
 
+def test_an_env_file_has_escapes_but_no_placeholders(tmp_path):
+    (tmp_path / ".env").write_text('\ufeffA=1\nB=${A}$A\nKEY="x\\ny"\nFOLDER=C:\\temp\nNO_VALUE\n', "utf-8")
+    git = sources_in(tmp_path / "mcp.json", {"servers": {"git": GIT | {"envFile": ".env"}}}, A="2")["git"]
+    assert git.env == {"A": "1", "B": "${A}$A", "KEY": "x\ny", "FOLDER": "C:\\temp"}
+
+
+@pytest.mark.parametrize("line", ['TOKEN="hunter2', "TOKEN hunter2", "TOKEN='hunter2' x"])
+def test_a_bad_line_in_an_env_file_is_named_and_not_quoted(line, tmp_path):
+    (tmp_path / ".env").write_text(f"A=1\n\n\n{line}\nB=2\n")
+    sources = sources_in(tmp_path / "mcp.json", {"servers": {"odd": GIT | {"envFile": ".env"}, "git": GIT}})
+    assert ".env: line 4 is not NAME=value" in sources["odd"].assistant.why_stopped
+    assert "hunter2" not in sources["odd"].assistant.why_stopped
+    assert sources["git"].assistant.why_stopped is None
+
+
 def test_a_null_takes_a_variable_or_a_header_away(tmp_path):
     (tmp_path / ".env").write_text("A=1\nB=2\n")
     servers = {"git": GIT | {"envFile": ".env", "env": {"A": None}}, "docs": DOCS | {"headers": {"X-A": None}}}

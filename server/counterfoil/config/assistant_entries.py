@@ -1,35 +1,37 @@
 """Turns one server of an assistant's file into a source. Keys that only the assistant needs are ignored."""
 
+import io
 import os
 import re
 import shlex
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from counterfoil.config.assistants import commands, switches
-from counterfoil.config.assistants.placeholders import AssistantVariables
-from counterfoil.config.assistants.servers import URL_KEYS, Server
-from counterfoil.config.assistants.timeouts import timeout_seconds
+from counterfoil.config.assistant_files import URL_KEYS, Server
+from counterfoil.config.assistant_switches import bridge_filter, entry_filters, read_flag
 from counterfoil.config.documents import list_at, object_at, value_at, within
 from counterfoil.config.model import AssistantSettings, SourceConfig
-from counterfoil.config.variables import Unfilled
+from counterfoil.config.variables import AssistantVariables, Unfilled
 from counterfoil.errors import ConfigError, Problem
 from counterfoil.util.files import read_text
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import explain
 
-_ASSIGNMENT = re.compile(
-    r"""^[ \t]*(?:export[ \t]+)?(?P<name>\w+)[ \t]*=[ \t]*"""
-    r"""(?:(?P<quote>["'])(?P<quoted>(?s:.*?))(?P=quote)|(?P<bare>(?:(?![ \t]#).)*))""",
-    re.MULTILINE,
-)
 _NO_SANDBOX = (
     "its entry has sandboxEnabled, and the gateway has no sandbox to run it in. "
     "Make its command start it in a container, and then remove that key"
 )
+_COUNTERFOIL_STDIO = re.compile(r"(?:^|[\s/\\])counterfoil(?:_admin|\.exe|[@:=]\S+)?\s+stdio(?!\S)")
+_SHELL = re.compile(r"(?:.*[/\\])?(?:(?:a|ba|da|fi|k|z)?sh|pwsh|powershell)(?:\.exe)?")
+_INTERPRETER = re.compile(r"(?:.*[/\\])?(?:node|bun|perl|php|ruby|python[\d.]*)(?:\.exe)?")
+_MAX_SECONDS = 86400  # The longest timeout that a policy takes.
+_CLINE_KEYS = {"alwaysAllow", "autoApprove", "transportType"}
+_CLINE_MAX_SECONDS = 3600
+_FOLDERS_IN_SECONDS = (".roo", ".kilocode", ".zed", "zed")
 
 
 class _CannotServe(ConfigError):
@@ -51,9 +53,10 @@ class Entry:
         """The file may be the one that `counterfoil connect` was pasted into. Serving ourselves would never end."""
         if self._url:
             return self._server.own_name == "counterfoil"
-        return commands.starts_this_gateway(self._words)
+        return _starts_this_gateway(self._words)
 
     def as_source(self, path: Path, variables: AssistantVariables, amendment: JsonObject) -> SourceConfig:
+        """`amendment` is what our own config adds to this source. One that cannot be served is returned stopped."""
         settings = AssistantSettings()
         try:
             settings = self._settings(path)
@@ -83,12 +86,12 @@ class Entry:
         return [str(word) for word in (*words, *list_at(self._values, "args"))]
 
     def _settings(self, path: Path) -> AssistantSettings:
-        filters = [*self._server.filters, *switches.entry_filters(self._name, self._values)]
-        if commands.behind_bridge(self._words):
-            filters.append(switches.bridge_filter(self._words))
+        filters = [*self._server.filters, *entry_filters(self._name, self._values)]
+        if _server_behind_mcp_remote(self._words):
+            filters.append(bridge_filter(self._words))
         return AssistantSettings(
             filters=tuple(each for each in filters if each.switches),
-            timeout_seconds=timeout_seconds(self._name, self._values, path),
+            timeout_seconds=_timeout_seconds(self._name, self._values, path),
         )
 
     def _remote(self, variables: AssistantVariables) -> JsonObject:
@@ -109,12 +112,12 @@ class Entry:
         }
 
     def _program(self, variables: AssistantVariables) -> JsonObject:
-        if switches.flag(self._values, "sandboxEnabled", self._name):
+        if read_flag(self._values, "sandboxEnabled", self._name):
             raise _CannotServe(_NO_SANDBOX)
         env = self._environment(variables)
         env_texts = {key: str(value) for key, value in env.items()}
 
-        bridged = commands.behind_bridge(self._words)
+        bridged = _server_behind_mcp_remote(self._words)
         if bridged:
             bridge_variables = replace(variables, environment={**variables.environment, **env_texts})
             return dict(bridge_variables.fill(bridged, self._name))
@@ -139,7 +142,7 @@ class Entry:
         else:
             words = [command, *args]
 
-        script = commands.script_position([str(word) for word in words])
+        script = _script_position([str(word) for word in words])
         filled = [variables.fill(words[0], f"{self._name}.command")]
         for index, word in enumerate(words[1:], 1):
             filled.append(replace(variables, in_script=index == script).fill(word, f"{self._name}.args"))
@@ -153,7 +156,7 @@ class Entry:
 
     def _environment(self, variables: AssistantVariables) -> JsonObject:
         env: JsonObject = {}
-        for item in list_at(self._values, "env_vars"):  # Codex passes these on
+        for item in list_at(self._values, "env_vars"):  # Codex passes these on.
             name = str(value_at(item, "name") or item)
             if name in variables.environment:
                 env[name] = variables.environment[name]
@@ -167,13 +170,9 @@ class Entry:
             return {}
         path = within(self._server.workspace, variables.fill(name, f"{self._name}.envFile"))
         try:
-            text = read_text(path)
+            return _read_env_file(path)
         except Problem as problem:
             raise _CannotServe(f"{self._name}.envFile: {problem.message}") from None
-        return {
-            match["name"]: match["quoted"] if match["quote"] else match["bare"].strip()
-            for match in _ASSIGNMENT.finditer(text)
-        }
 
     def _table(self, key: str) -> JsonObject:
         table = self._values.get(key) or {}
@@ -215,3 +214,92 @@ def _is_whole_line(command: Any, folder: Path) -> bool:
 
 def _without_nulls(table: JsonObject) -> JsonObject:
     return {name: value for name, value in table.items() if value is not None}
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    """Values are taken as they are written: a ${NAME} in one is not filled in."""
+    # `dotenv_values` would only log a bad line, and start the source without that variable.
+    from dotenv.parser import parse_stream
+
+    env = {}
+    for binding in parse_stream(io.StringIO(read_text(path))):
+        if binding.error:
+            text = binding.original.string
+            blank_lines = text.removesuffix(text.lstrip()).count("\n")
+            line = binding.original.line + blank_lines
+            raise Problem("invalid_file", f"{path}: line {line} is not NAME=value. Check its quotes.")
+        if binding.key and binding.value is not None:
+            env[binding.key] = binding.value
+    return env
+
+
+# What a command line shows
+
+
+def _starts_this_gateway(words: list[str]) -> bool:
+    return bool(_COUNTERFOIL_STDIO.search(" ".join(words)))
+
+
+def _script_position(words: list[str]) -> int | None:
+    """The position of the script in `sh -c SCRIPT` or `node -e SCRIPT`, even behind `docker run` or `env`."""
+    after_shell = False
+    for index, (word, option) in enumerate(pairwise(words)):
+        after_shell = after_shell or bool(_SHELL.fullmatch(word))
+        if after_shell and re.fullmatch(r"-[a-z]*c|--?[cC]ommand", option):
+            return index + 2
+        if _INTERPRETER.fullmatch(word) and option in ("-c", "-e", "-r", "--eval"):
+            return index + 2
+    return None
+
+
+def _server_behind_mcp_remote(words: list[str]) -> JsonObject | None:
+    """The server behind `npx mcp-remote URL --header ...`, where we can reach it ourselves."""
+    if not any(word.partition("@")[0] == "mcp-remote" for word in words):
+        return None
+    url = next((word for word in words if word.startswith(("http://", "https://"))), None)
+    options = list(pairwise(words))
+    headers = {}
+    for option, value in options:
+        if option == "--header":
+            name, _, text = value.partition(":")
+            headers[name.strip()] = text.strip()
+    if not url or (not headers and url.startswith("https://")):
+        return None  # mcp-remote may be there to sign in through a browser.
+    transport = "sse" if ("--transport", "sse-only") in options else None
+    return {"url": url, "headers": headers, "transport": transport}
+
+
+# Timeouts
+
+
+def _timeout_seconds(name: str, entry: JsonObject, path: Path) -> float | None:
+    if entry.get("tool_timeout_sec"):
+        seconds = _number(entry["tool_timeout_sec"], f"{name}.tool_timeout_sec")
+    elif value_at(entry, "timeout", "execution"):
+        seconds = _number(entry["timeout"]["execution"], f"{name}.timeout.execution") / 1000
+    elif entry.get("timeout") and not isinstance(entry["timeout"], dict):
+        number = _number(entry["timeout"], f"{name}.timeout")
+        seconds = number if _is_in_seconds(number, entry, path) else number / 1000
+    else:
+        return None
+    if seconds <= 0:
+        return None
+    return min(seconds, _MAX_SECONDS)
+
+
+def _is_in_seconds(number: float, entry: JsonObject, path: Path) -> bool:
+    """`timeout` is in seconds for Cline, Roo Code and Zed, and in milliseconds for the other assistants."""
+    if number < 1000:
+        return True  # Nobody gives a tool less than a second.
+    if number > _CLINE_MAX_SECONDS:
+        return False
+    if path.name.endswith("mcp_settings.json") or path.parent.name in _FOLDERS_IN_SECONDS:
+        return True
+    return not _CLINE_KEYS.isdisjoint(entry)
+
+
+def _number(value: object, where: str) -> float:
+    try:
+        return TypeAdapter(FiniteFloat).validate_python(value)
+    except ValidationError:
+        raise ConfigError(f"{where}: write a number.") from None

@@ -1,12 +1,14 @@
-"""The servers and tools that a user has switched off, in each assistant's own spelling."""
+"""The servers and tools that a user has switched off in an assistant's file, in each assistant's own spelling."""
 
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from counterfoil.config.documents import list_at, object_at, value_at
-from counterfoil.config.tool_filter import Switch, ToolFilter, all_but, model_safe, only
 from counterfoil.errors import ConfigError
 from counterfoil.util.jsontext import JsonObject
 
@@ -16,7 +18,51 @@ _SERVERS_OFF = (("mcp", "excluded"), ("excludeMCPServers",), ("disabledMcpServer
 _SERVERS_ON = (("mcp", "allowed"), ("allowMCPServers",))
 
 
-def flag(entry: JsonObject, key: str, where: str, *, default: bool = False) -> bool:
+@dataclass(frozen=True)
+class Switch:
+    pattern: str
+    """A tool's name, in which * and ? are wildcards."""
+    is_on: bool
+
+    def matches(self, name: str) -> bool:
+        pattern = self.pattern.replace("[", "[[]")
+        if self.is_on:
+            return fnmatchcase(name, pattern)
+        return fnmatchcase(name.lower(), pattern.lower())  # Some assistants ignore case.
+
+
+@dataclass(frozen=True)
+class ToolFilter:
+    """Which of a source's tools are served. The last switch that matches decides, and with none a tool is on."""
+
+    switches: tuple[Switch, ...]
+    prefix: str = ""
+    """For settings that name a tool together with its server, as in `mcp__git__git_reset`."""
+
+    def allows(self, tool: str) -> bool:
+        spellings = [self.prefix + tool]
+        if self.prefix:
+            spellings.append(_model_safe(self.prefix + tool))
+        for switch in reversed(self.switches):
+            if any(switch.matches(name) for name in spellings):
+                return switch.is_on
+        return True
+
+
+def _only(patterns: list[str]) -> ToolFilter:
+    return ToolFilter((Switch("*", is_on=False), *(Switch(pattern, is_on=True) for pattern in patterns)))
+
+
+def _all_but(patterns: list[str], prefix: str = "") -> ToolFilter:
+    return ToolFilter(tuple(Switch(pattern, is_on=False) for pattern in patterns), prefix)
+
+
+def _model_safe(name: str) -> str:
+    """The name as assistants show it to a model."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)
+
+
+def read_flag(entry: JsonObject, key: str, where: str, *, default: bool = False) -> bool:
     """Takes a quoted "false" for what it says."""
     if entry.get(key) is None:
         return default
@@ -27,7 +73,7 @@ def flag(entry: JsonObject, key: str, where: str, *, default: bool = False) -> b
 
 
 def is_disabled(name: str, entry: JsonObject) -> bool:
-    return flag(entry, "disabled", name) or not flag(entry, "enabled", name, default=True)
+    return read_flag(entry, "disabled", name) or not read_flag(entry, "enabled", name, default=True)
 
 
 def excludes_server(settings: JsonObject, name: str, *, is_in_mcp_json: bool) -> bool:
@@ -42,34 +88,34 @@ def excludes_server(settings: JsonObject, name: str, *, is_in_mcp_json: bool) ->
         if allowed and name.lower() not in map(str.lower, allowed):
             return True
     denied = _names_at(settings, "permissions", "deny")
-    return f"mcp__{name}" in denied or f"mcp__{model_safe(name)}" in denied
+    return f"mcp__{name}" in denied or f"mcp__{_model_safe(name)}" in denied
 
 
 def entry_filters(name: str, entry: JsonObject) -> list[ToolFilter]:
     """From a server's own entry. An empty list of tools to include leaves none."""
-    filters = [all_but(_names(entry.get(key), f"{name}.{key}")) for key in _TOOLS_OFF]
+    filters = [_all_but(_names(entry.get(key), f"{name}.{key}")) for key in _TOOLS_OFF]
     for key in _TOOLS_ON:
         if entry.get(key) is not None:
             included = _names(entry[key], f"{name}.{key}")
-            filters.append(only([tool.partition("(")[0] for tool in included]))  # Gemini CLI takes `tool(args)`
+            filters.append(_only([tool.partition("(")[0] for tool in included]))  # Gemini CLI takes `tool(args)`
 
     tools = entry.get("tools")
     if isinstance(tools, dict):
         off = [tool for tool, value in tools.items() if value is False or value_at(value, "enabled") is False]
-        filters.append(all_but(off))
+        filters.append(_all_but(off))
     elif isinstance(tools, str | list) and all(isinstance(tool, str) for tool in tools):  # GitHub Copilot
-        filters.append(only(_names(tools, f"{name}.tools")))
+        filters.append(_only(_names(tools, f"{name}.tools")))
     return filters
 
 
 def bridge_filter(words: list[str]) -> ToolFilter:
     """From the options of `mcp-remote`."""
-    return all_but([value for option, value in pairwise(words) if option == "--ignore-tool"])
+    return _all_but([value for option, value in pairwise(words) if option == "--ignore-tool"])
 
 
 def settings_filters(settings: JsonObject, name: str) -> list[ToolFilter]:
     """From the settings around the servers."""
-    claude_code = all_but(_names_at(settings, "permissions", "deny"), f"mcp__{name}__")
+    claude_code = _all_but(_names_at(settings, "permissions", "deny"), f"mcp__{name}__")
     return [
         claude_code,
         *_gemini_filters(settings, name),
@@ -81,7 +127,7 @@ def settings_filters(settings: JsonObject, name: str) -> list[ToolFilter]:
 
 def _gemini_filters(settings: JsonObject, name: str) -> list[ToolFilter]:
     excluded = _names_at(settings, "tools", "exclude") + _names_at(settings, "excludeTools")
-    return [all_but(excluded, prefix) for prefix in ("", f"{name}__", f"mcp_{name}_")]
+    return [_all_but(excluded, prefix) for prefix in ("", f"{name}__", f"mcp_{name}_")]
 
 
 def _opencode_filter(settings: JsonObject, name: str) -> ToolFilter:

@@ -1,23 +1,47 @@
 """Finds the servers in an assistant's file, each with its folder and the settings that apply to it."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from counterfoil.config.assistants import switches
-from counterfoil.config.assistants.folders import workspace_of
+from counterfoil.config.assistant_switches import ToolFilter, excludes_server, settings_filters
 from counterfoil.config.documents import object_at, read_document, value_at
-from counterfoil.config.tool_filter import ToolFilter
 from counterfoil.errors import ConfigError
 from counterfoil.util.jsontext import JsonObject
 
 URL_KEYS = ("httpUrl", "url", "serverUrl")
+# The keys under which assistants list their servers.
 _ROOTS = ("mcpServers", "servers", "mcp_servers", "mcp", "mcp.servers", "context_servers")
 _COMMENT_MARKS = ("//", "#", "_", "$")
+# A file in one of these folders belongs to the project around that folder.
+_SETTINGS_FOLDERS = (
+    ".amazonq",
+    ".claude",
+    ".codex",
+    ".cursor",
+    ".gemini",
+    ".github",
+    ".junie/mcp",
+    ".kilocode",
+    ".kiro/settings",
+    ".opencode",
+    ".qwen",
+    ".roo",
+    ".trae",
+    ".vs",
+    ".vscode",
+    ".windsurf",
+    ".zed",
+)
+# These are in the user's home. Their assistants run servers in the folder that they were started in.
+_TERMINAL_SETTINGS = (".claude.json", ".codex", ".config/opencode", ".copilot", ".gemini", ".qwen")
 
 
 @dataclass(frozen=True)
 class Server:
+    """One server of the file, as it is written there."""
+
     name: str
     own_name: str
     """As the file has it. `name` differs where two projects use the same one."""
@@ -50,7 +74,7 @@ def servers_in(document: JsonObject, path: Path, home: Path) -> list[Server]:
             for folder, project in projects.items()
             if name not in object_at(project, "mcpServers")
         }
-        servers[name] = _server(name, entry, path, workspace_of(path, home), settings | sharing)
+        servers[name] = _server(name, entry, path, _workspace_of(path, home), settings | sharing)
 
     for folder, project in projects.items():
         workspace = path.parent / folder
@@ -65,10 +89,10 @@ def servers_in(document: JsonObject, path: Path, home: Path) -> list[Server]:
 
 def _roots(document: JsonObject) -> dict[str, JsonObject]:
     tables = {root: document[root] for root in _ROOTS if isinstance(document.get(root), dict)}
-    roots = {root: table for root, table in tables.items() if not _is_server(table)}  # a server may be called `mcp`
+    roots = {root: table for root, table in tables.items() if not _is_server(table)}  # A server may be called `mcp`.
     if isinstance(value_at(roots, "mcp", "servers"), dict):
         roots["mcp"] = roots["mcp"]["servers"]
-    elif "mcp" in roots:  # Gemini CLI keeps settings there
+    elif "mcp" in roots:  # Gemini CLI keeps settings there.
         roots["mcp"] = {name: entry for name, entry in roots["mcp"].items() if isinstance(entry, dict)}
     return roots
 
@@ -76,8 +100,9 @@ def _roots(document: JsonObject) -> dict[str, JsonObject]:
 def _entries(document: JsonObject) -> JsonObject:
     roots = _roots(document)
     if not roots:
-        is_rootless = any(map(_is_server, document.values()))
-        return {name: entry for name, entry in document.items() if is_rootless and isinstance(entry, dict)}
+        if not any(map(_is_server, document.values())):
+            return {}
+        return {name: entry for name, entry in document.items() if isinstance(entry, dict)}  # They are at the top.
     entries: JsonObject = {}
     for root, table in roots.items():
         for name, entry in _without_comments(table).items():
@@ -105,8 +130,8 @@ def _server(name: str, entry: Any, path: Path, workspace: Path, settings: dict[s
     filters = []
     excluded_by = None
     for place, values in settings.items():
-        filters += [each for each in switches.settings_filters(values, name) if each.switches]
-        if switches.excludes_server(values, name, is_in_mcp_json=path.name.endswith(".mcp.json")):
+        filters += [each for each in settings_filters(values, name) if each.switches]
+        if excludes_server(values, name, is_in_mcp_json=path.name.endswith(".mcp.json")):
             excluded_by = place
     return Server(name, name, entry, workspace, tuple(filters), excluded_by)
 
@@ -151,3 +176,14 @@ def _free_name(name: str, workspace: Path, taken: dict[str, Server]) -> str:
         number += 1
         candidate = f"{name}-{workspace.name}-{number}"
     return candidate
+
+
+def _workspace_of(path: Path, home: Path) -> Path:
+    """The folder in which the assistant would run this file's servers."""
+    path = Path(os.path.normpath(path))
+    if any(home / name in (path, path.parent) for name in _TERMINAL_SETTINGS):
+        return Path.cwd()
+    for name in _SETTINGS_FOLDERS:
+        if path.parent.match(name):
+            return path.parents[len(Path(name).parts)]
+    return path.parent

@@ -1,1 +1,0 @@
-"""Reads an assistant's own MCP file as a list of sources."""
