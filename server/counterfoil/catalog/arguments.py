@@ -7,7 +7,7 @@ arguments back into the source's, on every call. Both follow the same tree of `E
 import copy
 import json
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from counterfoil.catalog import schemas
 from counterfoil.catalog.policy import Policy
@@ -16,6 +16,9 @@ from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import EACH, ParameterPath, Step, format_path, parse_path
 from counterfoil.util.redaction import Redaction
+
+if TYPE_CHECKING:
+    from jsonschema_rs import Validator
 
 UNSET: Final = object()
 """Stands for no value, since None is one that a policy can set."""
@@ -84,8 +87,8 @@ def to_source(
     arguments: JsonObject,
     schema: JsonObject,
     edit: Edit,
-    validator: schemas.Validator,
-    source_validator: schemas.Validator | None = None,
+    validator: "Validator",
+    source_validator: "Validator | None" = None,
 ) -> JsonObject:
     """Validates against the advertised `schema`, undoes renames and adds values. Raises `invalid_arguments`."""
     _check_can_be_sent(arguments)

@@ -3,16 +3,16 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
-
-import jsonschema_rs
 
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import EACH, ParameterPath, Step
 
-Validator = jsonschema_rs.Validator
+# The library takes 4 MB, and the Python client only reads schemas. So it is imported when one is first compiled.
+if TYPE_CHECKING:
+    from jsonschema_rs import ValidationError, Validator
 
 DEFINITIONS = ("$defs", "definitions")
 # The keywords that hold other schemas: of the same value, of its items, and of its properties.
@@ -222,8 +222,10 @@ def _reference(container: str, name: str) -> str:
 # Validation
 
 
-def compile_schema(schema: JsonObject) -> Validator:
+def compile_schema(schema: JsonObject) -> "Validator":
     """Raises ValueError if no draft can read the schema."""
+    import jsonschema_rs
+
     reasons = []
     for candidate in _readings(schema):
         try:
@@ -243,7 +245,7 @@ def _readings(schema: JsonObject) -> Iterator[JsonObject]:
         yield readable | {"$schema": draft}
 
 
-def errors(validator: Validator, value: Any, most: int = 5) -> list[str]:
+def errors(validator: "Validator", value: Any, most: int = 5) -> list[str]:
     """Why the value is not valid, in words for the caller. Empty if it is."""
     try:
         if validator.is_valid(value):
@@ -267,6 +269,8 @@ def accepts(root: JsonObject, nodes: list[JsonObject], value: Any) -> bool:
 
 def _readable(schema: JsonObject) -> JsonObject:
     """Without what this validator cannot read and a source may well have: the source still checks it."""
+    import jsonschema_rs
+
     schema = copy.deepcopy(schema)
     for node in list(walk(schema)):
         if isinstance(node.get("required"), bool):  # Draft 3 wrote it so.
@@ -279,7 +283,7 @@ def _readable(schema: JsonObject) -> JsonObject:
     return schema
 
 
-def _describe(error: jsonschema_rs.ValidationError) -> str:
+def _describe(error: "ValidationError") -> str:
     # A choice between a model and null hides the useful error one level down.
     for branch in getattr(error.kind, "context", None) or ():
         for inner in branch:

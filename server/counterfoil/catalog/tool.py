@@ -7,6 +7,8 @@ and gives the `Tool` that calls are checked against.
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from jsonschema_rs import Validator
+
 from counterfoil.catalog import arguments, behaviour, schemas
 from counterfoil.catalog.arguments import Edit, as_advertised, edits_of, reshape
 from counterfoil.catalog.policy import (
@@ -76,7 +78,7 @@ class Tool:
     """The definition that callers see."""
     edit: Edit
     """Its renames, fixed values and defaults."""
-    validators: tuple[schemas.Validator, ...]
+    validators: tuple[Validator, ...]
     """For the advertised schema and, where it differs, the source's."""
     faults: list[PolicyFault]
     blocked: str | None
@@ -264,7 +266,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
 
     # 3. Apply the policy to the schema.
     schema = definition["inputSchema"]
-    validators: tuple[schemas.Validator, ...]
+    validators: tuple[Validator, ...]
     try:
         validators = (schemas.compile_schema(schema),)
         applied, faults = applicable_part(schema, policy)
