@@ -46,6 +46,8 @@ def run(*words, env=None, stdin=""):
             main()
         except SystemExit as end:
             status = end.code
+        finally:
+            logging.disable(logging.NOTSET)  # `doctor` switches logging off for the rest of its process
     return subprocess.CompletedProcess(argv, status, stdout.getvalue(), stderr.getvalue())
 
 
