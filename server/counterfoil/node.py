@@ -30,7 +30,7 @@ from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
 from counterfoil.sources.kinds import why_unstartable
-from counterfoil.sources.resources import Library
+from counterfoil.sources.resources import Resources
 from counterfoil.sources.sources import Sources
 from counterfoil.storage import hourly_counts, keyring
 from counterfoil.storage.database import Database
@@ -61,7 +61,7 @@ class Node:
         self.catalog = Catalog()
         self.catalog_sync = CatalogSync(self.catalog, self.database, self._try_following_reloads, self._relist)
         self.sources = Sources(self.catalog, self.catalog_sync)
-        self.library = Library(self.sources, self.catalog)
+        self.resources = Resources(self.sources, self.catalog)
         self.node_file = NodeFile(home)
         self.loaded = loaded
         is_alive = has_lease if home.database_url else lambda _, node: self.node_file.is_alive(node)
@@ -265,7 +265,7 @@ class Node:
         task.add_done_callback(self._background_tasks.discard)
 
     async def _log_warnings(self) -> None:
-        await self.sources.settle()
+        await self.sources.wait_for_tools()
         for warning in (*self.loaded.warnings, *self.catalog.warnings()):
             log.warning("%s", warning)
 

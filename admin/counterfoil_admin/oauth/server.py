@@ -18,7 +18,7 @@ from counterfoil.auth.tokens import new_secret, new_token
 from counterfoil.config.model import OAuthConfig
 from counterfoil.node import Node
 from counterfoil.util import clock
-from counterfoil.util.concurrency import lane
+from counterfoil.util.concurrency import concurrency_limit
 from counterfoil_admin.accounts import store
 from counterfoil_admin.accounts.clients import extend_grant, is_document_url
 from counterfoil_admin.http.messages import json_response, redirect
@@ -155,7 +155,9 @@ class OAuthContext:
         return await self.node.database.read(lambda connection: job(self._server(connection)))
 
     async def write(self, job: Callable[[OAuthServer], _T]) -> _T:
-        async with lane("oauth", width=8):  # anyone can send these, so they must not crowd out the actions' writes
+        async with concurrency_limit(
+            "oauth", width=8
+        ):  # anyone can send these, so they must not crowd out the actions' writes
             return await self.node.database.write(lambda connection: job(self._server(connection)))
 
     def _server(self, connection: Connection) -> OAuthServer:

@@ -12,7 +12,7 @@ from counterfoil.auth.principal import Principal
 from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil.storage.writer import Job
-from counterfoil.util.concurrency import lane
+from counterfoil.util.concurrency import concurrency_limit
 from counterfoil_admin import peers
 
 _P = ParamSpec("_P")
@@ -45,7 +45,7 @@ class Context:
 
     async def slow_read(self, job: Job[_T]) -> _T:
         """For a read that may take seconds. Few run at once, so that calls still find a free connection."""
-        async with lane("report", self.actor), lane("report", width=2):
+        async with concurrency_limit("report", self.actor), concurrency_limit("report", width=2):
             return await self.node.database.read(job, no_timeout=True)
 
 

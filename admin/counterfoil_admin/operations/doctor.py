@@ -137,7 +137,7 @@ async def _check_gateway(
     await node.database.write(partial(store.insert_tool_settings, settings=tool_settings))
     findings = []
     async with node.running():
-        await node.sources.settle()
+        await node.sources.wait_for_tools()
         tools = node.catalog.all()
         for source in node.sources.all():
             if source.state == "up":

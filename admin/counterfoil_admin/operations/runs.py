@@ -11,7 +11,7 @@ from counterfoil.errors import Problem
 from counterfoil.outcomes.states import OPEN
 from counterfoil.storage import keyring, traces
 from counterfoil.storage.engine import keys_of
-from counterfoil.util.concurrency import compute, lane
+from counterfoil.util.concurrency import compute, concurrency_limit
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil.verdicts.claims.base import TaskClass
@@ -165,7 +165,7 @@ async def _read_run(context: Context, run_id: str, client: str | None) -> RunVie
         return RunView.model_validate(run | {"calls": _read_calls(connection, run_id)})
 
     await context.flush_writes()
-    async with lane("run", context.actor):  # agents wait for this, so it does not queue behind slow reads
+    async with concurrency_limit("run", context.actor):  # agents wait for this, so it does not queue behind slow reads
         return await context.node.database.read(read)
 
 

@@ -70,7 +70,7 @@ class Renaming(Input):
 @operation("tools:read")
 async def list_tools(context: Context, query: ToolQuery) -> Page[ToolView]:
     """List tools by name, the disabled ones too."""
-    await context.node.sources.settle_briefly()
+    await context.node.sources.wait_briefly_for_tools()
     matching = {tool.name: tool for tool in context.node.catalog.all() if query.matches(tool)}
     return page_of(matching, query, partial(_view, context))
 
@@ -137,7 +137,7 @@ async def accept_tool(context: Context, name: str, if_match: str | None = None) 
 
 async def _find(context: Context, name: str) -> Tool:
     if not context.node.catalog.get(name):  # its source may still be starting
-        await context.node.sources.settle_briefly()
+        await context.node.sources.wait_briefly_for_tools()
     return context.node.catalog.require(name)
 
 

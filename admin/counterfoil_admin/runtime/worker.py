@@ -80,7 +80,7 @@ async def _serve(settings: "WorkerSettings", supervisor: Channel, handoff_end: s
 
     async def report_ready() -> None:
         supervisor.tell("stage", "serving")
-        await node.sources.settle()
+        await node.sources.wait_for_tools()
         if not stop.soon.is_set():
             supervisor.tell("stage", "ready")
 

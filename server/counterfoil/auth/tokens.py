@@ -13,7 +13,7 @@ from counterfoil.auth.store import find_token
 from counterfoil.errors import StorageError
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
-from counterfoil.util.cache import Recent
+from counterfoil.util.cache import BriefCache
 
 CACHE_SECONDS = 1  # So a token that another process revokes may work here for this long.
 READ_TIMEOUT_SECONDS = 20
@@ -51,7 +51,7 @@ class Tokens:
         self.owner_token = new_token()
         """For the command line on this machine. It is never stored in the database, and ends with the process."""
         self._owner_digest = secret_digest(self.owner_token)
-        self._cache = Recent(CACHE_SECONDS, self._find)
+        self._cache = BriefCache(CACHE_SECONDS, self._find)
 
     async def check(self, token: str) -> Principal | None:
         """None if the token is unknown, revoked or expired."""

@@ -138,7 +138,10 @@ class Call:
     fingerprint: str | None = None
     """Equal for calls with the same client, subject, tool and arguments."""
     hold: str | None = None
-    """The fingerprint again, while the call blocks identical ones. The column is unique, so this holds across nodes."""
+    """The fingerprint again, while the call blocks identical ones. It has nothing to do with being held for approval.
+
+    The column is unique, so the block works across nodes.
+    """
     delivered: bool = False
     """The caller has been given the outcome."""
     replays: int = 0

@@ -38,7 +38,7 @@ RECHECK_AFTER = timedelta(seconds=1)  # Well inside the shortest lease, so no ot
 
 
 @dataclass(frozen=True)
-class Reply:
+class SourceReply:
     output: JsonObject
     is_unanswered: bool = False
     """The source asked a question that nobody answered. `output` then says so, in the gateway's own words."""
@@ -83,16 +83,16 @@ class Executor:
         except NotSent as fault:
             raise source_unavailable(call, str(fault)) from None
 
-    async def send(self, prepared: PreparedCall) -> Reply | None:
+    async def send(self, prepared: PreparedCall) -> SourceReply | None:
         """Step 5. If no reply comes, the call ends here: as refused if it certainly never left, else as unknown."""
         call = prepared.call
         try:
             output = await self._send_rounds(prepared)
-            return Reply(as_delivered(output, prepared.request.objects_only))
+            return SourceReply(as_delivered(output, prepared.request.objects_only))
         except Unanswered as reason:
             call.delivered = True  # A retry should be sent afresh, and not be given this error as a replay.
             output = error_result(f"{call.tool} did not finish: it asked for input, but {reason}.")
-            return Reply(output, is_unanswered=True)
+            return SourceReply(output, is_unanswered=True)
         except NotSent as fault:
             call.advance(Event.REFUSE, source_unavailable(call, str(fault)))
         except NoAnswer as fault:
@@ -102,7 +102,7 @@ class Executor:
             call.advance(Event.LOSE, outcome_unknown(call, "the gateway could not read the source's answer"))
         return None
 
-    async def conclude(self, prepared: PreparedCall, reply: Reply | None) -> Ending:
+    async def conclude(self, prepared: PreparedCall, reply: SourceReply | None) -> Ending:
         """Step 6. Ends the call as succeeded, failed or unknown."""
         if reply is None:
             return Ending()
@@ -131,6 +131,7 @@ class Executor:
         tool = self._catalog.get(rule.tool)
         masker = prepared.masker.for_tool(tool)
         masker.learn(tool, arguments)
+        masker.hide_fixed_values()
         return confirmation.preview_of(rule, result, masker)
 
     async def _send_rounds(self, prepared: PreparedCall) -> JsonObject:
@@ -190,7 +191,7 @@ class Executor:
             job = partial(set_status, call_id=call.id, status=advance(status, event))
             self._database.write_behind(job, locks_for(call))
 
-    async def _read_outcome(self, prepared: PreparedCall, reply: Reply) -> Status:
+    async def _read_outcome(self, prepared: PreparedCall, reply: SourceReply) -> Status:
         """Only `isError` fails a look-up. An action's body is read too, since many sources report failure there."""
         output = reply.output
         if reply.is_unanswered or not prepared.call.has_effect:

@@ -13,7 +13,7 @@ An approved call passed steps 1 and 2 when it was held, so it starts again at st
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -84,9 +84,9 @@ class Gateway:
         """Sends a held action. Raises the Refusal of a check that it no longer passes, for the approver to record."""
 
         async def carry_out(request: CallRequest) -> CallResult:
-            return await self._shielded(replace(prepared, request=request))
+            return await self._carry_out(replace(prepared, request=request))
 
-        return await self._observer.watch(prepared.request, carry_out)
+        return await self._shielded(self._observer.watch(prepared.request, carry_out))
 
     async def refuse(self, request: CallRequest, refusal: Refusal, *, is_action: bool) -> CallResult:
         """Traces a call that the chat loop has stopped itself, which may be to a tool of the client's own."""
@@ -139,7 +139,7 @@ class Gateway:
         prepared = await self._prepare(call, request)
         if not call.action:
             return await self._carry_out(prepared)
-        result = await self._shielded(prepared)
+        result = await self._shielded(self._carry_out(prepared))
         if prepared.call.receipt:
             self._replays.note_delivery(prepared.call, request, call.started_at)
         return result
@@ -155,6 +155,7 @@ class Gateway:
                 return await self._answer_held(prepared)
 
             intent = prepared.call.copy()
+            trace = None
             try:
                 # 5.
                 reply = await self._executor.send(prepared)
@@ -162,18 +163,18 @@ class Gateway:
                 ending = await self._executor.conclude(prepared, reply)
                 # 7.
                 trace = await self._recorder.build_trace(prepared, ending)
+                return await self._recorder.store(prepared, trace, intent)
             except BaseException as error:
-                if not intent.action:
-                    self._recorder.store_cancelled(prepared)
-                elif isinstance(error, Exception):
+                if intent.action and isinstance(error, Exception):
                     log.exception("The outcome of call %s could not be recorded.", intent.id)
                     return self._recorder.report_unknown(prepared, intent)
+                if not intent.action and trace is None:  # Once it has a trace, that is queued already.
+                    self._recorder.store_cancelled(prepared)
                 raise
-            return await self._recorder.store(prepared, trace, intent)
 
-    async def _shielded(self, prepared: PreparedCall) -> CallResult:
+    async def _shielded(self, work: Coroutine[None, None, CallResult]) -> CallResult:
         """Runs an action in a task of its own, so that a caller who hangs up cancels neither it nor its receipt."""
-        task = asyncio.create_task(self._carry_out(prepared))
+        task = asyncio.create_task(work)
         self._actions_in_flight.add(task)
         task.add_done_callback(self._actions_in_flight.discard)
         return await asyncio.shield(task)
@@ -206,7 +207,7 @@ class Gateway:
 
     async def _prepare(self, call: Call, request: CallRequest) -> PreparedCall:
         if not self._catalog.get(request.tool):
-            await self._sources.settle_briefly()  # Its source may still be starting.
+            await self._sources.wait_briefly_for_tools()  # Its source may still be starting.
         tool = self._find_tool(call, request)
         await self._executor.wait_for_source(call, tool)
         # A chat turn or an action that is under way may still make its look-ups.
@@ -217,8 +218,7 @@ class Gateway:
         tool = self._find_tool(call, request)  # A source that has just come up may have changed it.
         arguments = tool.to_source(request.arguments)
         masker = request.new_masker(tool, self._config().traces.max_body)
-        # An approver must see the arguments whole, however long they are.
-        body = masker.arguments(request.arguments, arguments, capped=not tool.policy.require_approval)
+        body = masker.arguments(request.arguments, arguments)
         return PreparedCall(call.copy(), request, tool, arguments, masker, body)
 
     def _find_tool(self, call: Call, request: CallRequest) -> Tool:

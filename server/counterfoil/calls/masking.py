@@ -43,6 +43,10 @@ class Masker:
         redaction = tool.caller_redaction if tool else Redaction()
         redaction.mask(sent, self._secrets)
 
+    def hide_fixed_values(self) -> None:
+        """For text from a call whose arguments this masker has not seen."""
+        self._secrets.update(secret_texts(self._fixed_values))
+
     def hide(self, secrets: Iterable[str]) -> None:
         self._secrets.update(secrets)
 

@@ -46,7 +46,7 @@ RECEIPT_WAIT_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Trace:
+class TraceRows:
     """What is stored of an ended call, beside its arguments."""
 
     ending: Ending
@@ -64,7 +64,7 @@ class Recorder:
         self._config = config
         self._issuer = issuer
 
-    async def build_trace(self, prepared: PreparedCall, ending: Ending) -> Trace:
+    async def build_trace(self, prepared: PreparedCall, ending: Ending) -> TraceRows:
         """Does the masking and signing here, so that the one thread that writes need not."""
         call = prepared.call
         request = prepared.request
@@ -84,9 +84,9 @@ class Recorder:
             body = prepared.body | {"result": masked_output}
             encrypt = partial(original_row, keys, call, masker, body, request.arguments, ending.shown)
             original = await in_thread_if_large(ending.shown, encrypt)
-        return Trace(ending, masked_output, seen, original)
+        return TraceRows(ending, masked_output, seen, original)
 
-    async def store(self, prepared: PreparedCall, trace: Trace, intent: Call) -> CallResult:
+    async def store(self, prepared: PreparedCall, trace: TraceRows, intent: Call) -> CallResult:
         """Stores the trace, and returns the caller's result. `intent` is the call as it was before it was sent."""
         call = prepared.call
         if not call.action:
@@ -116,7 +116,7 @@ class Recorder:
         call = prepared.call
         if call.status is Status.RUNNING:
             call.advance(Event.LOSE, outcome_unknown(call, "the caller cancelled it"))
-        trace = Trace(Ending(), masked_output=None, seen=[], original=None)
+        trace = TraceRows(Ending(), masked_output=None, seen=[], original=None)
         self._database.write_behind(_look_up_job(prepared, trace), prepared.locks)
 
     async def store_preview(self, prepared: PreparedCall, preview: JsonObject) -> None:
@@ -154,7 +154,7 @@ class Recorder:
             self._database.write_behind(record, locks, size=size)
         return result_of(call)
 
-    async def _store_look_up(self, prepared: PreparedCall, trace: Trace) -> None:
+    async def _store_look_up(self, prepared: PreparedCall, trace: TraceRows) -> None:
         job = _look_up_job(prepared, trace)
         size = _size(prepared, trace)
         if prepared.call.run or trace.seen:  # The caller's next call may depend on it.
@@ -162,7 +162,7 @@ class Recorder:
         else:
             self._database.write_behind(job, (), size=size, may_delay=True)
 
-    async def _store_action(self, prepared: PreparedCall, trace: Trace) -> bool:
+    async def _store_action(self, prepared: PreparedCall, trace: TraceRows) -> bool:
         """Whether the outcome was stored in time. If not, the write goes on being tried."""
         call = prepared.call.copy()
         call.message = prepared.masker.text(call.message)
@@ -212,7 +212,7 @@ async def seen_in(
     return await in_thread_if_large(output, read)
 
 
-def _look_up_job(prepared: PreparedCall, trace: Trace) -> Callable[[sa.Connection], None]:
+def _look_up_job(prepared: PreparedCall, trace: TraceRows) -> Callable[[sa.Connection], None]:
     """The job may wait long in the queue, so it holds on to neither `prepared` nor the unmasked output."""
     call = prepared.call
     if call.message:
@@ -236,6 +236,6 @@ def _look_up_job(prepared: PreparedCall, trace: Trace) -> Callable[[sa.Connectio
     return record
 
 
-def _size(prepared: PreparedCall, trace: Trace) -> int:
+def _size(prepared: PreparedCall, trace: TraceRows) -> int:
     original = trace.original["content"] if trace.original else None
     return size_of(trace.masked_output, original, *prepared.body.values())

@@ -15,7 +15,7 @@ from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.result import outcome_unknown
 from counterfoil.calls.store.calls import find_call, find_under_way, nodes_with_calls_under_way, update_call
 from counterfoil.calls.store.decisions import find_settlement, insert_decision
-from counterfoil.calls.store.repeats import release_holds
+from counterfoil.calls.store.repeats import unblock_repeats
 from counterfoil.cluster.leases import Membership
 from counterfoil.outcomes.states import Event, Status
 from counterfoil.storage.database import Database
@@ -58,7 +58,7 @@ def settle(connection: sa.Connection, issuer: str, call: Call, actor: str, outco
         return False
     receipt = sign_receipt(keys_of(connection), issuer, replace(call, status=outcome), None, actor)
     insert_decision(connection, call, "settlement", "settle", actor, note, outcome=outcome, receipt=receipt)
-    release_holds(connection, [call.id])
+    unblock_repeats(connection, [call.id])
     return True
 
 

@@ -119,7 +119,7 @@ class Policy(Input):
         default_factory=list, description="Paths whose values the client must have seen, or been given by the user."
     )
     grounds: Annotated[str, _expression()] | None = Field(
-        default=None, description="JMESPath over this tool's result that picks the values it vouches for."
+        default=None, description="JMESPath over this tool's result that picks the values it grounds."
     )
     failed_if: Annotated[str, _expression("arguments", "result")] | None = Field(
         default=None,

@@ -74,7 +74,7 @@ class Chat:
         """Returns the reply's body or, for a streamed request, gives its chunks to `send`."""
         async with self._backends.use() as model:
             if model.config.tools or request.options.tools:
-                await self._sources.settle_briefly()
+                await self._sources.wait_briefly_for_tools()
             tools = select_tools(request, principal, self._catalog.all(), model.config.tools)
             if tools.schemas or tools.gateway_tools_missing or request.options.contract:
                 return await self._run_turn(principal, dialect, request, tools, model, send)

@@ -76,10 +76,10 @@ def shown_by_call(
     `arguments` are the call's own, in each form that they took. The last is what the source got.
     """
     created = targets.created_ids(tool, arguments[-1]) if has_effect else []
-    return vouched(result, arguments, grounds).union(created)
+    return shown_by_result(result, arguments, grounds).union(created)
 
 
-def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:
+def shown_by_result(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:
     """The values that a successful result grounds. `arguments` are its own call's, which it may merely echo."""
     data = data_of(result)
     if grounds:
@@ -100,7 +100,7 @@ def vouched(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | 
 
 
 def may_hold(data: Any, values: Iterable[str]) -> bool:
-    """False only if none of the values is anywhere in it, which is far cheaper to tell than what it vouches for."""
+    """False only if none of the values is anywhere in it, which is far cheaper to tell than what it shows."""
     text = json.dumps(data).replace("-", "").lower()
     return any(not _NEVER_ESCAPED.fullmatch(value) or value.replace("-", "").lower() in text for value in values)
 

@@ -62,10 +62,10 @@ class McpEndpoint:
         self._catalog = node.catalog
         self._sources = node.sources
         self._database = node.database
-        self._sessions = Sessions(node.catalog, node.sources, node.library)
+        self._sessions = Sessions(node.catalog, node.sources, node.resources)
         self._questions = Questions(self._sessions, node.database, node.membership)
         self._server = self._make_server()
-        ResourceHandlers(node.library, self._questions).add_to(self._server)
+        ResourceHandlers(node.resources, self._questions).add_to(self._server)
 
         self._transport = self._make_transport(stateless=stateless)
         self._stateless_transport = self._make_transport(stateless=True)
@@ -123,8 +123,8 @@ class McpEndpoint:
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None
             return render(result)
 
-        tool = self._catalog.get(make_request.keywords["tool"])
-        has_key = make_request.keywords["key"] is not None
+        tool = self._catalog.get(requests.params_of(context)["name"])
+        has_key = bool(requests.key_of(context))
         blocks_repeats = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or has_key))
         return await self._questions.run(context, call, blocks_repeats=blocks_repeats)
 
@@ -186,7 +186,7 @@ class McpEndpoint:
         return tool.advertised["inputSchema"] if tool else None
 
     async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> Any:
-        await self._sources.settle_briefly()
+        await self._sources.wait_briefly_for_tools()
         principal = requests.principal_of(context)
         usable = [tool for tool in self._catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
         # Plain dictionaries, since the SDK validates them anyway, and copying a long list into models is slow.

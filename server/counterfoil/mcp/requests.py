@@ -181,6 +181,10 @@ def party_of(context: Context) -> tuple[str, str]:
     return principal_of(context).client, str(subject)
 
 
+def key_of(context: Context) -> str | None:
+    return _label(context, "counterfoil/idempotency-key") or None
+
+
 def call_request(context: Context) -> partial[CallRequest]:
     """Reads a `tools/call` whose params are valid. The fields that lead back to the caller are still to be given."""
     scope = _scope_of(context)
@@ -198,7 +202,7 @@ def call_request(context: Context) -> partial[CallRequest]:
         tool=params["name"],
         arguments=params.get("arguments") or {},
         subject=_label(context, "counterfoil/subject") or "",
-        key=_label(context, "counterfoil/idempotency-key") or None,
+        key=key_of(context),
         run=run,
         meta=meta,
         responses=params.get("inputResponses"),

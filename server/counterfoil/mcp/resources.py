@@ -11,7 +11,7 @@ from counterfoil.mcp.backchannel import Backchannel
 from counterfoil.mcp.questions import Questions, Work
 from counterfoil.mcp.requests import Context
 from counterfoil.sources.base import Caller
-from counterfoil.sources.resources import LISTS, Library
+from counterfoil.sources.resources import LISTS, Resources
 from counterfoil.util.jsontext import JsonObject
 
 # These describe the hop from the source to the gateway. What we may cache says nothing of what a client may.
@@ -27,8 +27,8 @@ _RESULT_TYPES: dict[str, type[types.Result]] = {
 
 
 class ResourceHandlers:
-    def __init__(self, library: Library, questions: Questions) -> None:
-        self._library = library
+    def __init__(self, resources: Resources, questions: Questions) -> None:
+        self._resources = resources
         self._questions = questions
 
     def add_to(self, server: Server[Any]) -> None:
@@ -39,24 +39,24 @@ class ResourceHandlers:
         server.add_request_handler("completion/complete", types.CompleteRequestParams, self._complete)
 
     async def _list(self, context: Context, _: object) -> Any:
-        items = await self._library.listing(requests.principal_of(context), context.method)
+        items = await self._resources.listing(requests.principal_of(context), context.method)
         return _RESULT_TYPES[context.method].model_validate({LISTS[context.method]: items})
 
     async def _read(self, context: Context, _: object) -> Any:
         async def read(caller: Caller, backchannel: Backchannel) -> JsonObject:
             principal = requests.principal_of(context)
             on_progress = requests.on_progress(context, backchannel.progress)
-            result = await self._library.read(principal, _params_for_source(context), caller, on_progress)
+            result = await self._resources.read(principal, _params_for_source(context), caller, on_progress)
             return _for_client(result)
 
         return await self._run(context, read)
 
     async def _get_prompt(self, context: Context, params: types.GetPromptRequestParams) -> Any:
         async def get(caller: Caller, backchannel: Backchannel) -> JsonObject:
-            source, name = await self._library.prompt(requests.principal_of(context), params.name)
+            source, name = await self._resources.prompt(requests.principal_of(context), params.name)
             asked = _params_for_source(context) | {"name": name}
             on_progress = requests.on_progress(context, backchannel.progress)
-            result = await self._library.request(source, context.method, asked, caller, on_progress)
+            result = await self._resources.request(source, context.method, asked, caller, on_progress)
             return _for_client(result)
 
         return await self._run(context, get)
@@ -67,14 +67,14 @@ class ResourceHandlers:
             params = _params_for_source(context)
             reference = params["ref"]
             if reference["type"] == "ref/prompt":
-                source, name = await self._library.prompt(principal, reference["name"])
+                source, name = await self._resources.prompt(principal, reference["name"])
                 sources = [source]
                 params["ref"] = reference | {"name": name}
             else:
-                sources = await self._library.holders(principal, reference["uri"])
+                sources = await self._resources.holders(principal, reference["uri"])
             if len(sources) != 1 or not sources[0].supports("completions"):
                 return {"completion": {"values": []}}
-            result = await self._library.request(sources[0], context.method, params, caller)
+            result = await self._resources.request(sources[0], context.method, params, caller)
             return _for_client(result)
 
         return await self._run(context, complete)

@@ -17,7 +17,7 @@ from counterfoil.auth.principal import Principal
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.mcp import requests
 from counterfoil.mcp.requests import Context
-from counterfoil.sources.resources import Library
+from counterfoil.sources.resources import Resources
 from counterfoil.sources.sources import Sources
 from counterfoil.sources.supervisor import Source
 
@@ -87,9 +87,9 @@ class EventQueue:
 
 
 class Sessions:
-    def __init__(self, catalog: Catalog, sources: Sources, library: Library) -> None:
+    def __init__(self, catalog: Catalog, sources: Sources, resources: Resources) -> None:
         self._catalog = catalog
-        self._library = library
+        self._resources = resources
         self._listeners: set[_Listener] = set()
         self._streams: set[ListenHandler] = set()
         self.open: dict[str | None, Session] = {}
@@ -214,7 +214,7 @@ class Sessions:
         """Returns False if no source has that resource."""
         if len(listener.subscriptions) >= MAX_SUBSCRIPTIONS:
             raise MCPError(types.INVALID_PARAMS, f"One client may watch at most {MAX_SUBSCRIPTIONS} resources.")
-        sources = await self._library.holders(listener.principal, uri)
+        sources = await self._resources.holders(listener.principal, uri)
         is_still_listening = listener in self._listeners
         if sources and is_still_listening and uri not in listener.subscriptions:
             cleanup = ExitStack()
@@ -229,6 +229,6 @@ class Sessions:
             if isinstance(event, ResourceUpdated):
                 may_hear = listener.watches(source, event.uri)
             else:
-                may_hear = source in self._library.open_to(listener.principal)
+                may_hear = source in self._resources.open_to(listener.principal)
             if may_hear:
                 listener.deliver(event)

@@ -17,7 +17,7 @@ EXPIRED_TOKENS_KEPT_FOR = timedelta(days=1)
 
 # A row of these is deleted once its `expires_at` has passed. Each comes before the tables that it refers to.
 _EXPIRING_TABLES = (
-    tables.sightings,
+    tables.seen_values,
     tables.copies,
     tables.duplicates,
     tables.hits,

@@ -23,7 +23,7 @@ from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.telemetry import logs
 from counterfoil.util import clock
-from counterfoil.util.concurrency import compute, lane
+from counterfoil.util.concurrency import compute, concurrency_limit
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import is_glob
 from counterfoil.verdicts.claims.base import ClaimReader, Task
@@ -49,7 +49,7 @@ class Runs:
     async def open(self, principal: Principal, terms: RunTerms) -> str:
         """Returns the new run's id."""
         guard = self._config().guard
-        await self._sources.settle_briefly()
+        await self._sources.wait_briefly_for_tools()
         tools = self._tools_of(principal)
         check_contract(terms, {name: tool.advertised["inputSchema"] for name, tool in tools.items()})
 
@@ -58,7 +58,7 @@ class Runs:
         run = self.new_row(principal, terms, task)
         insert = partial(store.open_run, run=run, max_open=self._config().limits.open_runs)
         try:
-            async with lane("open", principal.client):
+            async with concurrency_limit("open", principal.client):
                 await self._database.write(insert)
         except sa.exc.IntegrityError:  # Another node has just opened a capturing run.
             raise store.already_capturing("another") from None

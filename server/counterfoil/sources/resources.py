@@ -27,7 +27,7 @@ _Entries = dict[str, tuple[Source, JsonObject]]
 """Prompts, resources or templates, by the name or URI that clients see, each with its source."""
 
 
-class Library:
+class Resources:
     def __init__(self, sources: Sources, catalog: Catalog) -> None:
         self._sources = sources
         self._catalog = catalog
@@ -60,7 +60,7 @@ class Library:
 
     async def holders(self, principal: Principal, uri: str) -> list[Source]:
         """The source that lists a URI or template. For one that none lists, such as a tool's link, all that might."""
-        await self._sources.settle_briefly()
+        await self._sources.wait_briefly_for_tools()
         sources = [source for source in self.open_to(principal) if source.supports("resources")]
         if len(sources) > 1 and not self._holder(sources, uri):
             await asyncio.gather(self._refresh("resources/list"), self._refresh("resources/templates/list"))
@@ -123,7 +123,7 @@ class Library:
         return {key: entry for key, entry in entries.items() if entry[0] in among}
 
     async def _refresh(self, method: str) -> None:
-        await self._sources.settle_briefly()
+        await self._sources.wait_briefly_for_tools()
         offering = (source for source in self._sources.all() if source.supports(method.partition("/")[0]))
         await asyncio.gather(*(self._list(source, method) for source in offering))
 

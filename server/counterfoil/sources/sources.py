@@ -43,15 +43,15 @@ class Sources:
     def ready(self) -> bool:
         return all(task.done() for task in self._naming.values())
 
-    async def settle(self) -> None:
+    async def wait_for_tools(self) -> None:
         if self._naming:
             await asyncio.wait(self._naming.values())
 
-    async def settle_briefly(self) -> None:
+    async def wait_briefly_for_tools(self) -> None:
         """Gives sources a moment to list just after a start, since some assistants never ask again."""
         if not self.ready:
             with anyio.CancelScope(deadline=self._configured_at + _FIRST_LISTING_SECONDS):
-                await self.settle()
+                await self.wait_for_tools()
 
     async def configure(self, configs: Mapping[str, SourceConfig], grace_seconds: float) -> None:
         """Starts and stops what differs. The old program ends before its replacement starts."""

@@ -100,7 +100,7 @@ class CallRow(Row, table=True):
         sa.Index(None, "client", "status", "id"),
         sa.Index(None, "client", "tool", "status", "id"),
         sa.Index(None, "run", "id"),
-        partial_index("twins", MAY_BLOCK_REPEAT, "fingerprint"),
+        partial_index("twins", MAY_BLOCK_REPEAT, "fingerprint"),  # Finds the calls identical to a new one.
         sa.UniqueConstraint("client", "subject", "idempotency_key"),
     )
 
@@ -555,7 +555,7 @@ copies = Row.metadata.tables["copies"]
 originals = Row.metadata.tables["originals"]
 duplicates = Row.metadata.tables["duplicates"]
 decisions = Row.metadata.tables["decisions"]
-sightings = Row.metadata.tables["sightings"]
+seen_values = Row.metadata.tables["sightings"]
 rounds = Row.metadata.tables["rounds"]
 cancels = Row.metadata.tables["cancels"]
 hits = Row.metadata.tables["hits"]

@@ -9,7 +9,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 _T = TypeVar("_T")
 
 
-class Recent(Generic[_Key, _T]):
+class BriefCache(Generic[_Key, _T]):
     """Callers who come during a look-up share it. One that fails, or finds None, is not kept."""
 
     def __init__(self, seconds: float, look_up: Callable[[_Key], Coroutine[None, None, _T]]) -> None:

@@ -27,7 +27,7 @@ def test_a_call_leaves_no_cycles_and_large_ones_that_fail_are_collected(serve):
         return gateway.call("collect")["structuredContent"]["objects"]
 
     left_by_calls()  # the first of each compiles things
-    assert left_by_calls() < 1000  # the chores leave a few, where one cycle in a call would leave 4,000
+    assert left_by_calls() < 1000  # periodic tasks leave a few, where one cycle in a call would leave 4,000
 
     gateway.call("memory")
     for _ in range(20):  # an exception's traceback holds the request, in a cycle

@@ -6,8 +6,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from counterfoil import verify_receipt
+from counterfoil.calls import recording
 
-from tests.support.gateway import code_of, id_of, is_replay, key, receipt_of, text_of, within
+from tests.support.gateway import code_of, eventually, id_of, is_replay, key, receipt_of, text_of, within
 from tests.support.monitoring import Scrape
 
 T1 = {"task_id": "T-1"}
@@ -82,6 +83,23 @@ def test_a_read_back_and_a_preview_are_counted_like_any_look_up(tasks):
     after = Scrape(tasks)
     labels = {"tool": "look", "status": "succeeded"}
     assert after("counterfoil_calls_total", **labels) - before("counterfoil_calls_total", **labels) == 2
+
+
+@pytest.mark.parametrize("task_id", ["eu-account-7", "X-eu-account-7"], ids=["in the record", "in an error"])
+def test_a_preview_does_not_show_its_look_ups_fixed_values(tasks, task_id):
+    tasks.patch("get_task", fixed={"task_id": task_id})
+    tasks.patch("act", require_approval=True, preview={"tool": "get_task"})
+    preview = tasks.trace(tasks.call("act"))["preview"]
+    assert "***" in str(preview)
+    assert "eu-account-7" not in str(preview)
+
+
+def test_a_fault_while_storing_an_outcome_leaves_the_action_unknown_and_not_running(tasks, monkeypatch):
+    monkeypatch.setattr(recording, "copy_row", None)
+    result = tasks.call("act")
+    assert (code_of(result), receipt_of(result)) == ("outcome_unknown", None)
+    assert eventually(lambda: tasks.trace(result)["receipt"])
+    assert (tasks.trace(result)["status"], len(tasks.sent("act"))) == ("unknown", 1)
 
 
 def test_a_read_back_carries_its_actions_trace_context_and_nothing_else(tasks):

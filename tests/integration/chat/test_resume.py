@@ -31,8 +31,8 @@ def test_after_a_providers_error_the_turn_resumes_and_then_replays(either, model
 def test_one_twin_is_approved_and_the_other_denied(either, model):
     gateway = either.gateway
     gateway.patch("delete_task", require_approval=True)
-    twins = [call("delete_task", "same", **arguments) for arguments in (T1, T2, T1)]
-    model.will(calls(*twins), "Both have been deleted.", "I deleted T-1. T-2 was denied.")
+    same_id = [call("delete_task", "same", **arguments) for arguments in (T1, T2, T1)]
+    model.will(calls(*same_id), "Both have been deleted.", "I deleted T-1. T-2 was denied.")
     for _ in range(2):
         waiting = either.ask("Delete T-1 and T-2.", key="k")
         assert (waiting.verdict, "waiting for approval" in waiting.text) == (("pending", "unbacked_claim"), True)

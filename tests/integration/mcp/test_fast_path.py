@@ -72,8 +72,8 @@ def session(gateway):
 
 def is_taken(body, headers):
     tools = {name: make_tool(obj()) for name in ("look", "act", "chatter", "ask_new")}
-    lane = FastPath(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
-    return lane.takes({"method": "POST", "headers": [(k.encode(), v.encode()) for k, v in headers]}, body)
+    fast = FastPath(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
+    return fast.takes({"method": "POST", "headers": [(k.encode(), v.encode()) for k, v in headers]}, body)
 
 
 @pytest.mark.parametrize("case", WELL_FORMED)
@@ -108,14 +108,14 @@ def test_a_session_serves_only_its_own_client_and_only_until_it_is_ended(gateway
     assert post(gateway, *call, session).status_code == 404
 
 
-@pytest.mark.parametrize("lane", [[], TWICE], ids=["direct", "sdk"])
-def test_an_old_client_cancels_a_call_by_its_id(gateway, session, lane):
+@pytest.mark.parametrize("fast", [[], TWICE], ids=["direct", "sdk"])
+def test_an_old_client_cancels_a_call_by_its_id(gateway, session, fast):
     def count(tool):
         return sum(call["tool"] == tool for call in gateway.received("asking"))
 
     began, cancelled, answers = count("chatter"), count("cancelled"), []
     body, headers = request("chatter", {"text": "", "until": "never"}, version=OLD)
-    calling = threading.Thread(target=lambda: answers.extend(messages(post(gateway, body, headers, session + lane))))
+    calling = threading.Thread(target=lambda: answers.extend(messages(post(gateway, body, headers, session + fast))))
     calling.start()
     eventually(lambda: count("chatter") > began)
     post(gateway, {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 7}}, headers, session)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from counterfoil.catalog.policy import Policy
-from counterfoil.grounding.values import Given, may_hold, needed, vouched
+from counterfoil.grounding.values import Given, may_hold, needed, shown_by_result
 from counterfoil.util.values import plain
 
 SEEN = json.loads((Path(__file__).parents[2] / "cases/seen.json").read_text())
@@ -35,7 +35,7 @@ def result_of(data):
     ],
 )
 def test_a_result_grounds_whole_values(data, value, grounded):
-    assert (plain(value) in vouched(result_of(data), [], None)) is grounded
+    assert (plain(value) in shown_by_result(result_of(data), [], None)) is grounded
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,11 @@ def test_a_result_grounds_whole_values(data, value, grounded):
     ],
 )
 def test_an_echo_grounds_only_as_the_id_of_a_real_record(data, grounded):
-    assert ("T-9" in vouched(result_of(data), [{"q": "find t-9"}], None)) is grounded
+    assert ("T-9" in shown_by_result(result_of(data), [{"q": "find t-9"}], None)) is grounded
 
 
 def test_an_arguments_key_is_an_echo_too():
-    assert "T-9" not in vouched(result_of("No match for T-9"), [{"rows": [{"T-9": True}]}], None)
+    assert "T-9" not in shown_by_result(result_of("No match for T-9"), [{"rows": [{"T-9": True}]}], None)
 
 
 def test_a_boolean_is_needed_where_it_stands_for_the_id():
@@ -79,7 +79,7 @@ def test_a_boolean_is_needed_where_it_stands_for_the_id():
 
 def test_grounds_replaces_the_default_rule():
     data = {"rows": [{"n": 5, "owner": "ann"}], "id": "T-1"}
-    assert vouched(result_of(data), [{"n": 5}], "rows[].n") == {"5"}
+    assert shown_by_result(result_of(data), [{"n": 5}], "rows[].n") == {"5"}
 
 
 def test_the_user_gives_whole_values_and_phrases():
@@ -108,7 +108,7 @@ def test_an_id_is_found_in_any_script(text):
 
 @pytest.mark.parametrize("case", SEEN, ids=lambda case: case["name"])
 def test_the_recorded_kinds(case):
-    assert (plain(case["value"]) in vouched(result_of(case["result"]), [], None)) is case["grounded"]
+    assert (plain(case["value"]) in shown_by_result(result_of(case["result"]), [], None)) is case["grounded"]
 
 
 @pytest.mark.parametrize(
@@ -172,14 +172,14 @@ def test_the_recorded_kinds(case):
     ],
 )
 def test_a_small_number_grounds_where_a_reader_would_take_it_for_an_id(data):
-    found = vouched(result_of(data), [], None)
+    found = shown_by_result(result_of(data), [], None)
     assert ("42" in found, "7" in found) == (True, False)
 
 
 def test_a_cell_with_spaces_and_both_spellings_of_a_uuid_are_grounded():
-    assert "Book flight" in vouched(result_of("id,title,hours\n42,Book flight,7"), [], None)
+    assert "Book flight" in shown_by_result(result_of("id,title,hours\n42,Book flight,7"), [], None)
     dashed = "1f2e3d4c-5b6a-4798-8776-655443322110"
-    assert dashed.replace("-", "") in vouched(result_of({"id": dashed}), [], None)
+    assert dashed.replace("-", "") in shown_by_result(result_of({"id": dashed}), [], None)
     assert dashed in Given(f"Delete https://pages.example/Plan-{dashed.replace('-', '')}?v=1")
 
 
@@ -206,12 +206,12 @@ def test_a_cell_with_spaces_and_both_spellings_of_a_uuid_are_grounded():
     ],
 )
 def test_a_record_that_is_known_by_name_is_seen_when_a_look_up_returns_it(data, grounded):
-    assert ("Carol" in vouched(result_of(data), [{"query": "carol"}], None)) is grounded
+    assert ("Carol" in shown_by_result(result_of(data), [{"query": "carol"}], None)) is grounded
 
 
 def grounds(data, value, arguments=None):
     result = result_of(data)
-    is_grounded = value in vouched(result, [arguments or {}], None)
+    is_grounded = value in shown_by_result(result, [arguments or {}], None)
     assert may_hold(result, [value]) or not is_grounded
     return is_grounded
 

@@ -79,8 +79,8 @@ class Admission:
         while True:
             may_wait = time.monotonic() < deadline
             decided = await self._commit(prepared, checks, may_wait)
-            is_in_doubt = isinstance(decided, Repeat) and repeats.may_have_been_delivered(decided, prepared.call)
-            if not (is_in_doubt and may_wait):
+            may_be_delivered = isinstance(decided, Repeat) and repeats.may_have_been_delivered(decided, prepared.call)
+            if not (may_be_delivered and may_wait):
                 return decided
             await asyncio.sleep(0.02)
 
@@ -151,6 +151,8 @@ class Admission:
         body = prepared.body
         if candidate.needs_approval:
             call.advance(Event.HOLD, approval.approval_pending(call))
+            # An approver must see the arguments whole, however long they are.
+            body = prepared.masker.arguments(request.arguments, prepared.arguments, capped=False)
             if prepared.tool.policy.preview:
                 body = body | {"preview": jsontext.dumps(unfetched_preview(prepared.tool.policy.preview))}
         else:
@@ -158,6 +160,8 @@ class Admission:
         insert_call(connection, call, body)
         store_original(connection, original_row(keys, call, prepared.masker, body, request.arguments))
         if candidate.needs_approval:
-            store_copy(connection, copy_row(keys, call.id, approval.held_copy(prepared), repeats.APPROVAL_LASTS * 2))
+            store_copy(
+                connection, copy_row(keys, call.id, approval.held_copy(prepared, body), repeats.APPROVAL_LASTS * 2)
+            )
         add_to_run(connection, candidate.run, call, request.arguments)
         bind_key(connection, request, call)

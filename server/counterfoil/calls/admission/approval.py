@@ -25,13 +25,13 @@ def hold(candidate: Candidate) -> None:
 CHECK = Check(applies_to, hold)
 
 
-def held_copy(prepared: PreparedCall) -> JsonObject:
+def held_copy(prepared: PreparedCall, shown: JsonObject) -> JsonObject:
     """All that is needed to send a held call later. It is stored encrypted, under these names."""
     return {
         "sent": prepared.request.arguments,
         "arguments": prepared.arguments,
         "meta": prepared.request.meta,
-        "shown": prepared.body,
+        "shown": shown,
         "grounded": prepared.tool.policy.grounded,
     }
 

@@ -30,7 +30,10 @@ class Candidate:
     may_wait: bool = False
     """Admission will try again if the call seems to repeat one whose delivery may be about to be recorded."""
     needs_approval: bool = False
-    """A check sets this to have an action held for an approver. Later checks can still refuse it."""
+    """A check sets this to have an action held for an approver. Later checks can still refuse it.
+
+    A look-up is never held.
+    """
     if_admitted: list[Callable[[], None]] = field(default_factory=list)
     """Writes to make only if no check stops the call."""
 

@@ -8,7 +8,7 @@ from counterfoil.calls.admission.contract import check_contract
 from counterfoil.calls.admission.rate_limit import check_rate
 from counterfoil.calls.call import Kind, PreparedCall
 from counterfoil.calls.repeats import Repeat
-from counterfoil.calls.store.repeats import bind_key, find_identical, find_recent_action, note_warning, release_holds
+from counterfoil.calls.store.repeats import bind_key, find_identical, find_recent_action, note_warning, unblock_repeats
 from counterfoil.calls.store.runs import add_to_run, filled_entries
 
 
@@ -30,10 +30,10 @@ def check_is_no_repeat(candidate: Candidate) -> Repeat | None:
         return repeat
 
     call.hold = call.fingerprint
-    # Only one call can have the hold. An unknown call keeps it even once it is too old to block anything.
+    # Only one call can have this value. An unknown call keeps it even once it is too old to block anything.
     outdated = [earlier.call.id for earlier in identical if earlier.call.hold]
     if outdated:
-        candidate.if_admitted.append(partial(release_holds, candidate.connection, outdated))
+        candidate.if_admitted.append(partial(unblock_repeats, candidate.connection, outdated))
     return None
 
 

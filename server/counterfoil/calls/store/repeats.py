@@ -110,7 +110,7 @@ def _with_what_followed(connection: sa.Connection, earlier: Call, new: Call, now
     return IdenticalCall(earlier, settled, acted_since=acted_since)
 
 
-def release_holds(connection: sa.Connection, call_ids: list[str]) -> None:
+def unblock_repeats(connection: sa.Connection, call_ids: list[str]) -> None:
     connection.execute(calls.update().where(calls.c.id.in_(call_ids)), {"hold": None})
 
 

@@ -15,7 +15,7 @@ from counterfoil.storage.engine import keys_of
 from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import calls, decisions, run_calls, runs
 from counterfoil.util import clock
-from counterfoil.util.cache import Recent
+from counterfoil.util.cache import BriefCache
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import RunTerms
 
@@ -115,7 +115,7 @@ class RunSubjects:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._cache = Recent(SUBJECT_CACHE_SECONDS, self._read)
+        self._cache = BriefCache(SUBJECT_CACHE_SECONDS, self._read)
 
     async def get(self, client: str, run_id: str) -> str:
         return await self._cache.get((client, run_id)) or ""
@@ -132,7 +132,7 @@ class CapturingRuns:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._cache = Recent(CAPTURE_CACHE_SECONDS, self._read)
+        self._cache = BriefCache(CAPTURE_CACHE_SECONDS, self._read)
 
     async def may_exist(self, client: str) -> bool:
         return await self._cache.get(client)

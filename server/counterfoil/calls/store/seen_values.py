@@ -12,7 +12,7 @@ from counterfoil.outcomes.states import Status
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of, upsert
-from counterfoil.storage.tables import bodies, calls, sightings
+from counterfoil.storage.tables import bodies, calls, seen_values
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
@@ -40,12 +40,12 @@ def seen_rows(keys: Keys, call: Call, values: Iterable[str], seen_at: datetime) 
 def store_seen(connection: sa.Connection, rows: list[SeenRow], *, renew: bool = True) -> None:
     """Without `renew`, a value that is stored already keeps its expiry."""
     if rows:
-        connection.execute(upsert(connection, sightings, "expires_at" if renew else "key"), rows)
+        connection.execute(upsert(connection, seen_values, "expires_at" if renew else "key"), rows)
 
 
 def was_seen(connection: sa.Connection, call: Call, value: str) -> bool:
     key = _key(keys_of(connection), call.client, call.subject, call.run, value)
-    return bool(connection.scalar(sa.select(sightings.c.expires_at > clock.now()).where(sightings.c.key == key)))
+    return bool(connection.scalar(sa.select(seen_values.c.expires_at > clock.now()).where(seen_values.c.key == key)))
 
 
 def seen_in_runs(connection: sa.Connection, client: str, run_ids: Iterable[str], values: Collection[str]) -> set[str]:
@@ -57,7 +57,9 @@ def seen_in_runs(connection: sa.Connection, client: str, run_ids: Iterable[str],
         wanted = list(value_by_key)
         for start in range(0, len(wanted), _KEYS_PER_QUERY):
             batch = wanted[start : start + _KEYS_PER_QUERY]
-            query = sa.select(sightings.c.key).where(sightings.c.key.in_(batch), sightings.c.expires_at > clock.now())
+            query = sa.select(seen_values.c.key).where(
+                seen_values.c.key.in_(batch), seen_values.c.expires_at > clock.now()
+            )
             found.update(value_by_key[key] for key in connection.scalars(query))
     return found
 
