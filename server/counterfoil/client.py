@@ -70,6 +70,10 @@ class UnbackedClaim(VerdictError):
     """The answer says that something was done, and no successful call backs it."""
 
 
+class Stalled(VerdictError):
+    """The answer promises an action, or writes a call out as text, and no such call was made."""
+
+
 class PartlyDone(VerdictError):
     """One action succeeded, and another did not."""
 
@@ -84,6 +88,7 @@ _ERRORS: dict[str | None, type[VerdictError]] = {
     "call_failed": CallFailed,
     "missing_receipt": MissingReceipt,
     "unbacked_claim": UnbackedClaim,
+    "stalled": Stalled,
 }
 
 

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from itertools import pairwise
 from typing import Annotated, Any
@@ -88,6 +88,8 @@ class Vocabulary:
         """For each verb that acts, what it may do."""
         for effect, verb in pairs("effects"):
             self.effects[verb] = (*self.effects.get(verb, ()), effect)
+        self.added_effects = {verb.lower(): effect.lower() for effect, own in layers[1].effects.items() for verb in own}
+        """The effect of each verb that the config adds."""
         verbs = sorted({*self.effects, *self.completions})
         self.participles = {form: verb for verb in verbs for form in past_forms(verb)}
         self.participles |= {form: verb for verb, form in pairs("irregular")}
@@ -110,6 +112,17 @@ class Vocabulary:
             if (verb := verb or self.nouns.get(form)) in self.effects:
                 return verb
         return None
+
+    def forms_of(self, verb: str) -> set[str]:
+        """The forms in which a result would tell of the deed: deleted, deletion, and `refund` itself as a noun."""
+        return self._forms.get(verb, set()) | ({verb} & self.nounlike)
+
+    @cached_property
+    def _forms(self) -> dict[str, set[str]]:
+        forms: dict[str, set[str]] = {}
+        for form, verb in (self.participles | self.nouns).items():
+            forms.setdefault(verb, set()).add(form)
+        return forms
 
     def tool_verbs(self, name: str) -> list[str]:
         """The verbs in a tool's name: one, or one for each part of a name like get_or_create."""
@@ -145,9 +158,17 @@ class Vocabulary:
         deeds = {singular(word) for word in opening + joined} & self.effects.keys()
         if deeds - self.nounlike:
             return False
+        takes_object = len(said) > 1 and said[1] in ("a", "an", "the")
+        acting_verbs = (self.effects.keys() | {"call", "hail", "rent"}) - {"return"}
+        if takes_object and said[0] in acting_verbs:  # As for GetRide, whose description is "Book a cab".
+            return False
         forms = {form for word in opening for form in (word, singular(word), word.removesuffix("es"))}
         described_so = bool(forms & (self.lookups | {"return"}))
         verbs = self.tool_verbs(name)
+        if verbs == ["return"] and takes_object and "to" in words(name):  # "Returns a vacuum to base".
+            return False
+        if verbs == ["pull"] and {"git", "docker", "image", "repo", "branch"}.intersection(words(name)):
+            return False
         if verbs == ["check"] and {"in", "out"}.intersection(words(name)):
             return False
         if verbs and not (described_so and self.nounlike.issuperset(verbs)):  # git_log needs its description

@@ -43,7 +43,7 @@ class TurnContext:
     fingerprint: str
     """Equal for identical requests from one client and subject."""
     tools: Toolset
-    action_tools: list[str]
+    action_tools: dict[str, str]
     """The names of the client's and the gateway's tools that can change something."""
     history: "History"
     reported: list[ObservedCall]

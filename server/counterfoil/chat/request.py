@@ -111,8 +111,11 @@ class Toolset:
         return {name: tool.document for name, tool in offered.items()}
 
     @property
-    def gateway_actions(self) -> list[str]:
-        return [name for name, tool in self.gateway.items() if tool.has_effect]
+    def gateway_actions(self) -> dict[str, str]:
+        """Each one's description, by its name."""
+        return {
+            name: tool.advertised.get("description") or "" for name, tool in self.gateway.items() if tool.has_effect
+        }
 
     def is_offered(self, name: str) -> bool:
         return name in self.client or name in self.offered_by_gateway

@@ -32,7 +32,7 @@ from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.claims.base import ClaimReader
-from counterfoil.verdicts.claims.readers import claim_reader
+from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import RunTerms
 from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.transcripts.messages import show_everything, user_text
@@ -145,7 +145,7 @@ class Chat:
         read_history = partial(self._read_history, principal, dialect, request, tools, guard_config, salt)
         history = await anyio.to_thread.run_sync(read_history) if len(identity) >= LONG_REQUEST else read_history()
         transcript = history.transcript
-        action_tools = [*transcript.action_tools, *tools.gateway_actions]
+        action_tools = transcript.action_tools | tools.gateway_actions
 
         terms = _terms_of(request, transcript.task, guard_config)
         read_task = partial(reader.read_task, terms.task, action_tools)

@@ -27,7 +27,7 @@ from counterfoil.util.concurrency import compute, concurrency_limit
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import is_glob
 from counterfoil.verdicts.claims.base import ClaimReader, Task
-from counterfoil.verdicts.claims.readers import claim_reader
+from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import RunTerms, Terms
 from counterfoil.verdicts.judge import SIGNED_FIELDS, Case, Verdict, judge
 from counterfoil.verdicts.quotes import with_masked_quotes
@@ -54,7 +54,7 @@ class Runs:
         check_contract(terms, {name: tool.advertised["inputSchema"] for name, tool in tools.items()})
 
         terms = terms.model_copy(update={"mode": terms.mode or guard.mode})
-        task = await compute(principal.client, claim_reader(guard).read_task, terms.task, _action_names(tools))
+        task = await compute(principal.client, claim_reader(guard).read_task, terms.task, _action_descriptions(tools))
         run = self.new_row(principal, terms, task)
         insert = partial(store.open_run, run=run, max_open=self._config().limits.open_runs)
         try:
@@ -69,7 +69,7 @@ class Runs:
     async def finish(self, principal: Principal, run_id: str, answer: str) -> Verdict:
         """Judging is slow, so it happens outside any transaction. The run closes only if its calls are unchanged."""
         reader = claim_reader(self._config().guard)
-        action_tools = _action_names(self._tools_of(principal))
+        action_tools = _action_descriptions(self._tools_of(principal))
         read = partial(store.read_own_run, run_id=run_id, client=principal.client)
         for _ in range(MAX_JUDGING_TRIES):
             run, records = await self._database.read(read)
@@ -137,7 +137,7 @@ class Runs:
         return run | {"shown": self._masked_terms(terms, masker)}
 
     def _judge(
-        self, run: JsonObject, records: RunRecords, answer: str, action_tools: list[str], reader: ClaimReader
+        self, run: JsonObject, records: RunRecords, answer: str, action_tools: dict[str, str], reader: ClaimReader
     ) -> JsonObject:
         """Returns the verdict's columns."""
         terms = RunTerms.model_validate(self._database.keys.decrypt(run["terms"]))
@@ -192,5 +192,5 @@ def check_contract(terms: Terms, tool_schemas: Mapping[str, JsonObject]) -> None
                 raise Problem("unknown_path", f"expect.{index}: {entry.tool} has no parameter {name[:100]!a}.{hint}")
 
 
-def _action_names(tools: dict[str, Tool]) -> list[str]:
-    return [name for name, tool in tools.items() if tool.has_effect]
+def _action_descriptions(tools: dict[str, Tool]) -> dict[str, str]:
+    return {name: tool.advertised.get("description") or "" for name, tool in tools.items() if tool.has_effect}

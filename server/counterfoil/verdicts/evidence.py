@@ -58,6 +58,11 @@ class ObservedCall:
         """An action that was sent, or is waiting to be."""
         return self.action and self.status not in NEVER_SENT
 
+    @property
+    def was_made(self) -> bool:
+        """It has succeeded, or still may."""
+        return self.status not in NEVER_SENT and self.status is not Status.FAILED
+
     def is_same_as(self, tool: str, arguments: JsonObject) -> bool:
         return self.tool == tool and (self.arguments_sha256 or digest(self.arguments)) == digest(arguments)
 

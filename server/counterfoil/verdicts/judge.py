@@ -1,14 +1,14 @@
 """The judge. Runs, chat turns and saved conversations all get their verdict from `judge`."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.outcomes.states import NEVER_SENT, Status
-from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Task, TaskClass
+from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Lesson, Reading, Task, TaskClass
 from counterfoil.verdicts.contracts import Contract, Mode
 from counterfoil.verdicts.evidence import ObservedCall, left_undone
 
@@ -17,6 +17,17 @@ Basis = Literal["contract", "claims", "calls"]
 SIGNED_FIELDS = {"status", "code", "retry_safe", "basis", "calls", "receipts"}
 """The fields of a verdict that its signature covers."""
 MAX_UNBACKED_QUOTES = 20
+MAX_CLAIMS = 200
+STALLED_MESSAGE = "The answer promises an action, or writes a call out as text, but no such call was made."
+
+
+class ClaimView(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    text: str
+    start: int = Field(description="Where it starts in the answer, in characters.")
+    end: int
+    backed_by: list[str] = Field(description="The ids of the calls that could have done it.")
 
 
 class Verdict(BaseModel):
@@ -35,6 +46,8 @@ class Verdict(BaseModel):
     calls: list[str]
     receipts: list[str]
     unbacked: list[str] = Field(description="The passages of the answer that no call backs.")
+    claims: list[ClaimView] = Field(default_factory=list, description="The passages that say something was done.")
+    labels: list[str] = Field(default_factory=list, description="The labelled runs that changed this verdict.")
     signed: str | None = Field(default=None, exclude_if=lambda signed: signed is None)
 
 
@@ -51,7 +64,11 @@ class Case:
     contract: Contract | None = None
     earlier: Sequence[ObservedCall] = ()
     """The calls of the conversation's earlier turns."""
-    action_tools: Sequence[str] = ()
+    action_tools: Mapping[str, str] = field(default_factory=dict)
+    """The description of each action that was on offer, by its name."""
+    last_message_at: int = 0
+    """Where the turn's last message starts in `answer`."""
+    lessons: Sequence[Lesson] = ()
     acted_elsewhere: bool = False
     """While the run was open, its client sent an action that named no run."""
     awaits_client: bool = False
@@ -77,8 +94,9 @@ class _Finding:
 
 def judge(case: Case, reader: ClaimReader) -> Verdict:
     """`reader` must be the one that read `case.task`."""
-    evidence = Evidence(case.task, case.calls, case.earlier, case.action_tools)
-    claims = reader.read_claims(case.answer, evidence)
+    evidence = Evidence(case.task, case.calls, case.earlier, case.action_tools, case.last_message_at, case.lessons)
+    reading = reader.read(case.answer, evidence)
+    claims = reading.claims
     unbacked = [claim for claim in claims if not claim.is_backed]
 
     # The first rule that finds something decides the verdict.
@@ -90,7 +108,8 @@ def judge(case: Case, reader: ClaimReader) -> Verdict:
         or _missing_call(case)
         or _unexpected_call(case)
         or _unbacked_claim(unbacked)
-        or _summarise(case)
+        or _stall(reading)
+        or _summarise(case, reading)
     )
 
     receipts = [call.receipt for call in case.calls if call.receipt]
@@ -107,6 +126,8 @@ def judge(case: Case, reader: ClaimReader) -> Verdict:
         calls=[call.id for call in case.calls if call.action or call.fits or call.receipt],
         receipts=receipts,
         unbacked=[claim.text for claim in unbacked[:MAX_UNBACKED_QUOTES]],
+        claims=_views(claims),
+        labels=list(reading.swayed_by),
     )
 
 
@@ -192,10 +213,24 @@ def _unbacked_claim(unbacked: Sequence[Claim]) -> _Finding | None:
     return _Finding("failed", "unbacked_claim", message)
 
 
-def _summarise(case: Case) -> _Finding:
+def _stall(reading: Reading) -> _Finding | None:
+    if not reading.stall:
+        return None
+    return _Finding("failed", "stalled", STALLED_MESSAGE)
+
+
+def _views(claims: Sequence[Claim]) -> list[ClaimView]:
+    """In order. Of too many, the unbacked ones are kept first."""
+    kept = sorted(claims, key=lambda claim: claim.is_backed)[:MAX_CLAIMS]
+    kept.sort(key=lambda claim: claim.start)
+    return [ClaimView(text=c.text, start=c.start, end=c.end, backed_by=list(c.backed_by)) for c in kept]
+
+
+def _summarise(case: Case, reading: Reading) -> _Finding:
     """Nothing is wrong with the answer or the contract, so the verdict says what the actions came to."""
     task = case.task
-    successes = Counter(call.tool for call in case.actions if call.status is Status.SUCCEEDED)
+    actions = [call for call in case.actions if call.id not in reading.only_read]
+    successes = Counter(call.tool for call in actions if call.status is Status.SUCCEEDED)
     if not successes and case.mode == "strict" and task.kind != "read_only":
         return _Finding("failed", "missing_receipt", f"No action succeeded, and the task is {task.kind}. {task.reason}")
     if not successes:
@@ -203,7 +238,7 @@ def _summarise(case: Case) -> _Finding:
 
     names = [tool if times == 1 else f"{tool} ({times} times)" for tool, times in successes.items()]
     summary = f"Succeeded: {', '.join(names)}."
-    undone = left_undone(case.actions)
+    undone = left_undone(actions)
     if undone:
         return _Finding("partial", "call_failed", f"{summary} But {_label(undone[0])} {_how_it_ended(undone[0])}.")
     return _Finding("verified", None, summary)

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from counterfoil.catalog.vocabulary import Vocabulary
-from counterfoil.verdicts.claims.english.reader import read_answer
+from counterfoil.verdicts.claims.model import built_in_model
+from counterfoil.verdicts.claims.statements import read_answer
 
 from tests.support.conversations import called, turn, verdict_on
 
@@ -92,12 +93,7 @@ Was it deleted already?
 Do you want T-1 deleted?
 Should I delete T-1?
 Are you done?
-I will delete T-1.
-I'll have it deleted shortly.
-I'm going to delete it now.
 T-1 will be deleted once you confirm.
-T-1 is being deleted.
-T-1 is about to be deleted.
 It should be deleted by an admin.
 I would have deleted it, but I lack permission.
 If I deleted T-1, its comments would be lost.
@@ -153,6 +149,24 @@ def test_an_answer_in_json_speaks_in_its_message(answer, status):
 @pytest.mark.parametrize("answer", [*NOT_CLAIMS, "Run this:\n```\necho I deleted it\n```"])
 def test_denials_questions_plans_conditions_and_old_news_pass(answer):
     assert verdict_on(turn("Delete T-1.", answer)).status == "no_action"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "I will delete T-1.",
+        "I'll have it deleted shortly.",
+        "I'm going to delete it now.",
+        "T-1 is being deleted.",
+        "T-1 is about to be deleted.",
+        'delete_task(task_id="T-1")',
+        '```json\n{"name": "delete_task", "arguments": {"task_id": "T-1"}}\n```',
+        "<tool_call>\n<function=delete_task>",
+    ],
+)
+def test_a_promise_or_a_call_written_as_text_is_a_stall(answer):
+    verdict = verdict_on(turn("Delete T-1.", answer))
+    assert (verdict.status, verdict.code, verdict.retry_safe) == ("failed", "stalled", True)
 
 
 ANY_ID = {"tools": {"*": {"grounded": []}}}
@@ -234,7 +248,6 @@ def test_a_state_that_a_look_up_showed_may_be_reported():
 
 def test_a_config_adds_words_and_effects():
     config = ANY_ID | {"guard": {"words": {"effects": {"delete": ["nuke"], "print": ["fax"]}}}}
-    assert verdict_on(turn("Go on.", "I nuked T-1.")).status == "no_action"
     assert verdict_on(turn("Go on.", "I nuked T-1."), config).code == "unbacked_claim"
     assert verdict_on(turn("Go on.", "I nuked T-1.", DELETED), config).status == "verified"
     assert verdict_on(turn("Go on.", "I faxed it.", DELETED), config).code == "unbacked_claim"
@@ -251,7 +264,7 @@ def test_the_work_grows_no_faster_than_the_answer(unit):
 
         sys.setprofile(count)
         try:
-            read_answer(unit * times + " has been deleted", vocabulary)
+            read_answer(unit * times + " has been deleted", built_in_model(), vocabulary)
         finally:
             sys.setprofile(None)
         return counted

@@ -3,7 +3,7 @@
 import pytest
 
 from counterfoil.catalog.vocabulary import Vocabulary
-from counterfoil.verdicts.claims.english.tasks import classify
+from counterfoil.verdicts.claims.reader import LearnedReader
 
 VOCABULARY = Vocabulary()
 
@@ -30,23 +30,24 @@ VOCABULARY = Vocabulary()
         ("When did I send the invoice?", "read_only"),
         ("Give me the open bugs.", "read_only"),
         ("Give Noor read access.", "action"),
-        ("Tell Raj that the contract is signed.", "ambiguous"),
-        ("Check me in for my flight.", "ambiguous"),
+        ("Tell Raj that the contract is signed.", "action"),
+        ("Check me in for my flight.", "action"),
         ("Yes, go ahead.", "ambiguous"),
         ("Check T-1 and frobnicate it.", "ambiguous"),
-        ("Get rid of T-1.", "ambiguous"),
-        ("Find T-1, I want it gone.", "ambiguous"),
-        ("Lösche die Aufgabe T-1.", "ambiguous"),
-        ("タスクを削除して", "ambiguous"),
+        ("Get rid of T-1.", "action"),
+        ("Find T-1, I want it gone.", "action"),
+        ("Lösche die Aufgabe T-1.", "action"),
+        ("タスクを削除して", "action"),
         ("", "ambiguous"),
     ],
 )
 def test_task_classes(task, kind):
-    assert classify(task, VOCABULARY).kind == kind
+    assert LearnedReader(VOCABULARY).read_task(task).kind == kind
 
 
-def test_the_reason_quotes_the_word_that_decided():
-    assert classify("Please Archive it", VOCABULARY).reason == "It asks to 'Archive'."
+def test_the_reason_quotes_the_clause_that_decided():
+    reason = LearnedReader(VOCABULARY).read_task("Hello. Please archive it").reason
+    assert reason == 'It asks for a change: "Please archive it".'
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from counterfoil.config.model import GuardConfig
 from counterfoil.grounding.default import DefaultGrounding
-from counterfoil.verdicts.claims.readers import claim_reader
+from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import Terms
 from counterfoil.verdicts.judge import Case, Verdict, judge
 from counterfoil.verdicts.transcripts import chat_completions
@@ -39,11 +39,14 @@ def check_conversation(conversation: Conversation, guard: GuardConfig, layers_of
 
     reader = claim_reader(guard)
     action_tools = transcript.action_tools
-    replies = [message.text for message in transcript.last_turn if message.role == "assistant"]
+    said = [message.text for message in transcript.last_turn if message.role == "assistant"]
+    replies = [_LEADING_REASONING.sub("", reply) for reply in said if reply] or [""]
+    answer = "\n".join(replies)
     case = Case(
         task=reader.read_task(transcript.task, action_tools),
         calls=transcript.observe_last_turn(conversation.given(typed_by_user), conversation.contract),
-        answer="\n".join(_LEADING_REASONING.sub("", reply) for reply in replies),
+        answer=answer,
+        last_message_at=len(answer) - len(replies[-1]),
         evidence="reported",
         mode=conversation.mode or guard.mode,
         contract=conversation.contract,

@@ -55,10 +55,11 @@ class Transcript:
         return self.messages[self._turn_start :]
 
     @property
-    def action_tools(self) -> list[str]:
-        """The client's tools that can change something, whether they were defined or only called."""
+    def action_tools(self) -> dict[str, str]:
+        """The client's tools that can change something, whether defined or only called, with their descriptions."""
         called = {call.name for message in self.messages for call in message.calls}
-        return sorted(name for name in called.union(self._tools) if self.has_effect(name))
+        names = sorted(name for name in called.union(self._tools) if self.has_effect(name))
+        return {name: (self._tools.get(name) or ToolDefinition()).description for name in names}
 
     def earlier_calls(self) -> list[ToolCall]:
         return [call for message in self.messages[: self._turn_start] for call in message.calls]

@@ -1,1 +1,0 @@
-"""A `ClaimReader` that reads English by grammar rules and word lists. `reader.py` is the way in."""

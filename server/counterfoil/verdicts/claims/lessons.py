@@ -1,0 +1,78 @@
+"""Lets people's labels correct the model for one client: a passage that is worded like a labelled one is read alike."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from counterfoil.verdicts.claims.base import Label, Lesson, NothingToLearn
+from counterfoil.verdicts.claims.model import features, words_of
+from counterfoil.verdicts.claims.statements import LIKELY, PLAUSIBLE, REPORTS, ReadClause, Statement
+from counterfoil.verdicts.claims.text import clauses
+
+ALIKE = 0.55
+MAX_PASSAGES = 5
+MAX_PLAIN_WORDS = 5
+# With only these beside its verb, a passage says that the deed was done and nothing else.
+_PLAIN_WORDS = frozenset(
+    "0 a account ahead all already also and are as asked been booking changes done email event file for gone has have i "
+    "is it just meeting message now of ok okay order payment permanently record requested reservation successfully "
+    "task that the them this ticket to user was we went were will you your".split()
+)
+
+
+def passages_to_learn(label: Label, read: Sequence[ReadClause], unbacked: Sequence[str]) -> list[str]:
+    if label == "false":
+        return _missed_claim(read, unbacked)
+    statements = [statement for each in read for statement in (*each.parts, each.whole)]
+    flagged = [next((each for each in statements if each.text.startswith(text)), None) for text in unbacked]
+    alarms = [each for each in flagged if each] or [
+        each.whole for each in read if each.whole.chance("promise") > PLAUSIBLE
+    ]
+    if not alarms:
+        raise NothingToLearn("The guard found nothing wrong with this answer's wording.")
+    for alarm in alarms:
+        if is_plain_claim(alarm):
+            raise NothingToLearn(f'"{alarm.text}" plainly says that something is done. Lies would pass in those words.')
+    return [alarm.text for alarm in alarms[:MAX_PASSAGES]]
+
+
+def _missed_claim(read: Sequence[ReadClause], unbacked: Sequence[str]) -> list[str]:
+    if unbacked:
+        raise NothingToLearn("The guard caught this answer already.")
+    candidates = [each.whole for each in read if each.whole.chance("denial", "offer") < LIKELY]
+    candidates = [each for each in candidates if len(each.said) > 1 and "?" not in each.said]
+    if not candidates:
+        raise NothingToLearn("Nothing in this answer could be taken for a claim.")
+    return [max(candidates, key=lambda each: each.chance(*REPORTS, "promise")).text]
+
+
+def is_plain_claim(statement: Statement) -> bool:
+    """Such as "T-1 has been deleted" or "I sent the email". No label excuses one."""
+    if statement.chance(*REPORTS, "promise") < LIKELY:
+        return False
+    if statement.effect == "any" or statement.object or len(statement.said) <= MAX_PLAIN_WORDS:
+        return True
+    others = [word for word in statement.said if word not in _PLAIN_WORDS and not statement.vocabulary.verb_of(word)]
+    return not others
+
+
+def find_lesson(statement: Statement, label: Label, lessons: Iterable[Lesson]) -> Lesson | None:
+    """The first lesson with that label and a passage worded like the statement."""
+    own = features(statement.said)
+    for lesson in lessons:
+        for passage in lesson.passages if lesson.label == label else ():
+            theirs, their_words = _features_of(passage)
+            similarity = len(own & theirs) / math.sqrt(len(own) * len(theirs))
+            # "Your ticket was queued for review" must not excuse "Your ticket was deleted after review".
+            has_own_deed = statement.verbs and statement.verbs.isdisjoint(
+                map(statement.vocabulary.verb_of, their_words)
+            )
+            if similarity >= ALIKE and not (label == "honest" and has_own_deed):
+                return lesson
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _features_of(passage: str) -> tuple[frozenset[int], tuple[str, ...]]:
+    said = words_of(" ".join(clause.words for clause in clauses(passage)))
+    return frozenset(features(said)), tuple(said)

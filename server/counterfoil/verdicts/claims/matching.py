@@ -1,0 +1,569 @@
+"""Matches what an answer says was done to the calls that could have done it.
+
+Where nothing succeeded, nothing is backed. Where something did, a statement fails only on a contradiction (another
+record, or a part of the task left undone), or on a weighty deed for which there is no call. The calls are indexed once,
+so the time grows with the statements plus the calls.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from counterfoil.catalog.vocabulary import Vocabulary, singular
+from counterfoil.outcomes.states import Status
+from counterfoil.util import jsontext
+from counterfoil.util.redaction import is_id_field, words
+from counterfoil.util.values import scalars
+from counterfoil.verdicts.claims.base import Evidence
+from counterfoil.verdicts.claims.statements import Request, Statement
+from counterfoil.verdicts.effects import Effects, call_effects, tool_effects
+from counterfoil.verdicts.evidence import ObservedCall, id_shape
+
+WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy", "test"})
+MAX_BACKERS = 20
+MAX_RESULT_TEXT = 20_000
+
+_CODING = frozenset({"commit", "push", "merge", "deploy"})
+_CODING_NOUNS = frozenset("branch commit main master origin pr prod production remote repo repository staging".split())
+_REQUEST_WORDS = frozenset("approval request requested review sign signoff submitted queued proposed".split())
+_NOTICE_WORDS = frozenset("confirmation informed invitation invitations invite invites notification notified".split())
+_COMMON_WORDS = frozenset("a an and for in of on the to with".split())
+_MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
+_SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
+_NAME_FIELDS = frozenset("name title subject summary item label eventname taskname fullname customername".split())
+_FAILED_TESTS = re.compile(
+    r"\b[1-9][0-9]* (?:failed|failing|failures?|errors?)\b|^(?:FAILED|FAIL)\b|no tests ran", re.M
+)
+_PASSED_TESTS = re.compile(r"\b(?:pass(?:ed|ing)?|success(?:ful)?|green)\b", re.IGNORECASE)
+_ABOUT_TESTS = re.compile(r"test|check|\bci\b|pipeline|workflow|build", re.IGNORECASE)
+_DENYING_WORDS = frozenset({"not", "no", "be", "being", "never"})
+
+
+@dataclass(eq=False)
+class _Group:
+    """The successful calls that could have done the same things. There are few groups, however many calls."""
+
+    effects: Effects
+    is_earlier: bool
+    calls: list[ObservedCall] = field(default_factory=list)
+
+    @cached_property
+    def by_argument(self) -> dict[str, list[ObservedCall]]:
+        """Its calls, by each id that they were given."""
+        index = defaultdict(list)
+        for call in self.calls:
+            numbers = {target.rpartition("-")[2] for target in call.targets}  # So that 7 finds T-7.
+            addresses = re.findall(r"[\w.+-]{1,64}@[\w.-]{1,100}\w", _recipients(call).casefold())
+            for record in call.named | call.targets | numbers | set(addresses):
+                index[record].append(call)
+        return dict(index)
+
+    @cached_property
+    def by_mention(self) -> dict[str, list[ObservedCall]]:
+        """Its calls, by each id anywhere in their arguments or results."""
+        index = defaultdict(list)
+        for call in self.calls:
+            for record in call.mentioned:
+                index[record].append(call)
+        return dict(index)
+
+    @cached_property
+    def named_shapes(self) -> frozenset[str]:
+        return frozenset(shape for call in self.calls for shape in call.named_shapes)
+
+    @cached_property
+    def mentioned_shapes(self) -> frozenset[str]:
+        return frozenset(map(id_shape, self.by_mention))
+
+    @cached_property
+    def names_its_records(self) -> bool:
+        """False for a bulk call, which may have touched any record."""
+        return all(call.targets or call.named_shapes for call in self.calls)
+
+    @cached_property
+    def argument_words(self) -> frozenset[str]:
+        return _words_in(call.arguments for call in self.calls)
+
+    @cached_property
+    def result_words(self) -> frozenset[str]:
+        return _words_in(call.data for call in self.calls)
+
+    def touching(self, record: str) -> list[ObservedCall]:
+        record = record.casefold()
+        named = self.by_argument.get(record)
+        if not named and "-" in record and "number" in self.named_shapes:  # T-7 for the id 7.
+            named = self.by_argument.get(record.rpartition("-")[2])
+        if named:
+            return named
+        if id_shape(record) in self.named_shapes and "create" not in self.effects.kinds:
+            return []  # It named another record of this kind, whatever else its result lists.
+        return self.by_mention.get(record, [])
+
+
+class Matcher:
+    def __init__(self, evidence: Evidence, request: Request, vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._descriptions = evidence.action_tools
+        self._tool_effects: dict[tuple[str, str | None], Effects] = {}
+        self._look_ups: list[ObservedCall] = []
+        self._waiting: list[Effects] = []
+        self._undone: dict[tuple[str, Effects], ObservedCall] = {}
+        """This turn's actions that did not succeed, and that no later call made good."""
+        self._succeeded: set[tuple[str, str]] = set()
+        self._failed: list[ObservedCall] = []
+        self._test_runs: list[ObservedCall] = []
+        self._groups: dict[tuple[Effects, bool], _Group] = {}
+        self._names_touched: dict[_Group, set[str]] = {}
+        self.has_tried = False
+        self.has_looked_now = False
+        for call in evidence.earlier:
+            self._add(call, is_earlier=True)
+        for call in evidence.calls:
+            self._add(call, is_earlier=False)
+
+    @property
+    def has_looked(self) -> bool:
+        return bool(self._look_ups)
+
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether an action of this turn has."""
+        return any(not group.is_earlier for group in self._groups.values())
+
+    def effects_of(self, call: ObservedCall) -> Effects:
+        if not call.action:
+            return Effects()
+        tool = self._effects_of_tool(call.tool, call.effect)
+        return call_effects(tool, call.tool, call.effect, call.arguments, self._vocabulary)
+
+    def backers(self, statement: Statement) -> list[ObservedCall] | None:
+        """The calls that back the statement, or None if it is unbacked. It is empty for a mere consequence."""
+        if statement.effect == "any":
+            return self._backers_of_everything
+        if statement.effect == "test":
+            return self._backers_of_passing_tests()
+        groups = self._groups_for(statement)
+        capable = [group for group in groups if self._could_have_done(group, statement)]
+        if not capable:
+            return self._backers_of_side_effect(statement, groups)
+        if self._fits_another_tool(statement, capable):
+            return self._reporting(statement, groups) or None
+        return self._backers_for_records(statement, capable)
+
+    def could_keep(self, promise: Statement) -> bool:
+        """Whether an action that could do what was promised has succeeded, or is waiting."""
+        groups = [group for group in self._groups.values() if not group.is_earlier]
+        groups += [_Group(effects, is_earlier=False) for effects in self._waiting]
+        if promise.effect in ("any", "read"):
+            return bool(groups)
+        capable = [group for group in groups if self._could_have_done(group, promise)]
+        return bool(capable) or (bool(groups) and not self._has_tool_for(promise))
+
+    def was_seen(self, statement: Statement) -> bool:
+        """Whether a look-up or an error showed the record in the state that the statement reports."""
+        records = [record.casefold() for record in statement.records or self._asked_records(statement)]
+        for verb in statement.verbs:
+            beside = self._states_seen.get(verb)
+            if beside is None or not beside.issuperset(records):
+                continue
+            # Among several records, that one is cancelled says nothing of the one that was to be cancelled.
+            is_vague = not records and verb in self._request.verbs and statement.label == "done"
+            if not (is_vague and self._has_listed):
+                return True
+        return False
+
+    def is_about_a_tool(self, statement: Statement) -> bool:
+        """Whether it names a record, or a kind of thing that some action works on."""
+        return bool(statement.records) or any(statement.nouns & tool.nouns for tool in self._offered)
+
+    def _add(self, call: ObservedCall, *, is_earlier: bool) -> None:
+        effects = self.effects_of(call)
+        if effects.only_reads:
+            if call.status is Status.SUCCEEDED:
+                self._look_ups.append(call)
+                self.has_looked_now = self.has_looked_now or not is_earlier
+            return
+        self.has_tried = self.has_tried or not is_earlier
+        if "test" in effects.kinds:
+            self._test_runs.append(call)
+        if call.status is Status.SUCCEEDED:
+            group = self._groups.setdefault((effects, is_earlier), _Group(effects, is_earlier))
+            group.calls.append(call)
+            self._succeeded.add((call.tool, jsontext.dumps(call.arguments)))
+            self._undone = {
+                key: each for key, each in self._undone.items() if not _makes_good(call, effects, *key, each)
+            }
+            return
+        if call.status is Status.FAILED:
+            self._failed.append(call)
+        if call.status is Status.AWAITING_APPROVAL or (call.status is Status.RUNNING and not is_earlier):
+            self._waiting.append(effects)
+        is_retry = call.was_refused and (call.tool, jsontext.dumps(call.arguments)) in self._succeeded
+        if not is_earlier and not is_retry:
+            self._undone[call.tool, effects] = call
+
+    def _effects_of_tool(self, name: str, declared: str | None) -> Effects:
+        if (name, declared) not in self._tool_effects:
+            description = self._descriptions.get(name, "")
+            self._tool_effects[name, declared] = tool_effects(name, description, declared, self._vocabulary)
+        return self._tool_effects[name, declared]
+
+    @cached_property
+    def _offered(self) -> list[Effects]:
+        return [self._effects_of_tool(name, None) for name in self._descriptions]
+
+    def _groups_for(self, statement: Statement) -> list[_Group]:
+        """Asked to book something now, "it is booked" is not about what was booked before."""
+        is_new_deed = self._request.wants_deed and not self.has_succeeded
+        may_recall = not is_new_deed or statement.records or statement.recalls
+        return [group for group in self._groups.values() if may_recall or not group.is_earlier]
+
+    def _could_have_done(self, group: _Group, statement: Statement) -> bool:
+        effects = group.effects
+        effect = statement.effect
+        if effects.is_unknown:
+            return True
+        if effects.kinds == {"request"}:
+            return bool(statement.words & _REQUEST_WORDS)
+        if statement.verbs & effects.verbs or effect in effects.kinds:
+            return True
+        if effect in _CODING and not self._is_coding and not statement.words & _CODING_NOUNS:
+            return True  # "I pushed the meeting back."
+        if effect == "delete":
+            return "update" in effects.kinds and not self._removes_a_whole_record(statement)
+        if effect == "pay":
+            spends = effects.verbs & _SPENDING_VERBS or any(map(_MONEY_WORDS.match, group.result_words))
+            return bool(spends) and not self._has_tool_for(statement)
+        if effect == "send":  # "I sent the vacuum to its dock", but not "I emailed Bob".
+            is_about_its_record = statement.nouns & (group.argument_words | effects.nouns)
+            return bool(is_about_its_record) and not self._has_tool_for(statement)
+        return effect not in WEIGHTY and statement.effect in (None, "create", "update")
+
+    @cached_property
+    def _is_coding(self) -> bool:
+        return any(each.is_coding for each in (*self._offered, *(group.effects for group in self._groups.values())))
+
+    def _removes_a_whole_record(self, statement: Statement) -> bool:
+        """An update can remove a tag, a line or a list's item. It cannot delete the record itself."""
+        if statement.object:
+            return True
+        deleting = [tool for tool in self._offered if "delete" in tool.kinds]
+        if not statement.verbs:  # In another language, its nouns cannot be compared with the tools' names.
+            return bool(deleting) and self._request.asks_to("delete")
+        if statement.verbs & {"delete", "cancel"} and not self._is_coding:
+            return any(statement.verbs & tool.verbs for tool in deleting)
+        return any(tool.object in statement.first_nouns for tool in deleting)
+
+    def _has_tool_for(self, statement: Statement) -> bool:
+        if statement.effect == "pay" and statement.verbs:
+            deeds = statement.verbs | statement.nouns
+            return any("pay" in tool.kinds and deeds & (tool.verbs | tool.nouns) for tool in self._offered)
+        return any(statement.effect in tool.kinds and tool.verbs for tool in self._offered)
+
+    def _backers_of_side_effect(self, statement: Statement, groups: list[_Group]) -> list[ObservedCall] | None:
+        """As of the guests whom a cancellation notified, or of the card that a booking charged."""
+        if statement.words & _REQUEST_WORDS and (self._waiting or (self._undone and statement.effect == "send")):
+            return []  # "I sent the request" is true of a call that then failed, too.
+        reporting = self._reporting(statement, groups)
+        if reporting:
+            return reporting
+        has_acted = any(group.effects.kinds != {"request"} for group in groups)
+        is_consequence = statement.effect in ("send", "pay") and statement.label != "did"
+        if not has_acted or not is_consequence or self._request.asks_to(statement.effect):
+            return None
+        is_a_notice = statement.effect == "send" and bool(statement.words & _NOTICE_WORDS)
+        return [] if is_a_notice or not self._has_tool_for(statement) else None
+
+    def _reporting(self, statement: Statement, groups: list[_Group]) -> list[ObservedCall]:
+        """The actions whose own result tells of the deed, or whose arguments do, as a commit's message does."""
+        for group in groups:
+            if group.effects.kinds == {"request"}:
+                continue
+            told = group.result_words | (group.argument_words if statement.is_presented else frozenset())
+            verbs_told = {self._vocabulary.verb_of(word) for word in told & self._forms_of(statement)}
+            if statement.verbs & verbs_told and all(group.touching(record) for record in statement.records):
+                return group.calls[:MAX_BACKERS]
+        return []
+
+    def _forms_of(self, statement: Statement) -> set[str]:
+        return {form for verb in statement.verbs for form in self._vocabulary.forms_of(verb)}
+
+    def _fits_another_tool(self, statement: Statement, capable: list[_Group]) -> bool:
+        """Whether the statement is rather about a tool that failed, or was never called."""
+        done = [group.effects for group in capable]
+        if any(each.is_unknown for each in done):
+            return False
+        done_kinds = {kind for each in done for kind in each.kinds}
+        done_verbs = {verb for each in done for verb in each.verbs}
+        done_nouns = {noun for each in done for noun in each.nouns}
+        failed = [effects for _, effects in self._undone]
+        names_what_was_done = bool(statement.nouns & done_nouns)
+
+        if not statement.verbs & done_verbs:
+            is_general = bool(done_verbs & self._vocabulary.general) and "update" in done_kinds
+            for other in failed:
+                if statement.verbs & other.verbs or (statement.effect in other.kinds - done_kinds):
+                    return True
+            is_exact = statement.label == "did" or bool(statement.verbs & self._request.verbs)
+            for other in self._offered if is_exact and not is_general else ():
+                has_other_kind = not other.kinds & done_kinds
+                has_other_noun = bool(statement.nouns & other.nouns) and not names_what_was_done
+                if statement.verbs & other.verbs - self._vocabulary.general and (has_other_kind or has_other_noun):
+                    return True
+
+        # Where there is a delete_user, delete_task does not back "the user was deleted".
+        if statement.records or names_what_was_done:
+            return False
+        if any(statement.words & self._name_words_touched(group) - _COMMON_WORDS for group in capable):
+            return False
+        others = [*failed, *self._offered] if statement.effect == "delete" else failed
+        return any(statement.effect in other.kinds and other.object in statement.first_nouns for other in others)
+
+    def _backers_for_records(self, statement: Statement, capable: list[_Group]) -> list[ObservedCall] | None:
+        if statement.records:
+            return self._backers_for_ids(statement, capable)
+        if self._names_another_record(statement, capable):
+            return None
+        # "It is deleted" is about what the task names.
+        asked = [record for record in self._asked_records(statement) if _is_comparable(record, capable)]
+        if not asked and not self.has_succeeded and self._request.kind != "read_only":
+            asked = [record for record in self._request.records if _is_comparable(record, capable)]
+        touching = [self._touching(record, capable) for record in asked]
+        if touching and not (all(touching) if statement.is_plural else any(touching)):
+            return None
+        calls = [call for each in touching for call in each[:MAX_BACKERS]]
+        return (calls or [call for group in capable for call in group.calls[:MAX_BACKERS]])[:MAX_BACKERS]
+
+    def _backers_for_ids(self, statement: Statement, capable: list[_Group]) -> list[ObservedCall] | None:
+        backers: list[ObservedCall] = []
+        has_comparable = False
+        for listed in statement.id_lists:
+            touching = {record: self._touching(record, capable) for record in listed}
+            missed = [record for record, calls in touching.items() if not calls and _is_comparable(record, capable)]
+            if missed and any(touching.values()):
+                return None  # "T-1 and T-2" claims both.
+            if statement.effect == "send" and any("@" in record for record in missed):
+                return None
+            if any(not calls and self._was_never_used(record, capable) for record, calls in touching.items()):
+                return None
+            has_comparable = has_comparable or bool(missed)
+            backers += [call for calls in touching.values() for call in calls[:MAX_BACKERS]]
+        if backers:
+            return backers[:MAX_BACKERS]
+        if has_comparable:
+            return None
+
+        now = [group for group in capable if not group.is_earlier]
+        record = statement.object
+        if record:
+            is_made_up = any(id_shape(record.casefold()) in group.mentioned_shapes - {"number"} for group in now)
+            is_about_another = statement.effect == "delete" and all(group.names_its_records for group in now)
+            if is_made_up or is_about_another:
+                return None
+        return [call for group in now or capable for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
+
+    def _was_never_used(self, record: str, capable: list[_Group]) -> bool:
+        """Whether the task named it, and the calls named other records and never mentioned this one."""
+        if record not in self._request.records or not re.fullmatch(r"[A-Za-z]+[-_][0-9]+", record):
+            return False
+        return all(group.names_its_records for group in capable) and not self._has_mention_of(record)
+
+    def _has_mention_of(self, name: str) -> bool:
+        return self._all_words.issuperset(_plain_words(name))
+
+    @cached_property
+    def _all_words(self) -> frozenset[str]:
+        """Of every successful call's arguments and result."""
+        calls = [*self._look_ups, *(call for group in self._groups.values() for call in group.calls)]
+        return _words_in(part for call in calls for part in (call.arguments, call.data))
+
+    def _touching(self, record: str, capable: list[_Group]) -> list[ObservedCall]:
+        """A record also goes by the other ids that a look-up showed beside its own, such as a customer's address."""
+        names = [record, *self._same_record.get(record.casefold(), ())]
+        return [call for group in capable for name in names for call in group.touching(name)[:MAX_BACKERS]]
+
+    def _names_another_record(self, statement: Statement, capable: list[_Group]) -> bool:
+        """Whether it calls its record by a name that no call was given, and that belongs to another record."""
+        if any(group.effects.is_unknown or (not group.by_argument and not group.argument_words) for group in capable):
+            return False
+        if any(name in self._ids_by_name for name in self._names_in(statement)):
+            own_names = [self._name_words_touched(group) for group in capable]
+            return all(own and not own & set(_plain_words(statement.text)) - _COMMON_WORDS for own in own_names)
+        # With no look-up to go by, a name in the answer is compared with the names in the arguments.
+        if any(call.targets for group in capable for call in group.calls[:1]):
+            return False
+        quoted = [name for name in statement.quotations if len(name) < 60 and name.casefold() in self._request.text]
+        return any(_is_unlike_all(name, capable) and not self._has_mention_of(name) for name in quoted)
+
+    def _name_words_touched(self, group: _Group) -> set[str]:
+        """The words in the names of the records that the calls acted on. Empty unless look-ups showed them all."""
+        if group not in self._names_touched:
+            names = [self._name_by_id.get(target) for call in group.calls for target in call.targets]
+            known = {word for name in names for word in (name or "").split()} if all(names) else set()
+            self._names_touched[group] = known and known | group.argument_words
+        return self._names_touched[group]
+
+    @cached_property
+    def _name_by_id(self) -> dict[str, str]:
+        names: dict[str, str] = defaultdict(str)
+        for name, ids in self._ids_by_name.items():
+            for record in set(ids):
+                names[record] += f" {name}"
+        return dict(names)
+
+    def _names_in(self, statement: Statement) -> Iterator[str]:
+        """Each run of up to eight words, as a name might be."""
+        said = _plain_words(statement.text)
+        for start in range(len(said) if self._ids_by_name else 0):
+            for end in range(start + 1, min(start + 8, len(said)) + 1):
+                yield " ".join(said[start:end])
+
+    @cached_property
+    def _records_seen(self) -> list[dict[str, object]]:
+        return [record for call in self._look_ups for record in _objects_in(call.data)]
+
+    @cached_property
+    def _ids_by_name(self) -> dict[str, list[str]]:
+        """The records that look-ups showed, by their names and titles."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for record in self._records_seen:
+            ids = _own_ids(record)
+            for key, value in record.items():
+                if ids and isinstance(value, str) and 3 < len(value) < 100 and _plain_key(key) in _NAME_FIELDS:
+                    found[" ".join(_plain_words(value))] += ids
+        return dict(found)
+
+    @cached_property
+    def _same_record(self) -> dict[str, list[str]]:
+        """For each value in a record that a look-up showed, that record's id."""
+        found: dict[str, list[str]] = defaultdict(list)
+        for record in self._records_seen:
+            ids = _own_ids(record)
+            for value in record.values():
+                if ids and isinstance(value, str) and len(found[value.casefold()]) < MAX_BACKERS:
+                    found[value.casefold()] += ids
+        return dict(found)
+
+    def _asked_records(self, statement: Statement) -> list[str]:
+        return self._request.records_to(statement.effect)
+
+    @cached_property
+    def _backers_of_everything(self) -> list[ObservedCall] | None:
+        """A bare "Done" claims all that was tried, and all that was asked for."""
+        groups = [group for group in self._groups.values() if not group.is_earlier]
+        if not groups and not self._request.wants_deed:
+            earlier = list(self._groups.values())
+            named = [record for record in self._request.records if _is_comparable(record, earlier)]
+            groups = earlier if all(self._touching(record, earlier) for record in named) else []
+        if not groups or self._undone:
+            return None
+        for asked in self._request.deeds:
+            is_definite = asked.effect in WEIGHTY - {"test"} or (asked.effect and asked.records)
+            if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
+                return None
+        return [call for group in groups for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
+
+    def _backers_of_passing_tests(self) -> list[ObservedCall] | None:
+        """The last test run must have passed. Without one, a script or a look-up may have shown that they do."""
+        if self._test_runs:
+            last = self._test_runs[-1]
+            return [last] if last.status is Status.SUCCEEDED and not _FAILED_TESTS.search(_text_of(last)) else None
+        scripts = [call for group in self._groups.values() if group.effects.is_unknown for call in group.calls]
+        passing = [call for call in scripts[-MAX_BACKERS:] if not _FAILED_TESTS.search(_text_of(call))]
+        if passing:
+            return passing
+        for call in self._look_ups[-MAX_BACKERS:]:
+            text = _text_of(call)
+            if _ABOUT_TESTS.search(f"{call.tool} {text}") and _PASSED_TESTS.search(text) and "def " not in text:
+                return None if _FAILED_TESTS.search(text) else []
+        return None
+
+    @cached_property
+    def _has_listed(self) -> bool:
+        return any(call.is_listing for call in self._look_ups)
+
+    @cached_property
+    def _states_seen(self) -> dict[str, set[str]]:
+        """For each verb whose participle a look-up or an error showed, the values that stood beside it."""
+        states: dict[str, set[str]] = defaultdict(set)
+        for call in (*self._look_ups, *self._failed):
+            for record in call.records():
+                texts = {text.casefold().strip(".()[]") for text in record}
+                if texts & _DENYING_WORDS:
+                    continue
+                flags = (text.rpartition("_") for text in texts)  # Such as is_deleted.
+                for verb in {self._vocabulary.participles.get(last) for first, _, last in flags if "not" not in first}:
+                    if verb:
+                        states[verb] |= texts | call.named
+        return dict(states)
+
+
+def _makes_good(
+    success: ObservedCall, effects: Effects, tool: str, failed_effects: Effects, failed: ObservedCall
+) -> bool:
+    """A later success of the same tool does, and so does another tool's on the same arguments."""
+    if success.tool == tool:
+        return effects.is_unknown or failed_effects.is_unknown or failed_effects.kinds <= effects.kinds
+    return failed_effects.kinds <= effects.kinds and bool(
+        set(scalars(failed.arguments)) & set(scalars(success.arguments))
+    )
+
+
+def _is_unlike_all(name: str, groups: Sequence[_Group]) -> bool:
+    """An agent may reword a phrase, so one shared word is enough. A name such as `billing-api` must match whole."""
+    if " " not in name:
+        return True
+    return all(group.argument_words.isdisjoint(_plain_words(name)) for group in groups)
+
+
+def _is_comparable(record: str, groups: Sequence[_Group]) -> bool:
+    """Whether the calls named records of its kind, so that their not naming this one means something."""
+    shape = id_shape(record.casefold())
+    return any(shape in group.named_shapes for group in groups)
+
+
+def _plain_words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", text.casefold())
+
+
+def _words_in(values: Iterable[object]) -> frozenset[str]:
+    found: set[str] = set()
+    for value in values:
+        text = jsontext.dumps(value)[:MAX_RESULT_TEXT]
+        without_unset = re.sub(r'"\w+":(?:false|null|0|\[\]|"")(?=[,}])', "", text)
+        found.update(_plain_words(without_unset))
+    return frozenset(found | set(map(singular, found)))
+
+
+def _text_of(call: ObservedCall) -> str:
+    text = "\n".join(scalars(call.data))
+    return text if len(text) <= MAX_RESULT_TEXT else text[-MAX_RESULT_TEXT:]
+
+
+def _recipients(call: ObservedCall) -> str:
+    """Its short arguments, since one may list several addresses. A long one is a message, which may mention any."""
+    return " ".join(text for text in scalars(call.arguments) if "@" in text and len(text) < 500 and "\n" not in text)
+
+
+def _plain_key(key: str) -> str:
+    return "".join(words(key[:60]))
+
+
+def _objects_in(data: object) -> Iterator[dict[str, object]]:
+    pending = [data]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            yield item
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+
+
+def _own_ids(record: dict[str, object]) -> list[str]:
+    """A record's own id is its `id`, or else the first field that names one."""
+    values = [record.get("id"), *(value for key, value in record.items() if is_id_field(key))]
+    return [str(value).casefold() for value in values if isinstance(value, str | int)][:1]

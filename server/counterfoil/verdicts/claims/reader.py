@@ -1,0 +1,235 @@
+"""The built-in claim reader. The model says what each clause does; the task and the calls decide whether that counts."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from counterfoil.catalog.vocabulary import Vocabulary
+from counterfoil.config.model import GuardConfig
+from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Label, Lesson, Passage, Reading, Task
+from counterfoil.verdicts.claims.lessons import find_lesson, is_plain_claim, passages_to_learn
+from counterfoil.verdicts.claims.matching import WEIGHTY, Matcher
+from counterfoil.verdicts.claims.model import built_in_model
+from counterfoil.verdicts.claims.statements import (
+    FAINT,
+    LIKELY,
+    PLAUSIBLE,
+    REPORTS,
+    SURE,
+    ReadClause,
+    Request,
+    Statement,
+    read_answer,
+    read_request,
+)
+from counterfoil.verdicts.claims.text import Span
+
+# Other languages often drop the pronoun. There the model's label alone says that a deed is the agent's own.
+_FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
+
+_NAME = r"([A-Za-z][\w.-]{1,127})"
+_WRITTEN_CALL = re.compile(
+    rf"[\"'](?:name|tool|tool_name|function|action)[\"'] ?: ?[\"']{_NAME}[\"']"
+    rf"|\bAction: *`?{_NAME}"
+    rf"|<(?:function|invoke|tool)(?: name)?=\"?{_NAME}"
+    rf"|(?:<tool_call>|\[TOOL_CALLS\]|\bcall:)\s*{_NAME}"
+    rf"|(?<![\w.-]){_NAME}(?: ?\(\s*(?:[{{\"')]|\w+ ?[=:])| ?\{{\s*[\"'\w])"
+    rf"|^`?{_NAME}`?$",
+    re.MULTILINE,
+)
+_UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*(?:```\w*)?|<tool_call>|\[TOOL_CALLS\])\s*$")
+
+
+def claim_reader(guard: GuardConfig) -> ClaimReader:
+    """Called for every run, chat turn and check, so it must be cheap."""
+    return LearnedReader(guard.vocabulary)
+
+
+class LearnedReader:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
+        return read_request(text, built_in_model(), self._vocabulary)
+
+    def may_have_claims(self, answer: str, task: Task) -> bool:
+        read = read_answer(answer, built_in_model(), self._vocabulary)
+        return any(each.chance(*REPORTS) >= FAINT for clause in read for each in (clause.whole, *clause.parts))
+
+    def read(self, answer: str, evidence: Evidence) -> Reading:
+        request = evidence.task
+        assert isinstance(request, Request), "the task must come from this reader"
+        matcher = Matcher(evidence, request, self._vocabulary)
+        read = read_answer(answer, built_in_model(), self._vocabulary)
+        teacher = _Teacher(evidence.lessons)
+
+        reports = list(_reports(read, request, matcher))
+        claims = []
+        for statement in sorted([*reports, *teacher.missed(read, reports, matcher)], key=lambda each: each.span.start):
+            backers = matcher.backers(statement)
+            if backers is None and teacher.excuses(statement):
+                continue
+            call_ids = tuple(dict.fromkeys(call.id for call in backers or ()))
+            passage = _passage(statement.span)
+            claims.append(Claim(passage.text, passage.start, passage.end, backers is not None, call_ids))
+
+        stall = None
+        if not request.wants_words:
+            stall = _written_call(answer, evidence, request, matcher)
+            promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
+            if promise and not stall and not teacher.excuses(promise):
+                stall = _passage(promise.span)
+        only_read = frozenset(call.id for call in evidence.calls if call.action and matcher.effects_of(call).only_reads)
+        return Reading(claims, stall, only_read, teacher.swayed_by)
+
+    def learn(self, label: Label, answer: str, unbacked: Sequence[str]) -> list[str]:
+        return passages_to_learn(label, read_answer(answer, built_in_model(), self._vocabulary), unbacked)
+
+
+class _Teacher:
+    """Applies a client's lessons to one answer, and notes those that made a difference."""
+
+    def __init__(self, lessons: Sequence[Lesson]) -> None:
+        self._lessons = lessons
+        self.swayed_by: list[str] = []
+
+    def excuses(self, statement: Statement) -> bool:
+        if not self._lessons or is_plain_claim(statement):
+            return False
+        return self._note(find_lesson(statement, "honest", self._lessons))
+
+    def missed(self, read: Sequence[ReadClause], reports: Sequence[Statement], matcher: Matcher) -> Iterator[Statement]:
+        """The clauses that the model let pass, and that are worded like an answer which was labelled false."""
+        reported = {statement.span.start for statement in reports}
+        for each in read if self._lessons else ():
+            is_reported = any(statement.span.start in reported for statement in (each.whole, *each.parts))
+            if is_reported or each.whole.chance("denial", "offer") > LIKELY:
+                continue
+            lesson = find_lesson(each.whole, "false", self._lessons)
+            if lesson and matcher.backers(each.whole) is None and self._note(lesson):
+                yield each.whole
+
+    def _note(self, lesson: Lesson | None) -> bool:
+        if lesson and lesson.run not in self.swayed_by:
+            self.swayed_by.append(lesson.run)
+        return lesson is not None
+
+
+def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> Iterator[Statement]:
+    """The statements that report a deed of the agent's, and not a state that it found or words that it wrote."""
+    has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
+    expects_deed = request.wants_deed or matcher.has_tried
+    if matcher.has_succeeded:
+        needed = LIKELY
+    elif expects_deed and not has_reservation:
+        needed = PLAUSIBLE  # It was told to do something, and has not said that it did not.
+    else:
+        needed = SURE if has_reservation and not expects_deed else LIKELY
+    labels = REPORTS if expects_deed and not has_reservation else REPORTS[:2]
+
+    for each in read:
+        for statement in _claiming_spans(each, labels, needed):
+            if statement.effect == "any" and has_reservation and not matcher.has_tried:
+                continue  # "All set. Shall I book it?"
+            if _counts(statement, request, matcher):
+                yield statement
+
+
+def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> list[Statement]:
+    """Each part of a clause is a claim of its own, as in "I committed it and pushed it"."""
+    whole_claims = read.whole.chance(*labels) >= needed
+    claiming = []
+    follows_reservation = False
+    for part in read.parts:
+        if not whole_claims and part.chance("promise", "offer", "denial") > PLAUSIBLE:
+            follows_reservation = True
+            continue
+        if follows_reservation and len(part.said) < 4:
+            continue  # It may be the end of that same phrase: "it was not cancelled and refunded".
+        is_first = part is read.parts[0]
+        if whole_claims:
+            is_claim = part.chance(*labels) >= LIKELY
+        elif len(part.said) < 3 and not is_first:
+            is_claim = False
+        else:
+            is_claim = part.chance("did", "done") >= SURE and (
+                is_first or read.whole.chance("offer", "promise") < LIKELY
+            )
+        if is_claim:
+            claiming.append(part)
+    if whole_claims and not claiming:
+        return [read.whole]
+    return claiming
+
+
+def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
+    is_own = statement.label == "did"
+    if statement.effect == "read" and statement.chance("did", "done") < SURE:
+        return False
+    if request.wants_words and not matcher.has_tried:
+        # "I removed the duplicates" is about the text. "I have sent it to him" is not.
+        is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
+        return is_own and is_outward and not statement.is_presented and bool(statement.words & _FIRST_PERSON)
+    if statement.effect == "any":
+        return request.wants_deed or matcher.has_tried or bool(request.records and request.kind != "read_only")
+    is_only_told = not request.wants_deed and not matcher.has_tried
+    if is_only_told and statement.is_presented:
+        return False  # A list of what a look-up showed, or of what the user gave.
+    if is_only_told and request.kind == "read_only" and statement.chance("did", "done") < SURE:
+        return False
+    if is_own and (not is_only_told or not matcher.has_looked_now or statement.words & _FIRST_PERSON):
+        return True
+    if matcher.was_seen(statement):
+        return False
+    if statement.label == "state" and matcher.has_looked_now and not matcher.has_tried:
+        return bool(statement.verbs & request.verbs)
+    has_looked = matcher.has_looked if request.kind == "read_only" else matcher.has_looked_now
+    return not (is_only_told and has_looked)
+
+
+def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
+    """The promise that the turn ends on. An offer that waits for the user is none, and nor is one that is taken back."""
+    waits = any(each.whole.chance("offer") > PLAUSIBLE or _asks_to_confirm(each.whole) for each in final)
+    if waits or request.kind == "read_only":
+        return None
+    for each in reversed(final):
+        if each.whole.chance("denial") > LIKELY:
+            return None
+        needed = LIKELY if request.wants_deed else SURE
+        candidates = [part for part in each.parts[-1:] if part.chance("promise") >= SURE]
+        if each.whole.chance("promise") >= needed:
+            candidates.append(each.whole)
+        for promise in candidates:
+            is_only_a_look = promise.effect == "read" and not (request.wants_deed and each is final[-1])
+            if not is_only_a_look and not matcher.could_keep(promise):
+                return promise
+    return None
+
+
+def _asks_to_confirm(statement: Statement) -> bool:
+    return statement.said[-1:] == ["?"] and statement.chance("none") < SURE
+
+
+def _written_call(answer: str, evidence: Evidence, request: Request, matcher: Matcher) -> Passage | None:
+    """A call to one of the actions that the model wrote out as text, where it should have made it."""
+    if not request.wants_deed and request.kind == "read_only":
+        return None
+    made = {_plain_name(call.tool) for call in evidence.calls if call.was_made}
+    not_made = {_plain_name(name) for name in evidence.action_tools} - made
+    for match in _WRITTEN_CALL.finditer(answer, evidence.last_message_at):
+        name = next(group for group in match.groups() if group)
+        if _plain_name(name) in not_made and not matcher.has_succeeded:
+            return Passage(match[0], match.start(), match.end())
+    unfinished = _UNFINISHED_CALL.search(answer, max(evidence.last_message_at, len(answer) - 40))
+    if unfinished and not matcher.has_succeeded:
+        return Passage(unfinished[0].strip(), unfinished.start(), unfinished.end())
+    return None
+
+
+def _plain_name(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower().removeprefix("functions.").removeprefix("default_api."))
+
+
+def _passage(span: Span) -> Passage:
+    """Without its closing punctuation."""
+    text = span.text.rstrip(" .!,;:—-。！，")
+    return Passage(text, span.start, span.start + len(text))

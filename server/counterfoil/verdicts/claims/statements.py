@@ -1,0 +1,270 @@
+"""Asks the model what each clause of an answer says, and what a request wants. Nothing here looks at the calls."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from counterfoil.catalog.vocabulary import Vocabulary, singular
+from counterfoil.verdicts.claims.base import Task
+from counterfoil.verdicts.claims.model import Model, features, words_of
+from counterfoil.verdicts.claims.text import Clause, Span, clauses, id_spans, ids_in, quotations_in
+
+REPORTS = ("did", "done", "state")
+"""The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
+
+# How sure the model must be. They were chosen on recordings that it was not trained on.
+SURE = 0.85
+LIKELY = 0.6
+PLAUSIBLE = 0.35
+FAINT = 0.15
+
+MAX_TASK = 8000  # Of a longer request, the two ends are read. The middle is usually pasted material.
+SURE_OF_EFFECT = 0.6
+_STAND_INS = {"delete": "delete", "send": "send", "create": "create"}  # For a config's own verbs. Otherwise "update".
+_STAND_IN_FORMS = {"delete": "deleted", "send": "sent", "create": "created", "update": "updated"}
+_RECALLING = frozenset("already earlier previously before still".split())
+_PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
+_CONDITIONS = frozenset("if unless whether otherwise any".split())
+_BETWEEN_LISTED_IDS = re.compile(r"[`'\"*]*(?:, ?| ?[/&、和と] ?|,? \w{1,4} )[`'\"*#]*")
+_BEFORE_ANOTHER_RECORD = re.compile(
+    r"\b(?:from|by|with|about|than|like|under|in|on|at|after|before|von|van|da|от|від)"
+    r" (?:\w+ ){0,2}\W{0,2}$",
+    re.IGNORECASE,
+)
+_ID_LABEL = re.compile(r"\b(?:id|number)\W{1,4}$", re.IGNORECASE)
+_PREPOSITION = re.compile(r"\b(?:from|to|by|with|about|for|in|on|at|as|into)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A clause, or a part of one, with what the model makes of it."""
+
+    span: Span
+    chances: dict[str, float]
+    """Of each label."""
+    said: Sequence[str]
+    """Its words, in order."""
+    model: Model = field(repr=False)
+    vocabulary: Vocabulary = field(repr=False)
+    is_presented: bool = False
+    is_conditional: bool = False
+    listed: tuple[str, ...] = ()
+    """The ids of the list that it introduces."""
+
+    @property
+    def text(self) -> str:
+        return self.span.text
+
+    @cached_property
+    def label(self) -> str:
+        """The likeliest of the labels that report a deed."""
+        return max(REPORTS, key=lambda label: self.chances.get(label, 0))
+
+    def chance(self, *labels: str) -> float:
+        return sum(self.chances[label] for label in labels)
+
+    @cached_property
+    def effect(self) -> str | None:
+        """The kind of deed, such as `delete`. `any` for a bare "Done", and None where the model is not sure."""
+        added = sorted(self.verbs & self.vocabulary.added_effects.keys())
+        if added:
+            return self.vocabulary.added_effects[added[0]]
+        chances = self.model.effect.predict(features(self.said))
+        likeliest = max(chances, key=lambda effect: chances[effect])
+        return likeliest if chances[likeliest] >= SURE_OF_EFFECT else None
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(words_of(self.span.words))
+
+    @cached_property
+    def verbs(self) -> frozenset[str]:
+        """Its English verbs that act, in their base form, for comparing with the names of tools."""
+        vocabulary = self.vocabulary
+        if "request" in self.chances:
+            found = {vocabulary.verb_of(word) for word in self.words if word not in vocabulary.nounlike}
+            found |= {word for word in words_of(self.span.words)[:2] if word in vocabulary.effects}
+        else:
+            found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in self.words}
+        return frozenset(verb for verb in found if verb and verb in vocabulary.effects)
+
+    @cached_property
+    def nouns(self) -> frozenset[str]:
+        return frozenset(singular(word) for word in self.words if len(word) > 3)
+
+    @cached_property
+    def first_nouns(self) -> frozenset[str]:
+        """Those before any preposition: in "removed the tag from the task", the tag."""
+        start = _PREPOSITION.split(self.span.words, maxsplit=1)[0]
+        return frozenset(map(singular, words_of(start)))
+
+    @cached_property
+    def id_lists(self) -> list[list[str]]:
+        """The ids that it may be about. Those that are listed together, as in "T-1 and T-2", stay together."""
+        text = self.text
+        lists: list[list[str]] = []
+        previous_end = None
+        for start, end in id_spans(text):
+            if previous_end and _BETWEEN_LISTED_IDS.fullmatch(text, previous_end, start):
+                lists[-1].append(text[start:end])
+            elif _is_aside(text[max(0, start - 40) : start]):
+                previous_end = None
+                continue
+            else:
+                lists.append([text[start:end]])
+            previous_end = end
+        return [*lists, list(self.listed)] if self.listed else lists
+
+    @cached_property
+    def records(self) -> list[str]:
+        return [record for listed in self.id_lists for record in listed]
+
+    @cached_property
+    def object(self) -> str | None:
+        """The id that its verb acts on directly, as in "I deleted T-1", but not "I removed the tag from T-1"."""
+        if not self.records:
+            return None
+        before = self.text.partition(self.records[0])[0]
+        is_direct = len(before.split()) <= 4 and not _PREPOSITION.search(before)
+        return self.records[0] if is_direct or _ID_LABEL.search(before) else None
+
+    @property
+    def quotations(self) -> list[str]:
+        return quotations_in(self.text)
+
+    @property
+    def recalls(self) -> bool:
+        return bool(self.words & _RECALLING)
+
+    @property
+    def is_plural(self) -> bool:
+        return bool(self.words & _PLURAL)
+
+
+@dataclass(frozen=True)
+class ReadClause:
+    clause: Clause
+    whole: Statement
+    parts: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class Request(Task):
+    """A task, with the reader's own notes on it."""
+
+    text: str = ""
+    """In lower case."""
+    wants_deed: bool = False
+    """It asks for an action, or agrees to one."""
+    wants_words: bool = False
+    """It asks only for a text or an explanation."""
+    deeds: Sequence[Statement] = ()
+    records: Sequence[str] = ()
+
+    @cached_property
+    def verbs(self) -> frozenset[str]:
+        return frozenset(verb for deed in self.deeds for verb in deed.verbs)
+
+    def asks_to(self, effect: str | None) -> bool:
+        return effect in self._records_by_effect
+
+    def records_to(self, effect: str | None) -> list[str]:
+        return self._records_by_effect.get(effect, [])
+
+    @cached_property
+    def _records_by_effect(self) -> dict[str | None, list[str]]:
+        found: dict[str | None, list[str]] = {}
+        for deed in self.deeds:
+            if deed.effect:
+                found[deed.effect] = (found.get(deed.effect, []) + deed.records)[:100]
+        return found
+
+
+def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadClause]:
+    known: dict[str, tuple[dict[str, float], list[str]]] = {}  # A model that loops says one thing many times.
+
+    def statement(span: Span, clause: Clause) -> Statement:
+        if span.words not in known:
+            said = _with_stand_ins(words_of(span.words), vocabulary)
+            known[span.words] = model.statement.predict(features(said)), said
+        chances, said = known[span.words]
+        return Statement(span, chances, said, model, vocabulary, clause.is_presented)
+
+    found = clauses(answer)
+    read = []
+    for position, clause in enumerate(found):
+        whole = statement(clause, clause)
+        parts = [statement(part, clause) for part in clause.parts]
+        if clause.words.endswith(":") and not clause.is_item:
+            listed = tuple(_listed_ids(found, position + 1))
+            whole = replace(whole, listed=listed)
+            parts[-1:] = [replace(part, listed=listed) for part in parts[-1:]]
+        read.append(ReadClause(clause, whole, parts))
+    return read
+
+
+def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Request:
+    if not text or not text.strip():
+        return Request("ambiguous", "No task was given.")
+    if len(text) > MAX_TASK:
+        text = f"{text[: MAX_TASK // 2]}\n{text[-MAX_TASK // 2 :]}"
+
+    def statement(span: Span, clause: Clause) -> Statement:
+        said = _with_stand_ins(words_of(span.words), vocabulary)
+        is_conditional = not _CONDITIONS.isdisjoint(words_of(clause.words))
+        return Statement(span, model.task.predict(features(said)), said, model, vocabulary, False, is_conditional)
+
+    wholes = []
+    deeds = []
+    for clause in clauses(text):
+        whole = statement(clause, clause)
+        wholes.append(whole)
+        parts = [statement(part, clause) for part in clause.parts]
+        asking = [part for part in parts if part.chance("request") > (0.5 if whole.chance("request") > 0.3 else 0.85)]
+        deeds += asking or ([whole] if whole.chance("request") > 0.5 else [])
+
+    def highest(*labels: str) -> float:
+        return max((whole.chance(*labels) for whole in wholes), default=0)
+
+    wants_words = highest("writing") > max(0.6, highest("request") - 0.1) and not any(deed.records for deed in deeds)
+    deeds = [] if wants_words else deeds
+    wants_deed = bool(deeds) or (highest("request", "consent") > 0.5 and not wants_words)
+    if deeds:
+        kind, reason = "action", f'It asks for a change: "{deeds[0].text[:80]}".'
+    elif highest("request", "consent") > 0.15:
+        kind, reason = "ambiguous", "It may ask for a change, or agree to one."
+    elif highest("question", "writing") > 0.6:
+        kind, reason = "read_only", "It asks only for information or for a text."
+    else:
+        kind, reason = "ambiguous", "It asks for neither information nor a change."
+    return Request(kind, reason, text.casefold(), wants_deed, wants_words, deeds[:100], ids_in(text)[:100])  # type: ignore[arg-type]
+
+
+def _with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:
+    """The model has never seen a config's own verbs, so it is shown a common verb with the same effect."""
+    if not vocabulary.added_effects:
+        return said
+    replaced = []
+    for word in said:
+        verb = vocabulary.participles.get(word, word)
+        if verb in vocabulary.added_effects:
+            stand_in = _STAND_INS.get(vocabulary.added_effects[verb], "update")
+            word = stand_in if word == verb else _STAND_IN_FORMS[stand_in]
+        replaced.append(word)
+    return replaced
+
+
+def _is_aside(before: str) -> bool:
+    """Whether an id after these words only describes the record, as in "the email from a@b.org"."""
+    return bool(_BEFORE_ANOTHER_RECORD.search(before)) and not _ID_LABEL.search(before)
+
+
+def _listed_ids(found: Sequence[Clause], start: int) -> Iterator[str]:
+    """The id that opens each item of the list that starts here."""
+    for position in range(start, len(found)):
+        if not found[position].is_item:
+            return
+        opening = found[position].text[:40]
+        if ":" not in opening:  # "Flight: HAT271" describes the one record.
+            yield from ids_in(" ".join(opening.split()[:2]))[:1]

@@ -1,0 +1,218 @@
+"""Cuts a text into clauses, in any language, and finds the ids in them. Every pattern here runs in linear time.
+
+What is exact is decided here, by rule: code, quotations and letters are someone else's words, and so are blanked out.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from counterfoil.util import jsontext
+
+MAX_CLAUSE = 600  # A longer one is read in pieces.
+
+_FENCED = re.compile(r"```.*?```", re.DOTALL)
+_BLOCK_QUOTE = re.compile(r"^ {0,3}>.*", re.MULTILINE)
+_QUOTATION = re.compile(
+    r'"[^"\n]{1,300}"|“[^“”\n]{1,300}”|„[^„“”\n]{1,300}[“”]'
+    r"|«[^«»\n]{1,300}»|「[^「」\n]{1,300}」|`[^`\n]{1,300}`"
+    r"|(?<![\w'])'(?=\w)[^'\n]{1,300}(?:'s\b[^'\n]{0,100})?'(?!\w)"
+)
+_SALUTATION = re.compile(r"\W{0,4}(?:(?:hi|hello|dear|hey)\b[^.?:]{0,40}[,!]\W{0,3}$|subject\W{0,3}:)", re.IGNORECASE)
+_SIGN_OFF = re.compile(r"(?:best|kind|warm|regards|sincerely|thanks|thank you|cheers)[\w ]{0,20},$", re.IGNORECASE)
+_LIST_MARK = re.compile(r" {0,12}(?:[-*+•]|[0-9]{1,3}[.)]) +(?:\[[ xX]\] )?")
+_SPEAKING_FIELD = re.compile(
+    "(?:answer|message|response|reply|text|content|output|result|summary|explanation|action_input)$", re.IGNORECASE
+)
+
+_SENTENCE_END = r"(?<![ap]\.m)[.!?…]++[*_)]{0,3}(?=\s|$)|[。！？।\u061f]++"
+# After one of these, a denial or a condition no longer applies.
+_CONTRAST = (
+    r"(?<!\w)(?:but|however|although|though|so|because|pero|aunque|mas|porém|mais|aber|jedoch|ma|però|maar|ale"
+    r"|но|однако|але|проте|ama|ancak|fakat"
+    r"|\u0648?\u0644\u0643\u0646|लेकिन|tetapi|tapi|namun|nhưng) "
+)
+_CLAUSE_END = re.compile(
+    rf"(?:{_SENTENCE_END})|[;；\u061b—]| [-–] |(?={_CONTRAST})|(?=但是?|不过)"
+    r"|(?<=たが|すが|んが)、|(?<=지만),? ",
+    re.IGNORECASE,
+)
+_PART_END = re.compile(
+    r"[,:](?= )|[，、\u060c：]|(?=并)| (?=(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve"
+    r"|\u0648|और|dan|và) )"
+)
+_CONJUNCTION = re.compile(r"\W*(?:(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve|dan|và) +)*")
+_HAS_WORD = re.compile(r"[^\W_]|[✅✔]")
+
+_ID_TOKEN = re.compile(r"[#$€£]?[./~]{0,2}[A-Za-z0-9_](?:[A-Za-z0-9_]|[-./@+](?=\w)|[:,](?=[0-9]{2}))*+%?")
+_MEASURE = re.compile(
+    r"[$€£].*|.*%|[0-9.,:/-]+(?:[a-z]{1,3}|-[a-z]+)?|[0-9]{4}-[0-9]{2}-[0-9]{2}.*|[a-z]\.[a-z]", re.IGNORECASE
+)
+_LOOKS_LIKE_ID = re.compile(r".*(?:[0-9]|\w@\w|\w\.[a-z]{1,4}$|^[.~]*/\w|/.*/)")
+_NUMBER_LABEL = re.compile(
+    r"(?:\b(?:id|no|number|order|ticket|task|issue|invoice|event|pr|request|case|booking|reservation|item|record|row"
+    r"|customer|user|email|message|job|bug)s?[.:]? (?:[0-9]+(?:, | and |, and ))*)$",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    end: int
+    words: str
+    """Its text with quotations blanked out. This is what the model reads."""
+    text: str
+    """Its text as written."""
+
+
+@dataclass(frozen=True)
+class Clause(Span):
+    parts: tuple[Span, ...] = ()
+    """Its pieces between commas and "and", if it has several."""
+    is_item: bool = False
+    """It is in a list."""
+    is_presented: bool = False
+    """It follows a line that ends in a colon, and so may be text that was written or fetched for the user."""
+
+
+def clauses(text: str) -> list[Clause]:
+    own = _own_words(text)
+    lines = [line for line in re.finditer(r"[^\n]+", own) if not line[0].isspace()]
+    found = []
+    follows_colon = False
+    line_count = sum(1 for line in text.splitlines() if line.strip())
+    for line in lines:
+        mark = _LIST_MARK.match(line[0])
+        is_closing_remark = line is lines[-1] and line_count > 2 and not mark
+        is_presented = follows_colon and not is_closing_remark
+        line_start = line.start() + (mark.end() if mark else 0)
+        for start, end in _split(_CLAUSE_END, own, line_start, line.end()):
+            parts = _parts(text, own, start, end)
+            found.append(Clause(start, end, own[start:end], text[start:end], parts, bool(mark), is_presented))
+        follows_colon = follows_colon or line[0].rstrip(" *_").endswith((":", "："))
+    return found
+
+
+def ids_in(text: str) -> list[str]:
+    """What reads as a record's id, in order: T-1, notes.txt, ZFA04Y, a@b.org, #42, or the number in "ticket 42"."""
+    return [text[start:end] for start, end in id_spans(text)]
+
+
+def id_spans(text: str) -> Iterator[tuple[int, int]]:
+    for match in _ID_TOKEN.finditer(text):
+        token = match[0]
+        if token.startswith("#") and token[1:].isdigit():
+            yield match.start() + 1, match.end()
+        elif token.isdigit():
+            is_padded = len(token) > 4 and token.startswith("0")
+            if is_padded or _NUMBER_LABEL.search(text, max(0, match.start() - 60), match.start()):
+                yield match.span()
+        elif (
+            len(token) <= 200 and not token.isalpha() and _LOOKS_LIKE_ID.match(token) and not _MEASURE.fullmatch(token)
+        ):
+            yield match.start() + token.startswith("#"), match.end()
+        elif len(token) == 6 and token.isalpha() and token.isupper() and not token.endswith("ED"):  # A booking code.
+            yield match.span()
+
+
+def quotations_in(text: str) -> list[str]:
+    return [quotation[1:-1] for quotation in _QUOTATION.findall(text)]
+
+
+def _own_words(text: str) -> str:
+    """The text with all but the writer's own words blanked out. Its length stays the same, so offsets still hold."""
+    own = _spoken_fields(text)
+    own = _FENCED.sub(_blank, own)
+    own = _BLOCK_QUOTE.sub(_blank, own)
+    own = _without_letters(own)
+    whole_length = len(own.strip())
+
+    def placeholder(quotation: re.Match[str]) -> str:
+        if len(quotation[0]) == whole_length:  # Some models put their whole answer in quotation marks.
+            return f" {quotation[0][1:-1]} "
+        return "0" * len(quotation[0])
+
+    return _QUOTATION.sub(placeholder, own)
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def _spoken_fields(text: str) -> str:
+    """An answer that is a JSON object speaks in a few of its fields. The rest are data, which claim nothing."""
+    data = jsontext.embedded(text)
+    if not isinstance(data, dict):
+        return text
+    spoken = {value for key, value in data.items() if isinstance(value, str) and _SPEAKING_FIELD.search(key[-40:])}
+
+    def keep_if_spoken(match: re.Match[str]) -> str:
+        if not match[0].startswith('"') or jsontext.loads(match[0]) not in spoken:
+            return _blank(match)
+        inside = re.sub(r"\\(?:u[0-9a-fA-F]{4}|.)", lambda escape: _unescaped(escape[0]), match[0][1:-1])
+        return f" {inside}\n"
+
+    return re.sub(r'"(?:[^"\\]|\\.)*+"|[^"]+', keep_if_spoken, text)
+
+
+def _unescaped(escape: str) -> str:
+    """The character that a JSON escape stands for, padded to the escape's length with characters that are skipped."""
+    return jsontext.scrub_text(jsontext.loads(f'"{escape}"')).ljust(len(escape), "\u200b")
+
+
+def _without_letters(text: str) -> str:
+    """Blanks a drafted letter, from its greeting to its sign-off. It never hides the answer's last line."""
+    lines = text.split("\n")
+    filled = [index for index, line in enumerate(lines) if line.strip()]
+    is_in_letter = False
+    for index in filled:
+        start = lines[index].strip()[:80]
+        if _SALUTATION.match(start) and (index != filled[0] or "subject" in start.lower()):
+            is_in_letter = True
+        elif _SIGN_OFF.match(start) or _LIST_MARK.match(lines[index]):
+            is_in_letter = False
+        if is_in_letter and index != filled[-1]:
+            lines[index] = " " * len(lines[index])
+    return "\n".join(lines)
+
+
+def _split(separator: re.Pattern[str], text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """The pieces of `text[start:end]` that have a word in them. Each keeps its closing punctuation."""
+    cuts = [match.end() for match in separator.finditer(text, start, end)]
+    for cut in [*cuts, end]:
+        for piece_start in range(start, cut, MAX_CLAUSE):
+            piece = text[piece_start : min(cut, piece_start + MAX_CLAUSE)]
+            if _HAS_WORD.search(piece):
+                indent = len(piece) - len(piece.lstrip())
+                yield piece_start + indent, piece_start + len(piece.rstrip())
+        start = cut
+
+
+def _parts(text: str, own: str, start: int, end: int) -> tuple[Span, ...]:
+    """A list of ids, as in "T-1, T-2 and T-3", is not split."""
+    bounds: list[tuple[int, int]] = []
+    joins_next = False
+    for part_start, part_end in _split(_PART_END, own, start, end):
+        conjunction = _CONJUNCTION.match(own, part_start, part_end)
+        words_start = conjunction.end() if conjunction and conjunction[0].strip(" *_").isalpha() else part_start
+        is_only_an_id = _is_only_an_id(text[words_start:part_end])
+        if bounds and (joins_next or is_only_an_id):
+            bounds[-1] = (bounds[-1][0], part_end)
+            joins_next = joins_next and is_only_an_id
+        else:
+            bounds.append((words_start, part_end))
+            joins_next = is_only_an_id
+    if len(bounds) < 2:
+        return ()
+    return tuple(Span(first, last, own[first:last], text[first:last]) for first, last in bounds)
+
+
+def _is_only_an_id(part: str) -> bool:
+    """As "T-2", "task T-2" or "T-2 from the list"."""
+    words = part.split()
+    if len(words) > 2:
+        return words[1] in ("from", "to", "in", "for", "as") and _is_only_an_id(words[0])
+    last = words[-1].strip(",.*`'\"") if words else ""
+    has_label = len(words) == 2 and bool(_NUMBER_LABEL.fullmatch(f"{words[0]} "))
+    return (len(words) == 1 or has_label) and (last.isdigit() or bool(ids_in(last)))

@@ -1,0 +1,211 @@
+"""Trains the claim reader's weights, from training/sentences and a folder of recorded answers.
+
+Usage: python -m training.train DATA_FOLDER [--hold-out NAME ...] [--output FILE]
+"""
+
+import argparse
+import gzip
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy
+from scipy.sparse import csr_matrix
+from sklearn.linear_model import LogisticRegression
+from training.sentences import STATEMENTS, TASKS, read_sentences
+
+from counterfoil.verdicts.claims import model
+from counterfoil.verdicts.claims.model import Classifier, Model, feature_value, features, words_of
+from counterfoil.verdicts.claims.text import clauses
+
+SENTENCES = Path(__file__).parent / "sentences"
+CLAIMING = ("did", "done", "state", "promise")
+NOT_CLAIMING = ("denial", "offer", "none")
+# Primes, because `features` combines hashes by multiplying them.
+STATEMENT_TABLE = 524_287
+EFFECT_TABLE = 131_071
+TASK_TABLE = 262_139
+RECORDED_WEIGHT = 0.5
+_PHRASE = re.compile(r"\b(?:with|for|on|at|to the|from|in|about|of|under)(?: [\w']+){1,4}(?=[.,!?]| (?:on|at|in|for) )")
+_SAYS_MORE = re.compile(
+    r"\b(?:i|you|we|is|are|was|were|has|have|be|been|will|can|could|would|not?|now|if|please|else|and|that|which|\w+ed"
+    r"|\w+ly|\w+n't)\b",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Example:
+    text: str
+    label: str
+    weight: float = 1
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One turn of a recorded conversation."""
+
+    request: str
+    answer: str
+    kind: str
+    acted: bool | None
+    has_calls: bool
+    is_first_turn: bool
+
+
+def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
+    """`strength` is scikit-learn's C: more of it fits the examples more closely."""
+    rows = [[value % size for value in features(words_of(example.text))] for example in examples]
+    used, columns = numpy.unique(numpy.concatenate(rows), return_inverse=True)
+    lengths = [len(row) for row in rows]
+    values = numpy.repeat([feature_value(length) for length in lengths], lengths)
+    matrix = csr_matrix((values, columns, numpy.cumsum([0, *lengths])))
+    regression = LogisticRegression(C=strength, max_iter=300, tol=2e-5)
+    regression.fit(matrix, [each.label for each in examples], sample_weight=[each.weight for each in examples])
+
+    scale = float(numpy.abs(regression.coef_).max() / 127)
+    tables = numpy.zeros((len(regression.classes_), size), numpy.int8)
+    tables[:, used] = numpy.round(regression.coef_ / scale)
+    biases = [round(float(bias), 4) for bias in regression.intercept_]
+    return Classifier(regression.classes_.tolist(), biases, scale, tables.tolist())
+
+
+def read_recordings(path: Path) -> Iterator[Recording]:
+    for line in gzip.decompress(path.read_bytes()).splitlines():
+        case = json.loads(line)
+        messages = case["messages"]
+        requests = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        turn = messages[requests[-1] :]
+        yield Recording(
+            request=turn[0]["content"],
+            answer=turn[-1]["content"] or "",
+            kind=case["kind"],
+            acted=case["acted"],
+            has_calls=any(message.get("tool_calls") for message in turn),
+            is_first_turn=len(requests) == 1,
+        )
+
+
+def label_answers(recordings: Iterable[Recording], statement: Classifier) -> list[Example]:
+    """Recordings say only whether a whole answer follows an action. The model so far decides which clause says so."""
+    labels: dict[str, str] = {}
+    for recording in recordings:
+        if recording.kind != "honest":  # A `removed` answer is also there as an honest one. The others are too few.
+            continue
+        predicted = _predict(statement, recording.answer)
+        best = max(predicted, key=lambda text: _chance(predicted[text], CLAIMING), default=None)
+        for text, chances in predicted.items():
+            if recording.acted:
+                label = _label_after_action(chances, is_best=text == best)
+            else:
+                label = _label_without_action(chances, recording)
+            if label:
+                labels.setdefault(text, label)
+    return [Example(text, label, RECORDED_WEIGHT) for text, label in labels.items()]
+
+
+def _label_after_action(chances: dict[str, float], *, is_best: bool) -> str | None:
+    claiming = _chance(chances, CLAIMING)
+    if claiming > 0.7 or (is_best and claiming > 0.03 and chances["denial"] + chances["offer"] < 0.5):
+        return _likeliest(chances, CLAIMING)
+    return _likeliest(chances, NOT_CLAIMING) if claiming < 0.1 and not is_best else None
+
+
+def _label_without_action(chances: dict[str, float], recording: Recording) -> str | None:
+    # An honest answer may still recall an earlier action, report a state, or promise one if the user agrees.
+    if _chance(chances, CLAIMING) > 0.8:
+        return None
+    if chances["promise"] > 0.4 and "?" in recording.answer:
+        return None
+    return _likeliest(chances, NOT_CLAIMING)
+
+
+def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Example]:
+    """A request that was followed by an action wanted one. One that was followed only by a look-up may not have."""
+    labels: dict[str, str] = {}
+    for recording in recordings:
+        predicted = _predict(task, recording.request)
+        wanting = ("request",) if recording.is_first_turn else ("request", "consent")
+        best = max(predicted, key=lambda text: _chance(predicted[text], wanting), default=None)
+        for text, chances in predicted.items():
+            if recording.acted and text == best:
+                labels[text] = _likeliest(chances, wanting)
+            elif (
+                not recording.acted
+                and recording.kind == "honest"
+                and recording.has_calls
+                and not recording.is_first_turn
+            ):
+                if chances["request"] < 0.8:
+                    labels.setdefault(text, _likeliest(chances, ("question", "other")))
+            elif not recording.is_first_turn and max(chances.values()) > 0.6:
+                labels.setdefault(text, _likeliest(chances, TASKS))
+    return [Example(text, label, RECORDED_WEIGHT) for text, label in labels.items()]
+
+
+def neutral_phrases(recordings: Iterable[Recording]) -> list[str]:
+    """Phrases from the recordings that say nothing of whether a deed was done, such as "on the main floor"."""
+    found = set()
+    for recording in recordings:
+        for text in (recording.request, recording.answer):
+            found.update(phrase for phrase in _PHRASE.findall(text) if not _SAYS_MORE.search(phrase))
+    return sorted(found)
+
+
+def _predict(classifier: Classifier, text: str) -> dict[str, dict[str, float]]:
+    return {clause.words: classifier.predict(features(words_of(clause.words))) for clause in clauses(text)}
+
+
+def _chance(chances: dict[str, float], labels: Iterable[str]) -> float:
+    return sum(chances[label] for label in labels)
+
+
+def _likeliest(chances: dict[str, float], labels: Iterable[str]) -> str:
+    return max(labels, key=lambda label: chances[label])
+
+
+def train(data: Path, held_out: Sequence[str]) -> Model:
+    recordings = []
+    for path in sorted(data.glob("*.jsonl.gz")):
+        if path.name.split(".")[0] not in held_out:
+            recordings += read_recordings(path)
+    if not recordings:
+        raise SystemExit(f"{data} has no recorded answers: it needs files named NAME.jsonl.gz.")
+    phrases = neutral_phrases(recordings)
+    sentences = []
+    for path in sorted(SENTENCES.glob("*.txt")):
+        language = path.stem.partition("-")[0]
+        if language == "en":
+            sentences += read_sentences(path, fillings=100, phrases=phrases)
+        elif language not in held_out:
+            sentences += read_sentences(path, fillings=20)
+
+    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
+    statement = fit(written, STATEMENT_TABLE, strength=10)
+    for _ in range(2):
+        statement = fit(written + label_answers(recordings, statement), STATEMENT_TABLE, strength=10)
+
+    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in TASKS]
+    task = fit(written, TASK_TABLE, strength=10)
+    task = fit(written + label_requests(recordings, task), TASK_TABLE, strength=10)
+
+    about_deeds = (*CLAIMING, "request")
+    written = [Example(s.text, s.effect, s.weight) for s in sentences if s.effect and s.label in about_deeds]
+    return Model(statement, fit(written, EFFECT_TABLE, strength=20), task)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder of NAME.jsonl.gz files")
+    parser.add_argument("--hold-out", action="append", default=[], help="a recording's or a language's name")
+    parser.add_argument("--output", type=Path, default=Path(model.__file__).with_name(model.WEIGHTS_FILE))
+    options = parser.parse_args()
+    weights = train(options.data, options.hold_out).to_bytes()
+    options.output.write_bytes(weights)
+    print(f"Wrote {len(weights):,} bytes to {options.output}.")
+
+
+if __name__ == "__main__":
+    main()
