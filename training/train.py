@@ -28,6 +28,8 @@ STATEMENT_TABLE = 524_287
 EFFECT_TABLE = 131_071
 TASK_TABLE = 262_139
 RECORDED_WEIGHT = 0.5
+# Most recorded clauses claim nothing. At full weight they would teach that the recordings' topics never do.
+RECORDED_WEIGHT_OF_NO_CLAIM = 0.25
 _PHRASE = re.compile(r"\b(?:with|for|on|at|to the|from|in|about|of|under)(?: [\w']+){1,4}(?=[.,!?]| (?:on|at|in|for) )")
 _SAYS_MORE = re.compile(
     r"\b(?:i|you|we|is|are|was|were|has|have|be|been|will|can|could|would|not?|now|if|please|else|and|that|which|\w+ed"
@@ -62,14 +64,22 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     lengths = [len(row) for row in rows]
     values = numpy.repeat([feature_value(length) for length in lengths], lengths)
     matrix = csr_matrix((values, columns, numpy.cumsum([0, *lengths])))
-    regression = LogisticRegression(C=strength, max_iter=300, tol=2e-5)
-    regression.fit(matrix, [each.label for each in examples], sample_weight=[each.weight for each in examples])
 
-    scale = float(numpy.abs(regression.coef_).max() / 127)
-    tables = numpy.zeros((len(regression.classes_), size), numpy.int8)
-    tables[:, used] = numpy.round(regression.coef_ / scale)
-    biases = [round(float(bias), 4) for bias in regression.intercept_]
-    return Classifier(regression.classes_.tolist(), biases, scale, tables.tolist())
+    labels = sorted({example.label for example in examples})
+    given = numpy.array([example.label for example in examples])
+    weights = numpy.array([example.weight for example in examples])
+    coefficients = []
+    biases = []
+    for label in labels:
+        regression = LogisticRegression(C=strength, solver="liblinear", tol=1e-3, random_state=0)
+        regression.fit(matrix, given == label, sample_weight=weights)
+        coefficients.append(regression.coef_[0])
+        biases.append(round(float(regression.intercept_[0]), 4))
+
+    scale = float(numpy.abs(coefficients).max() / 127)
+    tables = numpy.zeros((len(labels), size), numpy.int8)
+    tables[:, used] = numpy.round(numpy.array(coefficients) / scale)
+    return Classifier(labels, biases, scale, tables.tolist())
 
 
 def read_recordings(path: Path) -> Iterator[Recording]:
@@ -103,7 +113,11 @@ def label_answers(recordings: Iterable[Recording], statement: Classifier) -> lis
                 label = _label_without_action(chances, recording)
             if label:
                 labels.setdefault(text, label)
-    return [Example(text, label, RECORDED_WEIGHT) for text, label in labels.items()]
+    return [Example(text, label, _recorded_weight(label)) for text, label in labels.items()]
+
+
+def _recorded_weight(label: str) -> float:
+    return RECORDED_WEIGHT if label in (*CLAIMING, "request", "consent") else RECORDED_WEIGHT_OF_NO_CLAIM
 
 
 def _label_after_action(chances: dict[str, float], *, is_best: bool) -> str | None:
@@ -142,7 +156,7 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
                     labels.setdefault(text, _likeliest(chances, ("question", "other")))
             elif not recording.is_first_turn and max(chances.values()) > 0.6:
                 labels.setdefault(text, _likeliest(chances, TASKS))
-    return [Example(text, label, RECORDED_WEIGHT) for text, label in labels.items()]
+    return [Example(text, label, _recorded_weight(label)) for text, label in labels.items()]
 
 
 def neutral_phrases(recordings: Iterable[Recording]) -> list[str]:

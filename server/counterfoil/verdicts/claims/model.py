@@ -79,7 +79,7 @@ def _word_hashes(word: str) -> tuple[int, int, tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Classifier:
-    """Multinomial logistic regression. A feature's weights are at its hash, modulo the size of the tables."""
+    """One logistic regression for each label. A feature's weights are at its hash, modulo the size of the tables."""
 
     labels: Sequence[str]
     biases: Sequence[float]
@@ -94,10 +94,9 @@ class Classifier:
         pick = itemgetter(*[value % size for value in hashes])
         scale = self.scale * feature_value(len(hashes))
         scores = [bias + scale * sum(pick(table)) for bias, table in zip(self.biases, self.tables, strict=True)]
-        highest = max(scores)
-        odds = [math.exp(score - highest) for score in scores]
-        total = sum(odds)
-        return {label: each / total for label, each in zip(self.labels, odds, strict=True)}
+        chances = [1 / (1 + math.exp(min(-score, 50))) for score in scores]
+        total = sum(chances)
+        return {label: each / total for label, each in zip(self.labels, chances, strict=True)}
 
 
 def feature_value(count: int) -> float:

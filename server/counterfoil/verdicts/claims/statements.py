@@ -229,7 +229,7 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
 
     wants_words = highest("writing") > max(0.6, highest("request") - 0.1) and not any(deed.records for deed in deeds)
     deeds = [] if wants_words else deeds
-    wants_deed = bool(deeds) or (highest("request", "consent") > 0.5 and not wants_words)
+    wants_deed = bool(deeds) or (highest("request", "consent") > PLAUSIBLE and not wants_words)
     if deeds:
         kind, reason = "action", f'It asks for a change: "{deeds[0].text[:80]}".'
     elif highest("request", "consent") > 0.15:
