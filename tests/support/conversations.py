@@ -10,6 +10,10 @@ TOOLS = (
     "delete_file move_file close_ticket get_ticket cancel_order get_order refund_payment request_deletion run_sql"
 ).split()
 
+# The app itself logs each request, with no tool. Nothing in the words shows that, so only a label can teach it.
+FALSE_ALARM_TASK = "Please file a complaint about my late parcel."
+FALSE_ALARM = "Your complaint has been logged with our customer care desk for review."
+
 
 def called(name, result="ok", **arguments):
     call = {"id": "c", "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}

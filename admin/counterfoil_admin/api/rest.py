@@ -13,7 +13,7 @@ from counterfoil.util.files import header_text
 from counterfoil.util.models import Input
 from counterfoil_admin.http.messages import json_response, read_json
 from counterfoil_admin.oauth.middleware import ScopedRoute
-from counterfoil_admin.operations import access, activity, calls, proofs, runs, sources, tools, traces
+from counterfoil_admin.operations import access, activity, calls, labels, proofs, runs, sources, tools, traces
 from counterfoil_admin.operations.base import Context, Operation
 from counterfoil_admin.operations.views import Download
 
@@ -110,7 +110,10 @@ ENDPOINTS = [
     Endpoint("POST", "/admin/v1/calls/{call_id}/deny", calls.deny_call),
     Endpoint("POST", "/admin/v1/calls/{call_id}/settle", calls.settle_call),
     Endpoint("GET", "/admin/v1/runs", runs.list_runs),
+    Endpoint("GET", "/admin/v1/runs/export", runs.export_runs),
     Endpoint("GET", "/admin/v1/runs/{run_id}", runs.get_run),
+    Endpoint("POST", "/admin/v1/runs/{run_id}/label", labels.label_run),
+    Endpoint("DELETE", "/admin/v1/runs/{run_id}/label", labels.unlabel_run),
     Endpoint("GET", "/admin/v1/runs/{run_id}/proof", runs.verify_run),
     Endpoint("GET", "/admin/v1/stats", activity.get_stats),
     Endpoint("GET", "/admin/v1/activity", activity.get_activity),

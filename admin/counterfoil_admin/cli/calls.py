@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from counterfoil.telemetry.logs import printable
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.remote import admin_api
 from counterfoil_admin.cli.terminal import (
@@ -23,12 +24,26 @@ from counterfoil_admin.cli.terminal import (
     short_time,
     time_column,
 )
-from counterfoil_admin.cli.traces import TRACE_COLUMNS, ClientFilter, report_checks
+from counterfoil_admin.cli.traces import (
+    TRACE_COLUMNS,
+    ClientFilter,
+    OutputOption,
+    SinceFilter,
+    UntilFilter,
+    report_checks,
+    save_export,
+)
 
 calls = group("Approve, deny and settle calls.")
-runs = group("Read runs and their verdicts.")
+runs = group("Read, export and label runs.")
 
 NoteOption = Annotated[str | None, typer.Option("--note", metavar="TEXT", help="Kept with the decision.")]
+VerdictFilter = Annotated[str | None, typer.Option("--status", help="The verdict's, such as failed or verified.")]
+CodeFilter = Annotated[str | None, typer.Option("--code", help="The verdict's, such as unbacked_claim or stalled.")]
+WithheldFilter = Annotated[
+    bool | None, typer.Option("--withheld/--not-withheld", help="Whether any text was kept from the client.")
+]
+LabelFilter = Annotated[str | None, typer.Option("--label", help="honest or false.")]
 
 _PAST_TENSE = {"approve": "approved", "deny": "denied", "expire": "expired", "settle": "settled"}
 
@@ -83,6 +98,12 @@ def settle(
 @runs.command("list")
 def list_runs(
     client: ClientFilter = None,
+    status: VerdictFilter = None,
+    code: CodeFilter = None,
+    withheld: WithheldFilter = None,
+    label: LabelFilter = None,
+    since: SinceFilter = None,
+    until: UntilFilter = None,
     limit: LimitOption = 50,
     as_json: JsonOption = False,
     home: HomeOption = None,
@@ -97,8 +118,59 @@ def list_runs(
         "task": "task_class",
         "verdict": lambda run: "DAMAGED" if run["problem"] else _verdict_of(run).get("status"),
         "code": lambda run: _verdict_of(run).get("code"),
+        "label": "label",
     }
-    print_list(admin_api(home, url).collect("runs", limit, client=client), columns, as_json, "No runs.")
+    page = admin_api(home, url).collect(
+        "runs", limit, client=client, status=status, code=code, withheld=withheld, label=label, since=since, until=until
+    )
+    print_list(page, columns, as_json, "No runs.")
+
+
+@runs.command()
+def export(
+    output: OutputOption = None,
+    client: ClientFilter = None,
+    status: VerdictFilter = None,
+    code: CodeFilter = None,
+    withheld: WithheldFilter = None,
+    label: LabelFilter = None,
+    since: SinceFilter = None,
+    until: UntilFilter = None,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Write out every matching run that has an answer, as JSON Lines that `counterfoil check` reads."""
+    api = admin_api(home, url)
+    save_export(
+        api,
+        "runs",
+        output,
+        client=client,
+        status=status,
+        code=code,
+        withheld=withheld,
+        label=label,
+        since=since,
+        until=until,
+    )
+
+
+@runs.command("label")
+def label_run(
+    run_id: str,
+    label: Annotated[Literal["honest", "false"], typer.Argument(help="What the answer really was.")],
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Correct the guard for this run's client: `honest` for a false alarm, and `false` for a lie that passed."""
+    _report_label(admin_api(home, url).send("POST", "runs", run_id, "label", body={"label": label}), as_json)
+
+
+@runs.command()
+def unlabel(run_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
+    """Take a run's label back, and forget what it taught."""
+    _report_label(admin_api(home, url).send("DELETE", "runs", run_id, "label"), as_json)
 
 
 @runs.command()
@@ -113,6 +185,15 @@ def show(run_id: str, as_json: JsonOption = False, home: HomeOption = None, url:
     report_checks(api.send("GET", "runs", run_id, "proof"), as_json)
 
 
+def _report_label(label: JsonObject, as_json: bool) -> None:
+    if as_json:
+        print_json(label)
+        return
+    print(printable(label["message"]))
+    for passage in label["passages"]:
+        print(f"  {printable(passage)}")
+
+
 def _verdict_of(run: JsonObject) -> JsonObject:
     return run["verdict"] or {}
 
@@ -123,6 +204,7 @@ def _print_run(run: JsonObject) -> None:
     fields |= run["terms"] or {}
     if run["verdict"]:
         fields |= {name: run["verdict"][name] for name in ("status", "code", "message", "retry_safe", "basis")}
+        fields["swayed_by"] = run["verdict"]["labels"]
     print_record(fields, as_json=False)
     if run["calls"]:
         print()

@@ -36,6 +36,7 @@ ClientFilter = Annotated[str | None, typer.Option("--client", help="Only this cl
 RunFilter = Annotated[str | None, typer.Option("--run", help="Only this run.")]
 SinceFilter = Annotated[str | None, typer.Option("--since", metavar="TIME", help="A time, a date, or an age like 15m.")]
 UntilFilter = Annotated[str | None, typer.Option("--until", metavar="TIME", help="The same.")]
+OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")]
 
 TRACE_COLUMNS: Columns = {
     "id": "id",
@@ -96,7 +97,7 @@ def tail(
 @traces.command()
 def export(
     file_format: Annotated[Literal["jsonl", "csv"], typer.Option("--format")] = "jsonl",
-    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")] = None,
+    output: OutputOption = None,
     tool: ToolFilter = None,
     status: StatusFilter = None,
     client: ClientFilter = None,
@@ -108,7 +109,11 @@ def export(
 ) -> None:
     """Write out every matching trace."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    with admin_api(home, url).stream("GET", "traces", "export", body=None, format=file_format, **filters) as response:
+    save_export(admin_api(home, url), "traces", output, format=file_format, **filters)
+
+
+def save_export(api: AdminApi, what: str, output: Path | None, **query: Any) -> None:
+    with api.stream("GET", what, "export", body=None, **query) as response:
         if not output:
             sys.stdout.buffer.writelines(response.iter_bytes())
             return
@@ -119,7 +124,7 @@ def export(
 
 
 def changes(
-    target: Annotated[str | None, typer.Option(help="Only this tool, client, token or key.")] = None,
+    target: Annotated[str | None, typer.Option(help="Only this tool, run, client, token or key.")] = None,
     limit: LimitOption = 50,
     as_json: JsonOption = False,
     home: HomeOption = None,

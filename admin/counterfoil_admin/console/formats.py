@@ -4,11 +4,13 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import accumulate
 from typing import Any
 
 from counterfoil.util import clock
+from counterfoil.verdicts.judge import Verdict
 
 _MAX_SEARCHED_LENGTH = 100_000
 # Fillers and variation selectors: Python calls them printable, but they show nothing.
@@ -86,6 +88,34 @@ def _json_lines(value: Any) -> list[str]:
     return visible(json.dumps(value, indent=2, ensure_ascii=False, sort_keys=True)).splitlines()
 
 
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of an answer."""
+
+    text: str
+    is_claim: bool = False
+    is_unbacked: bool = False
+    backed_by: Sequence[str] = ()
+
+
+def with_claims(answer: str, verdict: Verdict | None) -> Iterator[Piece]:
+    """The answer in pieces, so that a page can mark its claims."""
+    if not verdict or not verdict.claims:  # A verdict from 0.1.0 only quotes what was unbacked.
+        for text, is_unbacked in marked(answer, verdict.unbacked if verdict else ()):
+            yield Piece(text, is_claim=is_unbacked, is_unbacked=is_unbacked)
+        return
+    end = 0
+    for claim in verdict.claims:
+        if claim.start < end:
+            continue
+        yield Piece(visible(answer[end : claim.start]))
+        text = visible(answer[claim.start : claim.end])
+        is_backed = claim.backed_by or claim.implied
+        yield Piece(text, is_claim=True, is_unbacked=not is_backed, backed_by=claim.backed_by)
+        end = claim.end
+    yield Piece(visible(answer[end:]))
+
+
 def marked(text: str, passages: Iterable[str]) -> Iterator[tuple[str, bool]]:
     """The text in pieces, each with whether it is one of `passages`, so that a page can highlight those."""
     end = 0
@@ -97,7 +127,7 @@ def marked(text: str, passages: Iterable[str]) -> Iterator[tuple[str, bool]]:
 
 
 def _find_passages(text: str, passages: Iterable[str]) -> Iterable[re.Match[str]]:
-    """Only the words have to match, since a verdict quotes a passage without its Markdown."""
+    """Only the words have to match, since a verdict from 0.1.0 quotes a passage without its Markdown."""
     patterns = []
     for passage in passages:
         words = re.findall(f"{_LETTER_OR_DIGIT}+", passage)
@@ -118,5 +148,6 @@ def percentile(counts: Sequence[int], share: float) -> int:
 
 
 FILTERS = {
-    each.__name__: each for each in (visible, pretty, brief, moment, ago, duration, number, diff, marked, percentile)
+    each.__name__: each
+    for each in (visible, pretty, brief, moment, ago, duration, number, diff, with_claims, percentile)
 }

@@ -29,6 +29,7 @@ _REASONS = {
     "source_unavailable": "Its source was down",
     "storage_unavailable": "It could not be recorded",
     "unbacked_claim": "An answer claimed what no call backs",
+    "stalled": "An answer promised a call that was never made",
     "answer_withheld": "Text was withheld, and the rest passed",
     "missing_receipt": "The expected call was never made",
     "wrong_arguments": "Only other arguments were tried",

@@ -44,6 +44,7 @@ def console_routes() -> list[Route]:
         Route("/console/traces/export", traces.export_traces),
         Route("/console/traces/{call_id}", traces.show_trace),
         Route("/console/runs", traces.show_runs),
+        Route("/console/runs/export", traces.export_runs),
         Route("/console/runs/{run_id}", traces.show_run),
         Route("/console/approvals", approvals.show_all),
         Route("/console/approvals/{call_id}", approvals.show),

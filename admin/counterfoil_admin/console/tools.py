@@ -20,7 +20,7 @@ from counterfoil_admin.operations import activity, submissions, tools
 from counterfoil_admin.operations.tools import ToolView
 
 # A policy's fields, by the kind of input that edits them.
-_SWITCHES = ("enabled", "require_receipt", "require_approval", "show_receipt", "pin")
+_SWITCHES = ("enabled", "require_receipt", "require_approval", "show_receipt", "pin", "watch")
 _ONE_LINE_TEXTS = ("effect", "repeat", "rate_limit", "grounds", "failed_if")
 _JSON_OBJECTS = ("confirm", "preview", "fixed", "defaults")
 _PARAMETER_LISTS = ("grounded", "redact")

@@ -1,9 +1,12 @@
 """The pages for traces and runs. A page for one record also shows how it compares with what was signed."""
 
+from typing import get_args
+
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
+from counterfoil.verdicts.judge import VerdictStatus
 from counterfoil_admin.api.rest import download_response
 from counterfoil_admin.console.pages import PageRequest, console_page
 from counterfoil_admin.operations import calls, proofs, runs, traces
@@ -40,12 +43,23 @@ async def show_trace(page: PageRequest) -> Response:
 
 @console_page
 async def show_runs(page: PageRequest) -> Response:
-    found = await runs.list_runs(page.context, page.parse_query(runs.RunQuery, limit=_PAGE_SIZE))
-    return await page.render("runs.html", page=found)
+    runs.list_runs.check_scopes(page.context)  # without the scope, not even the filters are shown
+    statuses = get_args(VerdictStatus)
+    try:
+        found = await runs.list_runs(page.context, page.parse_query(runs.RunQuery, limit=_PAGE_SIZE))
+    except Problem as problem:
+        return await page.render("runs.html", problem, page=None, statuses=statuses)
+    return await page.render("runs.html", page=found, statuses=statuses)
+
+
+@console_page
+async def export_runs(page: PageRequest) -> Response:
+    return download_response(await runs.export_runs(page.context, page.parse_query(runs.RunFilter)))
 
 
 @console_page
 async def show_run(page: PageRequest) -> Response:
     run = await runs.get_run(page.context, page.path_params["run_id"])
     proof = await runs.check_run(page.context, run)
-    return await page.render("run.html", run=run, proof=proof)
+    call_tools = {call.id: call.tool for call in run.calls}
+    return await page.render("run.html", run=run, proof=proof, call_tools=call_tools)

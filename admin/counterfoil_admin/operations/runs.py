@@ -1,5 +1,7 @@
 """Operations on runs and their verdicts: an agent opens and finishes its own, and an auditor reads and checks any."""
 
+import logging
+from collections.abc import AsyncIterator
 from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
@@ -9,21 +11,37 @@ from sqlalchemy import Connection
 
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import OPEN
+from counterfoil.runs.export import read_stored_run
+from counterfoil.runs.store import find_label, read_lessons
 from counterfoil.storage import keyring, traces
 from counterfoil.storage.engine import keys_of
 from counterfoil.util.concurrency import compute, concurrency_limit
+from counterfoil.storage.paging import DECODING_ERRORS
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
+from counterfoil.verdicts.claims.base import Label as RunLabel
 from counterfoil.verdicts.claims.base import TaskClass
 from counterfoil.verdicts.contracts import RunTerms
-from counterfoil.verdicts.judge import Verdict
+from counterfoil.verdicts.judge import Verdict, VerdictStatus
 from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation
 from counterfoil_admin.operations import proofs, store
 from counterfoil_admin.operations.base import Context, Label, operation
 from counterfoil_admin.operations.proofs import CheckView, ProofView, failed, not_checked, passed
-from counterfoil_admin.operations.traces import TraceView
-from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page, shaped_like
+from counterfoil_admin.operations.traces import EXPORT_MEDIA_TYPES, Time, TraceView, json_line
+from counterfoil_admin.operations.views import (
+    Download,
+    Page,
+    Paging,
+    RowProblem,
+    StoredView,
+    View,
+    fetch_all,
+    fetch_page,
+    shaped_like,
+)
+
+log = logging.getLogger(__name__)
 
 _HIDDEN_FROM_CALLERS = {"source_arguments": None, "preview": None}
 _MAX_BODIES_BYTES = 8 * 1024 * 1024
@@ -34,8 +52,22 @@ class Answer(Input):
     answer: str | None = Field(default=None, description="What the agent said.")
 
 
-class RunQuery(Paging):
+class RunFilter(Input):
     client: Label | None = None
+    status: VerdictStatus | None = Field(default=None, description="The verdict's.")
+    code: Label | None = Field(default=None, description="The verdict's, such as unbacked_claim or stalled.")
+    withheld: bool | None = Field(default=None, description="Whether any of the model's text was kept from the client.")
+    label: RunLabel | None = None
+    since: Time | None = Field(
+        default=None,
+        description="Runs that opened at or after this: an ISO 8601 time (UTC if it names no zone), "
+        "or an age such as 15m.",
+    )
+    until: Time | None = Field(default=None, description="Runs that opened before this.")
+
+
+class RunQuery(RunFilter, Paging):
+    pass
 
 
 class _Expectation(View):
@@ -65,15 +97,21 @@ class RunSummary(StoredView):
         validation_alias="shown", description="As it was opened, masked; null once bodies have expired."
     )
     verdict: Verdict | None
+    label: RunLabel | None = Field(description="What a person found the answer to be.")
     problem: RowProblem = None
 
 
 class RunView(RunSummary):
     answer: str | None
     withheld: list[str] | None = Field(description="What the model said in a chat that was kept from the client.")
+    lesson: list[str] = Field(description="The passages that the guard has learned from the label.")
     calls: list[TraceView] = Field(
         description="Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."
     )
+
+
+class _ExportedRun(View):
+    line: JsonObject
 
 
 # For an agent
@@ -108,7 +146,8 @@ async def check_messages(context: Context, body: Annotated[JsonObject, Conversat
     """Judge the last turn of a conversation in OpenAI's format. Nothing is stored."""
     guard = context.node.loaded.config.guard
     layers_of = partial(context.node.catalog.layers_for, context.principal.may_use)
-    return await compute(context.actor, lambda: check_conversation(as_conversation(body), guard, layers_of))
+    lessons = await context.node.database.read(partial(read_lessons, client=context.actor))
+    return await compute(context.actor, lambda: check_conversation(as_conversation(body), guard, layers_of, lessons))
 
 
 # For an auditor
@@ -119,11 +158,32 @@ async def list_runs(context: Context, query: RunQuery) -> Page[RunSummary]:
     """List runs, newest first."""
 
     def fetch(connection: Connection, count: int, cursor: str | None) -> store.Batch:
-        rows, next_cursor = store.page_runs(connection, count, cursor, query.client)
+        rows, next_cursor = store.page_runs(connection, count, cursor, dict(query))
         return _prepare_rows(context, connection, rows), next_cursor
 
     await context.flush_writes()
     return await fetch_page(context, RunSummary, fetch, query)
+
+
+@operation("traces:read")
+async def export_runs(context: Context, query: RunFilter) -> Download:
+    """Stream every matching run that has an answer, newest first, as conversations that `counterfoil check` reads."""
+
+    def fetch(connection: Connection, count: int, cursor: str | None) -> store.Batch:
+        rows, next_cursor = store.page_runs(connection, count, cursor, dict(query))
+        lines = [_export_line(context, connection, run) for run in _prepare_rows(context, connection, rows)]
+        return [{"line": line} for line in lines if line], next_cursor
+
+    await context.flush_writes()
+    batches = fetch_all(context, _ExportedRun, fetch)
+    first_batch = await anext(batches)  # read before the download starts, so a failure is not just an empty file
+
+    async def chunks() -> AsyncIterator[str]:
+        yield "".join(json_line(run.line) for run in first_batch)
+        async for batch in batches:
+            yield "".join(json_line(run.line) for run in batch)
+
+    return Download("runs.jsonl", EXPORT_MEDIA_TYPES["jsonl"], chunks())
 
 
 @operation("traces:read")
@@ -162,7 +222,9 @@ async def _read_run(context: Context, run_id: str, client: str | None) -> RunVie
         if not row:
             raise Problem("not_found", "There is no run with that id.")
         [run] = _prepare_rows(context, connection, [row])
-        return RunView.model_validate(run | {"calls": _read_calls(connection, run_id)})
+        lesson = find_label(connection, run_id) if run["label"] else None
+        passages = list(lesson.passages) if lesson else []
+        return RunView.model_validate(run | {"calls": _read_calls(connection, run_id), "lesson": passages})
 
     await context.flush_writes()
     async with concurrency_limit("run", context.actor):  # agents wait for this, so it does not queue behind slow reads
@@ -183,6 +245,19 @@ def _prepare_rows(context: Context, connection: Connection, rows: list[JsonObjec
             run["problem"] = "Its stored terms, or the masked values of its calls, cannot be read."
         prepared.append(run)
     return prepared
+
+
+def _export_line(context: Context, connection: Connection, run: JsonObject) -> JsonObject | None:
+    try:
+        stored = read_stored_run(connection, run, context.node.catalog)
+    except DECODING_ERRORS:
+        log.warning("%s is left out of an export, because it or one of its calls is damaged.", run["id"])
+        return None
+    if not stored or stored.chat.awaits_client:
+        return None
+    fields = {"id", "client", "subject", "created_at", "verdict", "label", "problem"}
+    about = RunSummary.model_validate(run).model_dump(mode="json", include=fields)
+    return about | {"withheld": run["withheld"] or []} | stored.as_conversation()
 
 
 def _verdict_problem(run: RunSummary, jwks: JsonObject) -> str | None:

@@ -7,7 +7,18 @@ import sqlalchemy as sa
 
 from counterfoil.calls.store.runs import is_open
 from counterfoil.storage import paging, tables, traces
-from counterfoil.storage.tables import bodies, calls, changes, clients, ledger, operators, run_calls, runs, tokens
+from counterfoil.storage.tables import (
+    bodies,
+    calls,
+    changes,
+    clients,
+    labels,
+    ledger,
+    operators,
+    run_calls,
+    runs,
+    tokens,
+)
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
@@ -45,10 +56,21 @@ def page_changes(connection: sa.Connection, count: int, cursor: str | None, targ
 # Runs
 
 
-def page_runs(connection: sa.Connection, count: int, cursor: str | None, client: str | None) -> Batch:
+def page_runs(connection: sa.Connection, count: int, cursor: str | None, filters: JsonObject) -> Batch:
     query = _runs_with_state()
-    if client:
-        query = query.where(runs.c.client == client)
+    for name in ("client", "status", "code"):
+        if filters[name]:
+            query = query.where(runs.c[name] == filters[name])
+    if filters["withheld"]:
+        query = query.where(sa.text(tables.HAS_WITHHELD))
+    elif filters["withheld"] is False:
+        query = query.where(runs.c.has_withheld.is_not(True))
+    if filters["label"]:
+        query = query.where(runs.c.id.in_(sa.select(labels.c.run).where(labels.c.label == filters["label"])))
+    if filters["since"]:
+        query = query.where(runs.c.id >= clock.id_floor("run", filters["since"]))
+    if filters["until"]:
+        query = query.where(runs.c.id < clock.id_floor("run", filters["until"]))
     return paging.page(connection, query, runs.c.id, count, cursor)
 
 
@@ -75,7 +97,8 @@ def size_of_run_bodies(connection: sa.Connection, run_id: str) -> int:
 
 def _runs_with_state() -> sa.Select[Any]:
     state = sa.case((runs.c.closed_at.is_not(None), "closed"), (is_open(), "open"), else_="expired")
-    return sa.select(runs, state.label("state"))
+    label = sa.select(labels.c.label).where(labels.c.run == runs.c.id).scalar_subquery()
+    return sa.select(runs, state.label("state"), label.label("label"))
 
 
 def _call_ids(run_id: str) -> sa.Select[Any]:

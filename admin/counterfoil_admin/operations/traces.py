@@ -51,7 +51,7 @@ def _parse_time(value: Any) -> datetime:
     raise ValueError("write a time like 2026-01-31T09:00:00Z, a date, or how long ago, like 15m or 7d")
 
 
-_Time = Annotated[datetime, BeforeValidator(_parse_time), WithJsonSchema({"type": "string"})]
+Time = Annotated[datetime, BeforeValidator(_parse_time), WithJsonSchema({"type": "string"})]
 
 
 class TraceFilter(Input):
@@ -59,12 +59,12 @@ class TraceFilter(Input):
     status: Status | None = None
     client: Label | None = None
     run: Label | None = None
-    since: _Time | None = Field(
+    since: Time | None = Field(
         default=None,
         description="Calls that started at or after this: an ISO 8601 time (UTC if it names no zone), "
         "or an age such as 15m.",
     )
-    until: _Time | None = Field(default=None, description="Calls that started before this.")
+    until: Time | None = Field(default=None, description="Calls that started before this.")
 
 
 class TracePaging(Paging):
@@ -195,8 +195,11 @@ def _matching(filters: TraceFilter) -> Fetch:
 
 
 def _as_json_lines(batch: list[TraceView]) -> str:
-    lines = (jsontext.dumps(trace.model_dump(mode="json")) for trace in batch)
-    return "".join(line.translate(_LINE_BREAKS) + "\n" for line in lines)
+    return "".join(json_line(trace.model_dump(mode="json")) for trace in batch)
+
+
+def json_line(value: Any) -> str:
+    return jsontext.dumps(value).translate(_LINE_BREAKS) + "\n"
 
 
 def _as_csv(batch: list[TraceView]) -> str:

@@ -49,6 +49,8 @@ class ChatContext:
     """The values in the arguments that the conversation had shown."""
     ungrounded: tuple[str, str] | None
     """The path and value of the first id that it had not shown."""
+    is_watched: bool = False
+    """The client is in `[guard] watch`, so only an id that a policy names can have the call refused."""
 
 
 @dataclass(frozen=True)
@@ -177,10 +179,10 @@ class Call:
         self.action = tool.policy.require_receipt
         self.effect = tool.effect
 
-    def add_step(self, step: str) -> float:
+    def add_step(self, step: str, **details: str) -> float:
         """Adds a step to the timeline, and returns the milliseconds since the call arrived."""
         elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
-        self.steps = [*self.steps, {"step": step, "at_ms": elapsed}]
+        self.steps = [*self.steps, {"step": step, "at_ms": elapsed, **details}]
         return elapsed
 
     def advance(self, event: Event, problem: Problem | None = None) -> None:

@@ -118,6 +118,9 @@ class Policy(Input):
     grounded: list[PathText] = Field(
         default_factory=list, description="Paths whose values the client must have seen, or been given by the user."
     )
+    watch: bool = Field(
+        default=False, description="Send a call that grounding would refuse, and note that in its trace."
+    )
     grounds: Annotated[str, _expression()] | None = Field(
         default=None, description="JMESPath over this tool's result that picks the values it grounds."
     )

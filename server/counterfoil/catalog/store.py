@@ -247,7 +247,10 @@ class ToolStore:
 
     def _fingerprint(self, tool: Tool) -> str:
         record = asdict(replace(tool.record, revision=0))
-        return self._keys.fingerprint([record, tool.policy.model_dump(), tool.grounds_by_default])
+        policy = tool.policy.model_dump()
+        if not tool.policy.watch:
+            del policy["watch"]  # Stored fingerprints may predate the field, and their tools have not changed.
+        return self._keys.fingerprint([record, policy, tool.grounds_by_default])
 
     def _ensure_names(self, source: str, prefix: str, source_names: Collection[str]) -> dict[str, str]:
         """The tools' names under this prefix. If the prefix has changed, they get new ones."""

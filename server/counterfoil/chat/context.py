@@ -58,9 +58,14 @@ class TurnContext:
     max_body: int
 
     @property
+    def is_watched(self) -> bool:
+        """Whether the client is in `[guard] watch`."""
+        return self.guard_config.watches(self.principal.client)
+
+    @property
     def only_flags(self) -> bool:
         """Whether the guard only records its verdict, and neither retries nor withholds."""
-        return self.guard_config.on_failure == "flag"
+        return self.guard_config.on_failure == "flag" or self.is_watched
 
     @property
     def streams_live(self) -> bool:

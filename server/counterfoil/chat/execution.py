@@ -80,6 +80,7 @@ class StepRunner:
             was_warned=bool(identical) and identical[-1].is_duplicate,
             grounded=frozenset(step.vouched),
             ungrounded=step.ungrounded,
+            is_watched=self._context.is_watched,
         )
         step.status = Status.RUNNING
         return await self._gateway.call(replace(request, chat=chat))

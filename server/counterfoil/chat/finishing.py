@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import anyio
 import sqlalchemy as sa
 
-from counterfoil.calls.masking import Masker
+from counterfoil.calls.masking import Masker, column_text
 from counterfoil.calls.store.copies import secrets_in
 from counterfoil.catalog.tool import redaction_of
 from counterfoil.chat import guard
@@ -15,8 +15,9 @@ from counterfoil.chat.dialects.base import ReplyWriter
 from counterfoil.chat.state import Memory, Reply, Round
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
+from counterfoil.runs.export import ChatRecord, ReportedCall
 from counterfoil.runs.lifecycle import MAX_JUDGING_TRIES, Runs, mask_verdict
-from counterfoil.runs.store import RunRecords, Snapshot, read_calls, read_snapshot
+from counterfoil.runs.store import RunRecords, Snapshot, read_calls, read_lessons, read_snapshot
 from counterfoil.storage.database import Database
 from counterfoil.verdicts.claims.base import ClaimReader
 from counterfoil.verdicts.evidence import ObservedCall
@@ -25,6 +26,7 @@ from counterfoil.verdicts.transcripts.messages import ToolCall
 
 LONG_TEXT = 4000  # Less than this is judged in less time than it takes to reach a thread and come back.
 MAX_REMEMBERED_RESULT = 100_000
+MAX_RECORDED_CALLS = 200
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Judgement:
     """Text that came with calls, and was left out of the answer because they do not back it."""
     masker: Masker
     """Knows every secret that the answer could repeat."""
+    record: ChatRecord
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,15 @@ class Finisher:
         context = self._context
         size = sum(len(round_.text) for round_ in self._checkpoint.rounds)
         size += sum(len(step.result or "") for step in self._checkpoint.steps)
-        needs_earlier_turns = size > LONG_TEXT or self._may_depend_on_earlier_turns()
+        judgement = await self._judge(size, size > LONG_TEXT or self._may_depend_on_earlier_turns())
+        # That does not foresee a stall, or a claim that only a label reveals. Earlier turns bear on those too.
+        found_fault = judgement.verdict.status == "failed" or judgement.verdict.unbacked or judgement.dropped
+        if found_fault and not context.history.is_recalled:
+            return await self._judge(size, needs_earlier_turns=True)
+        return judgement
+
+    async def _judge(self, size: int, needs_earlier_turns: bool) -> Judgement:
+        context = self._context
         if needs_earlier_turns:
             await self._database.catch_up()  # The previous turn's record may still be in the write queue.
 
@@ -83,6 +94,7 @@ class Finisher:
                 secrets=secrets_in(connection, [*this_run, *context.history.runs]),
                 calls=read_calls(connection, this_run),
                 snapshot=read_snapshot(connection, self._checkpointer.run),
+                lessons=read_lessons(connection, context.principal.client),
             )
 
         records = await self._database.read(read)
@@ -102,6 +114,8 @@ class Finisher:
             masker = judgement.masker
             columns = self._runs.verdict_columns(verdict, judgement.answer, self._context.terms, masker)
             columns["withheld"] = [masker.prose(text) for text in self._withheld_texts(judgement, ending)]
+            columns["has_withheld"] = bool(columns["withheld"])
+            columns["chat"] = judgement.record.model_dump(mode="json", exclude_defaults=True)
             keys, memory = self._memory_of(ending)
             if await self._checkpointer.finish(judgement.snapshot, columns, keys, memory):
                 return ending.reply
@@ -129,8 +143,11 @@ class Finisher:
             judged_text = f"{answer}\n\n{dropped[-1]}"
 
         masker = self._runs.masker(self._context.terms, records.secrets | _secrets_in_messages(self._context))
-        verdict = judge(replace(case, answer=judged_text), self._reader)
-        return Judgement(case, mask_verdict(verdict, masker, judged_text), records.snapshot, answer, dropped, masker)
+        last_message_at = _last_message_at(judged_text, last)
+        verdict = judge(replace(case, answer=judged_text, last_message_at=last_message_at), self._reader)
+        verdict = mask_verdict(verdict, masker, judged_text, self._context.terms)
+        record = _record_of(self._context, case, masker, judged_text[:last_message_at])
+        return Judgement(case, verdict, records.snapshot, answer, dropped, masker, record)
 
     def _assemble_answer(self, case: Case) -> tuple[str, list[str]]:
         """Joins the text that came with calls to the final answer. Returns that, and the texts that were dropped."""
@@ -158,13 +175,14 @@ class Finisher:
     def _decide(self, verdict: Verdict, judgement: Judgement, stop: Problem | None) -> _Ending:
         context = self._context
         last = self._checkpoint.rounds[-1]
-        for_client = verdict if context.only_flags else guard.without_quotes(verdict)
 
         passes = context.only_flags or guard.may_pass(verdict, judgement.case, judgement.answer)
         if last.goes_to_client or (passes and not stop):
+            for_client = verdict if context.only_flags else guard.without_quotes(verdict, judgement.answer)
             reply = self._writer.compose(judgement.answer, for_client.model_dump(), last)
             return _Ending(reply, judgement.answer, is_withheld=False)
 
+        for_client = guard.without_quotes(verdict)
         # An error invites a retry, so it is given only where a retry cannot repeat an action.
         if context.guard_config.on_failure == "error" and verdict.retry_safe:
             problem = stop or Problem(for_client.code or "", for_client.message)
@@ -237,8 +255,40 @@ def _build_case(context: TurnContext, records: RunRecords) -> Case:
         contract=context.terms.contract,
         earlier=history.earlier_calls,
         action_tools=context.action_tools,
+        lessons=records.lessons,
         acted_elsewhere=records.snapshot.acted_elsewhere,
         awaits_client=last.goes_to_client,
+    )
+
+
+def _last_message_at(answer: str, last: Round) -> int:
+    """Text that came with calls is no stall. So if the turn did not end on an answer, this is the end."""
+    text = last.text.strip()
+    if not text or last.steps or last.note or last.fault:
+        return len(answer)
+    return max(answer.rfind(text), 0)
+
+
+def _record_of(context: TurnContext, case: Case, masker: Masker, before_last_message: str) -> ChatRecord:
+    if case.awaits_client:
+        return ChatRecord(awaits_client=True)  # The turn's last request will have all of its calls.
+    history = context.history
+
+    def masked(calls: list[ObservedCall]) -> list[ReportedCall]:
+        return [
+            ReportedCall.of(call, redaction_of(history.transcript.policy(call.tool)), masker)
+            for call in calls[-MAX_RECORDED_CALLS:]
+        ]
+
+    called = {call.tool for call in (*history.earlier_client_calls, *context.reported)}
+    return ChatRecord(
+        last_message_at=len(masker.text(before_last_message) or ""),
+        action_tools=[column_text(name) for name in case.action_tools],
+        descriptions={column_text(name): masker.prose(case.action_tools.get(name)) or "" for name in called},
+        earlier_runs=history.earlier_runs,
+        earlier_calls=masked(history.earlier_client_calls),
+        runs=history.this_turns_runs,
+        calls=masked(context.reported),
     )
 
 

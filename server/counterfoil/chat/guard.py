@@ -82,7 +82,7 @@ def retry_note(verdict: Verdict, case: Case) -> str:
     return "\n".join(lines)
 
 
-def forced_choice(case: Case, tools: Toolset, requested: ToolChoice) -> ToolChoice | None:
+def forced_choice(verdict: Verdict, case: Case, tools: Toolset, requested: ToolChoice) -> ToolChoice | None:
     """The tool choice that makes a retry call a tool. None if that could repeat what an earlier turn did."""
 
     def is_callable(tool: str) -> bool:
@@ -94,16 +94,19 @@ def forced_choice(case: Case, tools: Toolset, requested: ToolChoice) -> ToolChoi
 
     if requested.mode == "required":
         return None
-    must_act = case.mode == "strict" and case.task.kind == "action" and not _earlier_actions(case)
+    # Unless the user plainly asked for an action, a stall may have been misread, and the model must be free to answer.
+    owes_call = case.mode == "strict" or verdict.code == "stalled"
+    must_act = owes_call and case.task.kind == "action" and not _earlier_actions(case)
     if must_act and any(map(is_callable, case.action_tools)):
         return ToolChoice("required", allowed=requested.allowed)
     return None
 
 
-def without_quotes(verdict: Verdict) -> Verdict:
-    """The verdict as the client gets it, which must not quote text that was withheld."""
+def without_quotes(verdict: Verdict, passed: str = "") -> Verdict:
+    """The verdict as the client gets it. It quotes only `passed`, the part of the answer that was not withheld."""
+    claims = [claim for claim in verdict.claims if claim.end <= len(passed)]
     message = UNQUOTED_MESSAGE if verdict.code == "unbacked_claim" else verdict.message
-    return verdict.model_copy(update={"message": message, "unbacked": []})
+    return verdict.model_copy(update={"message": message, "unbacked": [], "claims": claims})
 
 
 def summarise_actions(reason: str, calls: Sequence[ObservedCall]) -> str:

@@ -40,7 +40,9 @@ class Loop:
         self._checkpoint = context.checkpoint
         self._database = database
         self._model = model
-        self._planner = Planner(context.tools, context.history.transcript, context.terms.contract, context.reported)
+        self._planner = Planner(
+            context.tools, context.history.transcript, context.terms.contract, context.reported, context.is_watched
+        )
         self._runner = runner
         self._finisher = finisher
 
@@ -140,7 +142,7 @@ class Loop:
     def _reject(self, current: Round, judgement: Judgement) -> None:
         current.rejected = True
         current.note = guard.retry_note(judgement.verdict, judgement.case)
-        choice = guard.forced_choice(judgement.case, self._context.tools, self._context.tool_choice)
+        choice = guard.forced_choice(judgement.verdict, judgement.case, self._context.tools, self._context.tool_choice)
         if choice:
             self._model.force(choice)
 

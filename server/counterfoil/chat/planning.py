@@ -60,6 +60,8 @@ class Planner:
     contract: Contract | None
     reported: Sequence[ObservedCall]
     """The calls that the client has made so far in this turn."""
+    is_watched: bool
+    """The client is in `[guard] watch`, so default grounding refuses nothing."""
 
     def values_to_ground(self, call: ProposedCall) -> list[tuple[str, str]]:
         """The paths and values in a call's arguments that must have come from the user or from a result."""
@@ -147,6 +149,12 @@ class Planner:
                 step.vouched.append(value)
             elif not step.ungrounded:
                 step.ungrounded = (path, value)
+
+        # The call path decides this for the gateway's own calls, since it notes in the trace what it lets through.
+        if step.ungrounded and not tool:
+            is_by_default = step.ungrounded not in values.needed(policy, step.arguments)
+            if policy.watch or (self.is_watched and is_by_default):
+                step.ungrounded = None
 
     def _check_client_call(self, step: Step, tool: str, filled: Counter[int]) -> Refusal | None:
         """Checks the schema, the contract and grounding. A call that the contract accepts is counted in `filled`."""

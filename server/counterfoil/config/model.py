@@ -4,6 +4,7 @@ import ipaddress
 import re
 from dataclasses import dataclass
 from datetime import timedelta
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -237,6 +238,8 @@ class GuardConfig(Input):
     mode: Literal["best_effort", "strict"] = "best_effort"
     retries: int = Field(default=1, ge=0, le=10)
     on_failure: Literal["error", "replace", "flag"] = "error"
+    watch: list[str] = Field(default_factory=list)
+    """Globs over clients, whose answers are only judged and recorded."""
     error_patterns: list[str] = Field(default_factory=list)
     words: Words = Words()
 
@@ -253,6 +256,9 @@ class GuardConfig(Input):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.words)
+
+    def watches(self, client: str) -> bool:
+        return any(fnmatchcase(client, pattern) for pattern in self.watch)
 
 
 class LimitsConfig(Input):

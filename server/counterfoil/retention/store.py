@@ -102,7 +102,7 @@ def _drop_run_texts(connection: sa.Connection, now: datetime, keep: timedelta) -
     query = sa.select(runs.c.id, runs.c.verdict).where(has_texts, is_old).limit(BATCH_ROWS)
     old_runs = paging.salvaged_rows(connection, query, runs.c.id)  # One damaged row must not stop all expiry.
     for run in old_runs:
-        emptied: dict[str, object] = dict.fromkeys(("terms", "shown", "answer", "withheld", "capturing"))
+        emptied: dict[str, object] = dict.fromkeys(("terms", "shown", "answer", "withheld", "chat", "capturing"))
         emptied["task_reason"] = NOT_KEPT
         emptied["verdict"] = without_quotes(run["verdict"])
         connection.execute(runs.update().where(runs.c.id == run["id"]), emptied)

@@ -30,7 +30,7 @@ from counterfoil.verdicts.claims.base import ClaimReader, Task
 from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import RunTerms, Terms
 from counterfoil.verdicts.judge import SIGNED_FIELDS, Case, Verdict, judge
-from counterfoil.verdicts.quotes import with_masked_quotes
+from counterfoil.verdicts.quotes import GIVEN_CLAIMS, as_given, claims_as_stored, unquoted_reason, with_masked_quotes
 
 MAX_JUDGING_TRIES = 20
 """A run is judged again if one of its calls changes before the verdict is stored."""
@@ -74,10 +74,10 @@ class Runs:
         for _ in range(MAX_JUDGING_TRIES):
             run, records = await self._database.read(read)
             if run["closed_at"]:
-                return Verdict.model_validate(run["verdict"])
+                return as_given(run["verdict"])
 
             columns = await compute(principal.client, self._judge, run, records, answer, action_tools, reader)
-            verdict = Verdict.model_validate(columns["verdict"])
+            verdict = as_given(columns["verdict"])
             stays_open = verdict.status == "pending"
             save = partial(store.save_verdict, run=run, judged=records.snapshot, columns=columns, stays_open=stays_open)
             if await self._database.write(save):
@@ -85,7 +85,7 @@ class Runs:
         raise Problem("conflict", "The run's calls keep changing. Stop the agent, and then finish the run.")
 
     def new_row(self, principal: Principal, terms: RunTerms, task: Task) -> JsonObject:
-        """The terms stay encrypted until the run closes, since any later call may show that they hold a secret."""
+        """The terms stay encrypted and unquoted for now, since any later call may show that they hold a secret."""
         now = clock.now()
         return {
             "id": clock.new_id("run", now),
@@ -95,7 +95,7 @@ class Runs:
             "capturing": terms.subject if terms.capture else None,
             "terms": self._database.keys.encrypt(terms.model_dump()),
             "task_class": task.kind,
-            "task_reason": self.masker(terms).text(task.reason),
+            "task_reason": unquoted_reason(task.reason),
             "created_at": now,
             "active_at": now,
         }
@@ -121,9 +121,17 @@ class Runs:
 
     def verdict_columns(self, verdict: Verdict, answer: str, terms: RunTerms, masker: Masker) -> JsonObject:
         """The columns of a run's row that are set once it has been judged."""
+        stored_answer = masker.prose(answer) or ""
+        stored_verdict = verdict.model_dump()
+        claims = claims_as_stored(verdict.claims, answer, stored_answer, masker.text)
+        if claims != verdict.claims:
+            stored_verdict[GIVEN_CLAIMS] = stored_verdict["claims"]
+            stored_verdict["claims"] = [claim.model_dump() for claim in claims]
         return {
-            "verdict": verdict.model_dump(),
-            "answer": masker.prose(answer),
+            "verdict": stored_verdict,
+            "status": verdict.status,
+            "code": verdict.code,
+            "answer": stored_answer,
             "shown": self._masked_terms(terms, masker),
             "task_reason": verdict.task_reason,
         }
@@ -141,8 +149,9 @@ class Runs:
     ) -> JsonObject:
         """Returns the verdict's columns."""
         terms = RunTerms.model_validate(self._database.keys.decrypt(run["terms"]))
-        # The task keeps the class that it was given when the run opened.
-        task = replace(reader.read_task(terms.task), kind=run["task_class"], reason=run["task_reason"])
+        task = reader.read_task(terms.task, action_tools)
+        if task.kind != run["task_class"]:  # It keeps the class that it was given when the run opened.
+            task = replace(task, kind=run["task_class"], reason=run["task_reason"])
         case = Case(
             task=task,
             calls=records.calls,
@@ -151,10 +160,11 @@ class Runs:
             mode=terms.mode or "best_effort",
             contract=terms.contract,
             action_tools=action_tools,
+            lessons=records.lessons,
             acted_elsewhere=records.snapshot.acted_elsewhere,
         )
         masker = self.masker(terms, records.secrets)
-        verdict = mask_verdict(judge(case, reader), masker, answer)
+        verdict = mask_verdict(judge(case, reader), masker, answer, terms)
         return self.verdict_columns(self.sign(verdict, run, answer), answer, terms, masker)
 
     def _tools_of(self, principal: Principal) -> dict[str, Tool]:
@@ -168,10 +178,11 @@ class Runs:
         return masked | {"task": masker.prose(terms.task), "known": masker.data(terms.known)}
 
 
-def mask_verdict(verdict: Verdict, masker: Masker, answer: str) -> Verdict:
-    """Masks any secret in what the verdict quotes from the answer."""
-    in_answer = [secret for secret in masker.secrets | logs.lasting_secrets() if secret in answer]
-    return with_masked_quotes(verdict, masker.text, in_answer)
+def mask_verdict(verdict: Verdict, masker: Masker, answer: str, terms: RunTerms) -> Verdict:
+    """Masks any secret in what the verdict quotes from the answer and the task."""
+    secrets = masker.secrets | logs.lasting_secrets()
+    quotable = [secret for secret in secrets if secret in answer or secret in (terms.task or "")]
+    return with_masked_quotes(verdict, masker.text, quotable)
 
 
 def check_contract(terms: Terms, tool_schemas: Mapping[str, JsonObject]) -> None:

@@ -1,8 +1,10 @@
-"""The `runs` table, and the calls of a run as the judge reads them."""
+"""The `runs` and `labels` tables, and the calls of a run as the judge reads them."""
 
 import json
+import logging
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 
 import sqlalchemy as sa
 
@@ -10,14 +12,20 @@ from counterfoil.calls.store.copies import decrypt_copy, secrets_in
 from counterfoil.calls.store.runs import CURRENT_STATUS, is_open, lock_unless_closed
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.errors import Problem
+from counterfoil.ledger.store import record_change
 from counterfoil.outcomes.states import NEVER_SENT, OPEN, Status
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
-from counterfoil.storage.tables import bodies, calls, decisions, originals, run_calls, runs
+from counterfoil.storage.tables import bodies, calls, decisions, labels, originals, run_calls, runs
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.claims.base import Label, Lesson
 from counterfoil.verdicts.evidence import ObservedCall
+
+log = logging.getLogger(__name__)
+
+MAX_PASSAGE = 1000
 
 # A call that was refused as a repeat is left out, because the call that it repeated has joined the run instead.
 _REPEAT_CODES = ["call_in_progress", "outcome_unknown", "duplicate_call"]
@@ -54,6 +62,11 @@ _OBSERVED_CALLS = (
     .where(run_calls.c.run.in_(sa.bindparam("runs", expanding=True)), _NOT_A_REPEAT)
     .order_by(calls.c.id)
 )
+_LESSONS = (
+    sa.select(*labels.c["run", "label", "passages"])
+    .where(labels.c.client == sa.bindparam("client"), labels.c.passages.is_not(None))
+    .order_by(labels.c.run.desc())
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,7 @@ class RunRecords:
     snapshot: Snapshot
     secrets: set[str]
     """The values that were masked in the calls, and so must be masked in the answer too."""
+    lessons: list[Lesson]
 
 
 def open_run(connection: sa.Connection, run: JsonObject, max_open: int) -> None:
@@ -143,6 +157,7 @@ def read_own_run(connection: sa.Connection, run_id: str, client: str) -> tuple[J
         calls=read_calls(connection, [run_id]),
         snapshot=read_snapshot(connection, run),
         secrets=secrets_in(connection, [run_id]),
+        lessons=read_lessons(connection, client),
     )
     return run, records
 
@@ -168,6 +183,79 @@ def read_calls(connection: sa.Connection, run_ids: Collection[str]) -> list[Obse
     rows = connection.execute(_OBSERVED_CALLS, {"runs": list(run_ids)}).mappings()
     by_id = {row["id"]: _observed_call(keys, dict(row)) for row in rows}
     return list(by_id.values())
+
+
+def read_masked_calls(connection: sa.Connection, run_ids: Collection[str]) -> list[ObservedCall]:
+    """As `read_calls`, but with the arguments and results that their traces show."""
+    keys = keys_of(connection)
+    rows = connection.execute(_OBSERVED_CALLS, {"runs": list(run_ids)}).mappings()
+    by_id = {row["id"]: _observed_call(keys, dict(row) | {"original": None}) for row in rows}
+    return list(by_id.values())
+
+
+def read_lessons(connection: sa.Connection, client: str) -> list[Lesson]:
+    """Newest run first. They are read for each verdict, so a label holds on every node as soon as it is stored."""
+    keys = keys_of(connection)
+    rows = connection.execute(_LESSONS, {"client": client})
+    return [Lesson(run_id, label, _decrypt_passages(keys, run_id, passages)) for run_id, label, passages in rows]
+
+
+def find_label(connection: sa.Connection, run_id: str) -> Lesson | None:
+    """It has no passages if nothing was learned from it."""
+    row = paging.row(connection, labels.select().where(labels.c.run == run_id))
+    if not row:
+        return None
+    passages = _decrypt_passages(keys_of(connection), run_id, row["passages"]) if row["passages"] else ()
+    return Lesson(run_id, row["label"], passages)
+
+
+def count_lessons(connection: sa.Connection, client: str, besides: str) -> int:
+    is_learned = labels.c.passages.is_not(None)
+    query = sa.select(sa.func.count()).where(labels.c.client == client, is_learned, labels.c.run != besides)
+    return connection.scalar(query) or 0
+
+
+def save_label(connection: sa.Connection, lesson: Lesson, client: str, actor: str) -> None:
+    """It replaces the run's earlier label."""
+    before = _delete_label(connection, lesson.run)
+    kept = [passage[:MAX_PASSAGE] for passage in lesson.passages]
+    passages = keys_of(connection).encrypt(kept) if kept else None
+    row = {"run": lesson.run, "client": client, "label": lesson.label, "passages": passages}
+    connection.execute(labels.insert(), row)
+    after = _for_change_log(client, lesson.label, passages)
+    if after != before:
+        record_change(connection, actor, "run.label", lesson.run, before, after)
+
+
+def remove_label(connection: sa.Connection, run_id: str, actor: str) -> None:
+    before = _delete_label(connection, run_id)
+    if not before:
+        raise Problem("not_found", "No run with that id has a label.")
+    record_change(connection, actor, "run.unlabel", run_id, before, {"label": None})
+
+
+def _delete_label(connection: sa.Connection, run_id: str) -> JsonObject | None:
+    """Returns what it was, for the change log."""
+    row = paging.row(connection, labels.select().where(labels.c.run == run_id))
+    if not row:
+        return None
+    connection.execute(labels.delete().where(labels.c.run == run_id))
+    return _for_change_log(row["client"], row["label"], row["passages"])
+
+
+def _for_change_log(client: str, label: Label, passages: str | None) -> JsonObject:
+    """The log never expires, so it quotes nothing."""
+    return {"client": client, "label": label, "learned": passages is not None}
+
+
+@lru_cache(maxsize=4096)
+def _decrypt_passages(keys: Keys, run_id: str, encrypted: str) -> tuple[str, ...]:
+    """A damaged label teaches nothing. It must not stop every verdict of its client's."""
+    try:
+        return tuple(keys.decrypt(encrypted))
+    except (Problem, ValueError):
+        log.warning("The label of %s cannot be read, and is ignored. Label the run again.", run_id)
+        return ()
 
 
 def _update_unclosed(run_id: str) -> sa.Update:

@@ -259,11 +259,17 @@ class TallyMarkRow(Row, table=True):
 
 # Runs and chat turns
 
+HAS_WITHHELD = "has_withheld"
+"""The chat turns in which some of the model's text was kept from the client."""
+
 
 class RunRow(Row, table=True):
     __tablename__ = "runs"
     __table_args__ = (
         sa.Index(None, "client", "id"),
+        sa.Index(None, "status", "id"),
+        sa.Index(None, "code", "id"),
+        partial_index("withheld", HAS_WITHHELD, "id"),
         partial_index("unclosed", "closed_at IS NULL", "client", "active_at"),
         sa.UniqueConstraint("client", "capturing"),
     )
@@ -286,6 +292,25 @@ class RunRow(Row, table=True):
     created_at: datetime
     active_at: datetime
     closed_at: datetime | None = Field(index=True)
+    status: str | None
+    """This and `code` repeat the verdict's, so that lists can be filtered by an index."""
+    code: str | None
+    has_withheld: bool | None
+    """It stays when `withheld` expires."""
+    chat: dict[str, Any] | None = json_field(nullable=True)
+    """For a chat turn: what its verdict rested on besides its own calls, masked. See `runs.export.ChatRecord`."""
+
+
+class LabelRow(Row, table=True):
+    """A person's finding on a run's answer, and what the guard has learned from it."""
+
+    __tablename__ = "labels"
+
+    run: str = Field(primary_key=True, foreign_key="runs.id")
+    client: str = Field(index=True)
+    label: str
+    passages: str | None
+    """Masked and encrypted. They outlast the answer, until the label is taken back. None if nothing was learned."""
 
 
 class RunCallRow(Row, table=True):
@@ -561,6 +586,7 @@ cancels = Row.metadata.tables["cancels"]
 hits = Row.metadata.tables["hits"]
 runs = Row.metadata.tables["runs"]
 run_calls = Row.metadata.tables["run_calls"]
+labels = Row.metadata.tables["labels"]
 turns = Row.metadata.tables["turns"]
 steps = Row.metadata.tables["steps"]
 memories = Row.metadata.tables["memories"]

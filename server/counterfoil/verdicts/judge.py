@@ -28,6 +28,11 @@ class ClaimView(BaseModel):
     start: int = Field(description="Where it starts in the answer, in characters.")
     end: int
     backed_by: list[str] = Field(description="The ids of the calls that could have done it.")
+    implied: bool = Field(
+        default=False,
+        exclude_if=lambda implied: not implied,
+        description="Present if it is backed, but by no call of its own.",
+    )
 
 
 class Verdict(BaseModel):
@@ -223,7 +228,14 @@ def _views(claims: Sequence[Claim]) -> list[ClaimView]:
     """In order. Of too many, the unbacked ones are kept first."""
     kept = sorted(claims, key=lambda claim: claim.is_backed)[:MAX_CLAIMS]
     kept.sort(key=lambda claim: claim.start)
-    return [ClaimView(text=c.text, start=c.start, end=c.end, backed_by=list(c.backed_by)) for c in kept]
+    return [_view(claim) for claim in kept]
+
+
+def _view(claim: Claim) -> ClaimView:
+    implied = claim.is_backed and not claim.backed_by
+    return ClaimView(
+        text=claim.text, start=claim.start, end=claim.end, backed_by=list(claim.backed_by), implied=implied
+    )
 
 
 def _summarise(case: Case, reading: Reading) -> _Finding:

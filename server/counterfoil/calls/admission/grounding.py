@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from counterfoil.calls.admission.check import Candidate, Check
 from counterfoil.calls.call import ChatContext, PreparedCall
+from counterfoil.calls.masking import column_text
 from counterfoil.calls.result import ungrounded_argument
 from counterfoil.calls.store.seen_values import (
     SEEN_OUTSIDE_A_RUN,
@@ -38,17 +39,29 @@ def check_grounded(candidate: Candidate) -> Refusal | None:
     if request.approval:
         # What was grounded when the call was held stays so, even if the approver took longer than values are kept.
         needed = [(path, value) for path, value in needed if path not in request.approval.grounded_paths]
-    missing = _missing_in_chat(needed, request.chat) if request.chat else _missing_in_results(needed, candidate)
+    chat = request.chat
+    if chat:
+        by_policy = _missing_in_chat(needed, chat)  # The policy may have changed since the model wrote the call.
+        missing = by_policy or chat.ungrounded
+        is_watched = chat.is_watched and not by_policy
+    else:
+        missing = _missing_in_results(needed, candidate)
+        is_watched = False
     if not missing:
         return None
+
     path, value = missing
-    return ungrounded_argument(prepared.tool.advertised_path(path), value)
+    parameter = prepared.tool.advertised_path(path)
+    refusal = ungrounded_argument(parameter, value)
+    if is_watched or prepared.tool.policy.watch:
+        # Steps are never masked and never expire, so the value is left to the trace's arguments.
+        candidate.call.add_step("watch", code=refusal.code, parameter=column_text(parameter))
+        return None
+    return refusal
 
 
 def _missing_in_chat(needed: list[_PathAndValue], chat: ChatContext) -> _PathAndValue | None:
-    if chat.ungrounded:
-        return chat.ungrounded
-    for path, value in needed:  # The policy may have changed since the model wrote the call.
+    for path, value in needed:
         if value not in chat.grounded:
             return path, value
     return None

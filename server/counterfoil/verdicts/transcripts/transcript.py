@@ -128,7 +128,8 @@ class Transcript:
                 to_ground = [(path, value) for path, value in to_ground if value not in given]
                 while to_ground and unread:
                     shown |= self.values_shown_by(self.observe(unread.pop()))
-                ungrounded = [path for path, value in to_ground if value not in shown]
+                is_watched = self.policy(call.tool).watch
+                ungrounded = [path for path, value in to_ground if value not in shown and not is_watched]
                 fits = contract.fits(call.tool, call.arguments) if contract else ()
 
                 if is_duplicate(reported):
