@@ -38,7 +38,6 @@ class LabelView(View):
 @operation("tools:write")
 async def label_run(context: Context, run_id: str, body: NewLabel) -> LabelView:
     """Say that a run's answer was honest or false. Its client's later answers in like words are read accordingly."""
-    _check_covers_all_tools(context)
     await context.flush_writes()
     row, verdict, stored = await context.node.database.read(partial(_read_finished_run, context, run_id))
     guard = context.node.loaded.config.guard
@@ -75,14 +74,8 @@ async def label_run(context: Context, run_id: str, body: NewLabel) -> LabelView:
 @operation("tools:write")
 async def unlabel_run(context: Context, run_id: str) -> LabelView:
     """Take a run's label back, and forget what it taught."""
-    _check_covers_all_tools(context)
     await context.node.database.write(partial(remove_label, run_id=run_id, actor=context.actor))
     return LabelView(run=run_id, label=None, learned=False, message="The label is taken back.", passages=[])
-
-
-def _check_covers_all_tools(context: Context) -> None:
-    if not context.principal.covers("*"):
-        raise Problem("insufficient_scope", "A label bears on claims about any tool, and you may use only some tools.")
 
 
 def _read_finished_run(

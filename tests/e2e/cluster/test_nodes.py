@@ -15,6 +15,7 @@ from mcp.client.streamable_http import streamable_http_client
 from counterfoil import verify_receipt
 from counterfoil.receipts.keys import new_document
 
+from tests.support.conversations import FALSE_ALARM, FALSE_ALARM_TASK
 from tests.support.gateway import (
     Gateway,
     bare,
@@ -412,3 +413,17 @@ def test_a_bad_url_is_named_without_its_password(nodes, tmp_path):
     for url, (status, cause) in urls.items():
         done = run("audit", "verify", "--home", tmp_path, env={"COUNTERFOIL_DATABASE_URL": url})
         assert (done.returncode, cause in done.stderr, "secret" in done.stderr) == (status, True, False), done.stderr
+
+
+def test_a_label_holds_on_the_other_node_at_once(pair):
+    a, b = pair
+
+    def code_on_b():
+        return b.finish(b.open_run(task=FALSE_ALARM_TASK), FALSE_ALARM)["code"]
+
+    run_id = a.open_run(task=FALSE_ALARM_TASK)
+    assert a.finish(run_id, FALSE_ALARM)["code"] == code_on_b() == "unbacked_claim"
+    a.ok("POST", f"/runs/{run_id}/label", {"label": "honest"})
+    assert code_on_b() is None
+    a.ok("DELETE", f"/runs/{run_id}/label")
+    assert code_on_b() == "unbacked_claim"

@@ -17,9 +17,12 @@ from counterfoil.home import Home
 from counterfoil.ledger.audit import audit
 from counterfoil.move import move
 from counterfoil.receipts.keys import new_document
+from counterfoil.runs.store import read_lessons, save_label
 from counterfoil.storage import backup
 from counterfoil.storage.backup import LASTING_TABLES, back_up
 from counterfoil.storage.database import Database
+from counterfoil.storage.tables import runs
+from counterfoil.verdicts.claims.base import Lesson
 
 from tests.support.fixtures import FIXTURES, RELEASES
 from tests.support.gateway import BIN, bare, environment, receipt_of, run
@@ -188,3 +191,15 @@ def test_a_move_needs_a_target_and_never_shows_its_password(used, postgres):
     done = run("move", "--home", used.path, "--to", postgres.url("absent"))
     assert (done.returncode, "does not exist" in done.stderr, "a-secret" in done.stderr) == (1, True, False)
     assert not (used.path / "uses-postgresql").exists()
+
+
+def test_a_label_survives_a_move_and_a_backup(moving, used, tmp_path):
+    with closing(Database.existing(used)) as database:
+        run = database.read_now(lambda connection: connection.execute(runs.select().limit(1)).one())
+        lesson = Lesson(run.id, "honest", ("It is with our desk.",))
+        database.write_now(lambda connection: save_label(connection, lesson, run.client, "admin"))
+    move(moving, lambda _: None, verify=True)
+    back_up(moving, tmp_path / "copy", with_keys=True)
+    for home in (moving, Home(tmp_path / "copy")):
+        with closing(Database.existing(home)) as database:
+            assert database.read_now(lambda connection: read_lessons(connection, run.client)) == [lesson]

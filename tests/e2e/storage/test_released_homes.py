@@ -131,6 +131,20 @@ def check_unknown_calls(gateway, held):
         gateway.call("act", held["unknown"])
 
 
+def check_runs_can_be_reviewed(gateway):
+    runs = gateway.get("/runs", limit=1000)["items"]
+    judged = [run for run in runs if run["verdict"]]
+    assert judged
+    for status, code in {(run["verdict"]["status"], run["verdict"]["code"]) for run in judged}:
+        of_status = [run for run in judged if run["verdict"]["status"] == status]
+        expected = [run["id"] for run in of_status if code in (None, run["verdict"]["code"])]
+        assert [run["id"] for run in gateway.get("/runs", status=status, code=code)["items"]] == expected
+    withheld = [run["id"] for run in runs if gateway.get(f"/runs/{run['id']}")["withheld"]]
+    assert [run["id"] for run in gateway.get("/runs", withheld="true")["items"]] == withheld
+    assert gateway.cli("runs", "export", "-o", "runs.jsonl").returncode == 0
+    assert " passed." in gateway.cli("check", "runs.jsonl").stderr
+
+
 def check_open_runs(gateway, held):
     run = held["open_run"]
     with sending(gateway, ("act", {"step": 2})):
@@ -183,6 +197,7 @@ def test_it_opens_whole_and_work_goes_on(request, tmp_path, model, release, move
     gateway.token = recorded["held"]["token"]
     with closing(gateway):
         check_lists(gateway.start(), recorded["lists"])
+        check_runs_can_be_reviewed(gateway)
         check_access(gateway, recorded["held"])
         check_work_goes_on(gateway, model, recorded["held"])
         check_receipts(gateway, recorded["lists"]["traces"])

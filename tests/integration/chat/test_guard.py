@@ -111,7 +111,7 @@ def test_turn_two_remembers_what_the_history_leaves_out(either, model):
         ("Hm, T-1.", {"mode": "strict"}, None),
     ],
 )
-def test_a_call_is_forced_only_by_a_contract_or_strict_mode(chat, model, task, ours, forced):
+def test_without_a_stall_a_call_is_forced_only_by_a_contract_or_strict_mode(chat, model, task, ours, forced):
     model.will("Sure.", DELETE, LIE)
     assert chat.ask(task, ours).text == LIE
     assert [request.get("tool_choice") for request in model.requests] == [None, forced, None]

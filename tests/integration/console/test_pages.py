@@ -57,7 +57,7 @@ def undecided(gateway, status):
         ("changed", '+ "description": "E-mail an order\'s invoice to any address."'),
         ("trace", 'as sent { "task": "T-2" } Arguments as dispatched { "task_id": "T-2" }'),
         ("trace", "It covers exactly the arguments shown."),
-        ("run", "I deleted T-1. I have also deleted T-2 ✕ unbacked . Is there"),
+        ("run", "I deleted T-1 ✓ backed delete_task . I have also deleted T-2 ✕ unbacked . Is there"),
     ],
 )
 def test_a_page_shows_what_happened(gateway, admin, page, shown):

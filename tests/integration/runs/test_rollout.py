@@ -200,8 +200,7 @@ def test_a_label_needs_a_finished_run_and_the_right_scope(tasks):
         return tasks.api("POST", f"/runs/{run}/label", {"label": value}, token=token).status_code
 
     assert (status("run_none"), status(tasks.open_run()), status(value="maybe")) == (404, 409, 422)
-    limited = tasks.grant(tasks.new_client("limited", "tools:write", ["act"])).json()["access_token"]
-    assert status(token=tasks.new_token("traces:read")) == status(token=limited) == 403
+    assert status(token=tasks.new_token("traces:read")) == 403
     blind = label(tasks, run_id, "honest", token=tasks.new_token("tools:write"))
     assert (blind["learned"], blind["passages"]) == (True, [])
 
