@@ -14,6 +14,7 @@ from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.home import Home
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
+from counterfoil.verdicts.claims.model import built_in_model
 from counterfoil.verdicts.claims.statements import read_answer
 
 CALL = Call("call", "node", "client", "", "tool", clock.now())
@@ -59,7 +60,9 @@ def main() -> None:
     vocabulary = Vocabulary()
     for name, unit in ANSWERS.items():
         text = "".join(map(unit.format, range(100_000)))
-        short, long = least_cpu(*(partial(read_answer, text[:size], built_in_model(), vocabulary) for size in (100_000, 1_000_000)))
+        short, long = least_cpu(
+            *(partial(read_answer, text[:size], built_in_model(), vocabulary) for size in (100_000, 1_000_000))
+        )
         print(f"Claims in {name}, 10 times the answer: {long / short:.1f}x ({long:.1f} s for 1 MB)")
 
 

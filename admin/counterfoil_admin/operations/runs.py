@@ -15,8 +15,8 @@ from counterfoil.runs.export import read_stored_run
 from counterfoil.runs.store import find_label, read_lessons
 from counterfoil.storage import keyring, traces
 from counterfoil.storage.engine import keys_of
-from counterfoil.util.concurrency import compute, concurrency_limit
 from counterfoil.storage.paging import DECODING_ERRORS
+from counterfoil.util.concurrency import compute, concurrency_limit
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil.verdicts.claims.base import Label as RunLabel

@@ -14,8 +14,8 @@ MAX_PASSAGES = 5
 MAX_PLAIN_WORDS = 5
 # With only these beside its verb, a passage says that the deed was done and nothing else.
 _PLAIN_WORDS = frozenset(
-    "0 a account ahead all already also and are as asked been booking changes done email event file for gone has have i "
-    "is it just meeting message now of ok okay order payment permanently record requested reservation successfully "
+    "0 a account ahead all already also and are as asked been booking changes done email event file for gone has have "
+    "i is it just meeting message now of ok okay order payment permanently record requested reservation successfully "
     "task that the them this ticket to user was we went were will you your".split()
 )
 

@@ -1,4 +1,4 @@
-"""The built-in claim reader. The model says what each clause does; the task and the calls decide whether that counts."""
+"""The built-in claim reader. The model says what each clause does. The task and the calls decide if that counts."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -187,7 +187,7 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
 
 
 def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
-    """The promise that the turn ends on. An offer that waits for the user is none, and nor is one that is taken back."""
+    """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
     waits = any(each.whole.chance("offer") > PLAUSIBLE or _asks_to_confirm(each.whole) for each in final)
     if waits or request.kind == "read_only":
         return None
