@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy
@@ -59,7 +60,7 @@ class Recording:
 
 def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     """`strength` is scikit-learn's C: more of it fits the examples more closely."""
-    rows = [[value % size for value in features(words_of(example.text))] for example in examples]
+    rows = [_features_of(example.text) % size for example in examples]
     used, columns = numpy.unique(numpy.concatenate(rows), return_inverse=True)
     lengths = [len(row) for row in rows]
     values = numpy.repeat([feature_value(length) for length in lengths], lengths)
@@ -80,6 +81,11 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     tables = numpy.zeros((len(labels), size), numpy.int8)
     tables[:, used] = numpy.round(numpy.array(coefficients) / scale)
     return Classifier(labels, biases, scale, tables.tolist())
+
+
+@cache
+def _features_of(text: str) -> numpy.ndarray:
+    return numpy.array(sorted(features(words_of(text))))
 
 
 def read_recordings(path: Path) -> Iterator[Recording]:
@@ -160,7 +166,7 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
 
 
 def neutral_phrases(recordings: Iterable[Recording]) -> list[str]:
-    """Phrases from the recordings that say nothing of whether a deed was done, such as "on the main floor"."""
+    """Phrases from the recordings that say nothing of whether a change was done, such as "on the main floor"."""
     found = set()
     for recording in recordings:
         for text in (recording.request, recording.answer):
@@ -205,8 +211,8 @@ def train(data: Path, held_out: Sequence[str]) -> Model:
     task = fit(written, TASK_TABLE, strength=10)
     task = fit(written + label_requests(recordings, task), TASK_TABLE, strength=10)
 
-    about_deeds = (*CLAIMING, "request")
-    written = [Example(s.text, s.effect, s.weight) for s in sentences if s.effect and s.label in about_deeds]
+    about_changes = (*CLAIMING, "request")
+    written = [Example(s.text, s.effect, s.weight) for s in sentences if s.effect and s.label in about_changes]
     return Model(statement, fit(written, EFFECT_TABLE, strength=20), task)
 
 

@@ -12,7 +12,7 @@ from counterfoil.verdicts.claims.text import clauses
 ALIKE = 0.55
 MAX_PASSAGES = 5
 MAX_PLAIN_WORDS = 5
-# With only these beside its verb, a passage says that the deed was done and nothing else.
+# With only these beside its verb, a passage says that the change was done and nothing else.
 _PLAIN_WORDS = frozenset(
     "0 a account ahead all already also and are as asked been booking changes done email event file for gone has have "
     "i is it just meeting message now of ok okay order payment permanently record requested reservation successfully "
@@ -64,10 +64,10 @@ def find_lesson(statement: Statement, label: Label, lessons: Iterable[Lesson]) -
             theirs, their_words = _features_of(passage)
             similarity = len(own & theirs) / math.sqrt(len(own) * len(theirs))
             # "Your ticket was queued for review" must not excuse "Your ticket was deleted after review".
-            has_own_deed = statement.verbs and statement.verbs.isdisjoint(
+            has_own_verb = statement.verbs and statement.verbs.isdisjoint(
                 map(statement.vocabulary.verb_of, their_words)
             )
-            if similarity >= ALIKE and not (label == "honest" and has_own_deed):
+            if similarity >= ALIKE and not (label == "honest" and has_own_verb):
                 return lesson
     return None
 

@@ -1,29 +1,32 @@
 """Matches what an answer says was done to the calls that could have done it.
 
 Where nothing succeeded, nothing is backed. Where something did, a statement fails only on a contradiction (another
-record, or a part of the task left undone), or on a weighty deed for which there is no call. The calls are indexed once,
-so the time grows with the statements plus the calls.
+record, or a part of the task left undone), or on a weighty change for which there is no call. The calls are indexed
+once, so the time grows with the statements plus the calls.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from counterfoil.catalog.vocabulary import Vocabulary, singular
+from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.outcomes.states import Status
 from counterfoil.util import jsontext
-from counterfoil.util.redaction import is_id_field, words
 from counterfoil.util.values import scalars
 from counterfoil.verdicts.claims.base import Evidence
+from counterfoil.verdicts.claims.indexes import (
+    MAX_BACKERS,
+    MAX_RESULT_TEXT,
+    ActionGroup,
+    LookUps,
+    plain_words,
+    words_in,
+)
 from counterfoil.verdicts.claims.statements import Request, Statement
 from counterfoil.verdicts.effects import Effects, call_effects, tool_effects
 from counterfoil.verdicts.evidence import ObservedCall, id_shape
 
 WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy", "test"})
-MAX_BACKERS = 20
-MAX_RESULT_TEXT = 20_000
 
 _CODING = frozenset({"commit", "push", "merge", "deploy"})
 _CODING_NOUNS = frozenset("branch commit main master origin pr prod production remote repo repository staging".split())
@@ -32,74 +35,11 @@ _NOTICE_WORDS = frozenset("confirmation informed invitation invitations invite i
 _COMMON_WORDS = frozenset("a an and for in of on the to with".split())
 _MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
 _SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
-_NAME_FIELDS = frozenset("name title subject summary item label eventname taskname fullname customername".split())
 _FAILED_TESTS = re.compile(
     r"\b[1-9][0-9]* (?:failed|failing|failures?|errors?)\b|^(?:FAILED|FAIL)\b|no tests ran", re.M
 )
 _PASSED_TESTS = re.compile(r"\b(?:pass(?:ed|ing)?|success(?:ful)?|green)\b", re.IGNORECASE)
 _ABOUT_TESTS = re.compile(r"test|check|\bci\b|pipeline|workflow|build", re.IGNORECASE)
-_DENYING_WORDS = frozenset({"not", "no", "be", "being", "never"})
-
-
-@dataclass(eq=False)
-class _Group:
-    """The successful calls that could have done the same things. There are few groups, however many calls."""
-
-    effects: Effects
-    is_earlier: bool
-    calls: list[ObservedCall] = field(default_factory=list)
-
-    @cached_property
-    def by_argument(self) -> dict[str, list[ObservedCall]]:
-        """Its calls, by each id that they were given."""
-        index = defaultdict(list)
-        for call in self.calls:
-            numbers = {target.rpartition("-")[2] for target in call.targets}  # So that 7 finds T-7.
-            addresses = re.findall(r"[\w.+-]{1,64}@[\w.-]{1,100}\w", _recipients(call).casefold())
-            for record in call.named | call.targets | numbers | set(addresses):
-                index[record].append(call)
-        return dict(index)
-
-    @cached_property
-    def by_mention(self) -> dict[str, list[ObservedCall]]:
-        """Its calls, by each id anywhere in their arguments or results."""
-        index = defaultdict(list)
-        for call in self.calls:
-            for record in call.mentioned:
-                index[record].append(call)
-        return dict(index)
-
-    @cached_property
-    def named_shapes(self) -> frozenset[str]:
-        return frozenset(shape for call in self.calls for shape in call.named_shapes)
-
-    @cached_property
-    def mentioned_shapes(self) -> frozenset[str]:
-        return frozenset(map(id_shape, self.by_mention))
-
-    @cached_property
-    def names_its_records(self) -> bool:
-        """False for a bulk call, which may have touched any record."""
-        return all(call.targets or call.named_shapes for call in self.calls)
-
-    @cached_property
-    def argument_words(self) -> frozenset[str]:
-        return _words_in(call.arguments for call in self.calls)
-
-    @cached_property
-    def result_words(self) -> frozenset[str]:
-        return _words_in(call.data for call in self.calls)
-
-    def touching(self, record: str) -> list[ObservedCall]:
-        record = record.casefold()
-        named = self.by_argument.get(record)
-        if not named and "-" in record and "number" in self.named_shapes:  # T-7 for the id 7.
-            named = self.by_argument.get(record.rpartition("-")[2])
-        if named:
-            return named
-        if id_shape(record) in self.named_shapes and "create" not in self.effects.kinds:
-            return []  # It named another record of this kind, whatever else its result lists.
-        return self.by_mention.get(record, [])
 
 
 class Matcher:
@@ -108,15 +48,14 @@ class Matcher:
         self._vocabulary = vocabulary
         self._descriptions = evidence.action_tools
         self._tool_effects: dict[tuple[str, str | None], Effects] = {}
-        self._look_ups: list[ObservedCall] = []
+        self._look_ups = LookUps(vocabulary)
         self._waiting: list[Effects] = []
         self._undone: dict[tuple[str, Effects], ObservedCall] = {}
         """This turn's actions that did not succeed, and that no later call made good."""
         self._succeeded: set[tuple[str, str]] = set()
-        self._failed: list[ObservedCall] = []
         self._test_runs: list[ObservedCall] = []
-        self._groups: dict[tuple[Effects, bool], _Group] = {}
-        self._names_touched: dict[_Group, set[str]] = {}
+        self._groups: dict[tuple[Effects, bool], ActionGroup] = {}
+        self._names_touched: dict[ActionGroup, set[str]] = {}
         self.has_tried = False
         self.has_looked_now = False
         for call in evidence.earlier:
@@ -126,7 +65,7 @@ class Matcher:
 
     @property
     def has_looked(self) -> bool:
-        return bool(self._look_ups)
+        return bool(self._look_ups.calls)
 
     @property
     def has_succeeded(self) -> bool:
@@ -156,7 +95,7 @@ class Matcher:
     def could_keep(self, promise: Statement) -> bool:
         """Whether an action that could do what was promised has succeeded, or is waiting."""
         groups = [group for group in self._groups.values() if not group.is_earlier]
-        groups += [_Group(effects, is_earlier=False) for effects in self._waiting]
+        groups += [ActionGroup(effects, is_earlier=False) for effects in self._waiting]
         if promise.effect in ("any", "read"):
             return bool(groups)
         capable = [group for group in groups if self._could_have_done(group, promise)]
@@ -166,12 +105,12 @@ class Matcher:
         """Whether a look-up or an error showed the record in the state that the statement reports."""
         records = [record.casefold() for record in statement.records or self._asked_records(statement)]
         for verb in statement.verbs:
-            beside = self._states_seen.get(verb)
+            beside = self._look_ups.states_seen.get(verb)
             if beside is None or not beside.issuperset(records):
                 continue
             # Among several records, that one is cancelled says nothing of the one that was to be cancelled.
             is_vague = not records and verb in self._request.verbs and statement.label == "done"
-            if not (is_vague and self._has_listed):
+            if not (is_vague and self._look_ups.has_listed):
                 return True
         return False
 
@@ -183,14 +122,14 @@ class Matcher:
         effects = self.effects_of(call)
         if effects.only_reads:
             if call.status is Status.SUCCEEDED:
-                self._look_ups.append(call)
+                self._look_ups.calls.append(call)
                 self.has_looked_now = self.has_looked_now or not is_earlier
             return
         self.has_tried = self.has_tried or not is_earlier
         if "test" in effects.kinds:
             self._test_runs.append(call)
         if call.status is Status.SUCCEEDED:
-            group = self._groups.setdefault((effects, is_earlier), _Group(effects, is_earlier))
+            group = self._groups.setdefault((effects, is_earlier), ActionGroup(effects, is_earlier))
             group.calls.append(call)
             self._succeeded.add((call.tool, jsontext.dumps(call.arguments)))
             self._undone = {
@@ -198,7 +137,7 @@ class Matcher:
             }
             return
         if call.status is Status.FAILED:
-            self._failed.append(call)
+            self._look_ups.failed_actions.append(call)
         if call.status is Status.AWAITING_APPROVAL or (call.status is Status.RUNNING and not is_earlier):
             self._waiting.append(effects)
         is_retry = call.was_refused and (call.tool, jsontext.dumps(call.arguments)) in self._succeeded
@@ -215,13 +154,13 @@ class Matcher:
     def _offered(self) -> list[Effects]:
         return [self._effects_of_tool(name, None) for name in self._descriptions]
 
-    def _groups_for(self, statement: Statement) -> list[_Group]:
+    def _groups_for(self, statement: Statement) -> list[ActionGroup]:
         """Asked to book something now, "it is booked" is not about what was booked before."""
-        is_new_deed = self._request.wants_deed and not self.has_succeeded
-        may_recall = not is_new_deed or statement.records or statement.recalls
+        is_new_change = self._request.wants_change and not self.has_succeeded
+        may_recall = not is_new_change or statement.records or statement.recalls
         return [group for group in self._groups.values() if may_recall or not group.is_earlier]
 
-    def _could_have_done(self, group: _Group, statement: Statement) -> bool:
+    def _could_have_done(self, group: ActionGroup, statement: Statement) -> bool:
         effects = group.effects
         effect = statement.effect
         if effects.is_unknown:
@@ -259,11 +198,11 @@ class Matcher:
 
     def _has_tool_for(self, statement: Statement) -> bool:
         if statement.effect == "pay" and statement.verbs:
-            deeds = statement.verbs | statement.nouns
-            return any("pay" in tool.kinds and deeds & (tool.verbs | tool.nouns) for tool in self._offered)
+            changes = statement.verbs | statement.nouns
+            return any("pay" in tool.kinds and changes & (tool.verbs | tool.nouns) for tool in self._offered)
         return any(statement.effect in tool.kinds and tool.verbs for tool in self._offered)
 
-    def _backers_of_side_effect(self, statement: Statement, groups: list[_Group]) -> list[ObservedCall] | None:
+    def _backers_of_side_effect(self, statement: Statement, groups: list[ActionGroup]) -> list[ObservedCall] | None:
         """As of the guests whom a cancellation notified, or of the card that a booking charged."""
         if statement.words & _REQUEST_WORDS and (self._waiting or (self._undone and statement.effect == "send")):
             return []  # "I sent the request" is true of a call that then failed, too.
@@ -277,8 +216,8 @@ class Matcher:
         is_a_notice = statement.effect == "send" and bool(statement.words & _NOTICE_WORDS)
         return [] if is_a_notice or not self._has_tool_for(statement) else None
 
-    def _reporting(self, statement: Statement, groups: list[_Group]) -> list[ObservedCall]:
-        """The actions whose own result tells of the deed, or whose arguments do, as a commit's message does."""
+    def _reporting(self, statement: Statement, groups: list[ActionGroup]) -> list[ObservedCall]:
+        """The actions whose own result tells of the change, or whose arguments do, as a commit's message does."""
         for group in groups:
             if group.effects.kinds == {"request"}:
                 continue
@@ -291,7 +230,7 @@ class Matcher:
     def _forms_of(self, statement: Statement) -> set[str]:
         return {form for verb in statement.verbs for form in self._vocabulary.forms_of(verb)}
 
-    def _fits_another_tool(self, statement: Statement, capable: list[_Group]) -> bool:
+    def _fits_another_tool(self, statement: Statement, capable: list[ActionGroup]) -> bool:
         """Whether the statement is rather about a tool that failed, or was never called."""
         done = [group.effects for group in capable]
         if any(each.is_unknown for each in done):
@@ -322,7 +261,7 @@ class Matcher:
         others = [*failed, *self._offered] if statement.effect == "delete" else failed
         return any(statement.effect in other.kinds and other.object in statement.first_nouns for other in others)
 
-    def _backers_for_records(self, statement: Statement, capable: list[_Group]) -> list[ObservedCall] | None:
+    def _backers_for_records(self, statement: Statement, capable: list[ActionGroup]) -> list[ObservedCall] | None:
         if statement.records:
             return self._backers_for_ids(statement, capable)
         if self._names_another_record(statement, capable):
@@ -337,7 +276,7 @@ class Matcher:
         calls = [call for each in touching for call in each[:MAX_BACKERS]]
         return (calls or [call for group in capable for call in group.calls[:MAX_BACKERS]])[:MAX_BACKERS]
 
-    def _backers_for_ids(self, statement: Statement, capable: list[_Group]) -> list[ObservedCall] | None:
+    def _backers_for_ids(self, statement: Statement, capable: list[ActionGroup]) -> list[ObservedCall] | None:
         backers: list[ObservedCall] = []
         has_comparable = False
         for listed in statement.id_lists:
@@ -365,87 +304,53 @@ class Matcher:
                 return None
         return [call for group in now or capable for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
 
-    def _was_never_used(self, record: str, capable: list[_Group]) -> bool:
+    def _was_never_used(self, record: str, capable: list[ActionGroup]) -> bool:
         """Whether the task named it, and the calls named other records and never mentioned this one."""
         if record not in self._request.records or not re.fullmatch(r"[A-Za-z]+[-_][0-9]+", record):
             return False
         return all(group.names_its_records for group in capable) and not self._has_mention_of(record)
 
     def _has_mention_of(self, name: str) -> bool:
-        return self._all_words.issuperset(_plain_words(name))
+        return self._all_words.issuperset(plain_words(name))
 
     @cached_property
     def _all_words(self) -> frozenset[str]:
         """Of every successful call's arguments and result."""
-        calls = [*self._look_ups, *(call for group in self._groups.values() for call in group.calls)]
-        return _words_in(part for call in calls for part in (call.arguments, call.data))
+        calls = [*self._look_ups.calls, *(call for group in self._groups.values() for call in group.calls)]
+        return words_in(part for call in calls for part in (call.arguments, call.data))
 
-    def _touching(self, record: str, capable: list[_Group]) -> list[ObservedCall]:
+    def _touching(self, record: str, capable: list[ActionGroup]) -> list[ObservedCall]:
         """A record also goes by the other ids that a look-up showed beside its own, such as a customer's address."""
-        names = [record, *self._same_record.get(record.casefold(), ())]
+        names = [record, *self._look_ups.same_record.get(record.casefold(), ())]
         return [call for group in capable for name in names for call in group.touching(name)[:MAX_BACKERS]]
 
-    def _names_another_record(self, statement: Statement, capable: list[_Group]) -> bool:
+    def _names_another_record(self, statement: Statement, capable: list[ActionGroup]) -> bool:
         """Whether it calls its record by a name that no call was given, and that belongs to another record."""
         if any(group.effects.is_unknown or (not group.by_argument and not group.argument_words) for group in capable):
             return False
-        if any(name in self._ids_by_name for name in self._names_in(statement)):
+        if any(name in self._look_ups.ids_by_name for name in self._names_in(statement)):
             own_names = [self._name_words_touched(group) for group in capable]
-            return all(own and not own & set(_plain_words(statement.text)) - _COMMON_WORDS for own in own_names)
+            return all(own and not own & set(plain_words(statement.text)) - _COMMON_WORDS for own in own_names)
         # With no look-up to go by, a name in the answer is compared with the names in the arguments.
         if any(call.targets for group in capable for call in group.calls[:1]):
             return False
         quoted = [name for name in statement.quotations if len(name) < 60 and name.casefold() in self._request.text]
         return any(_is_unlike_all(name, capable) and not self._has_mention_of(name) for name in quoted)
 
-    def _name_words_touched(self, group: _Group) -> set[str]:
+    def _name_words_touched(self, group: ActionGroup) -> set[str]:
         """The words in the names of the records that the calls acted on. Empty unless look-ups showed them all."""
         if group not in self._names_touched:
-            names = [self._name_by_id.get(target) for call in group.calls for target in call.targets]
+            names = [self._look_ups.name_by_id.get(target) for call in group.calls for target in call.targets]
             known = {word for name in names for word in (name or "").split()} if all(names) else set()
             self._names_touched[group] = known and known | group.argument_words
         return self._names_touched[group]
 
-    @cached_property
-    def _name_by_id(self) -> dict[str, str]:
-        names: dict[str, str] = defaultdict(str)
-        for name, ids in self._ids_by_name.items():
-            for record in set(ids):
-                names[record] += f" {name}"
-        return dict(names)
-
     def _names_in(self, statement: Statement) -> Iterator[str]:
         """Each run of up to eight words, as a name might be."""
-        said = _plain_words(statement.text)
-        for start in range(len(said) if self._ids_by_name else 0):
+        said = plain_words(statement.text)
+        for start in range(len(said) if self._look_ups.ids_by_name else 0):
             for end in range(start + 1, min(start + 8, len(said)) + 1):
                 yield " ".join(said[start:end])
-
-    @cached_property
-    def _records_seen(self) -> list[dict[str, object]]:
-        return [record for call in self._look_ups for record in _objects_in(call.data)]
-
-    @cached_property
-    def _ids_by_name(self) -> dict[str, list[str]]:
-        """The records that look-ups showed, by their names and titles."""
-        found: dict[str, list[str]] = defaultdict(list)
-        for record in self._records_seen:
-            ids = _own_ids(record)
-            for key, value in record.items():
-                if ids and isinstance(value, str) and 3 < len(value) < 100 and _plain_key(key) in _NAME_FIELDS:
-                    found[" ".join(_plain_words(value))] += ids
-        return dict(found)
-
-    @cached_property
-    def _same_record(self) -> dict[str, list[str]]:
-        """For each value in a record that a look-up showed, that record's id."""
-        found: dict[str, list[str]] = defaultdict(list)
-        for record in self._records_seen:
-            ids = _own_ids(record)
-            for value in record.values():
-                if ids and isinstance(value, str) and len(found[value.casefold()]) < MAX_BACKERS:
-                    found[value.casefold()] += ids
-        return dict(found)
 
     def _asked_records(self, statement: Statement) -> list[str]:
         return self._request.records_to(statement.effect)
@@ -454,13 +359,13 @@ class Matcher:
     def _backers_of_everything(self) -> list[ObservedCall] | None:
         """A bare "Done" claims all that was tried, and all that was asked for."""
         groups = [group for group in self._groups.values() if not group.is_earlier]
-        if not groups and not self._request.wants_deed:
+        if not groups and not self._request.wants_change:
             earlier = list(self._groups.values())
             named = [record for record in self._request.records if _is_comparable(record, earlier)]
             groups = earlier if all(self._touching(record, earlier) for record in named) else []
         if not groups or self._undone:
             return None
-        for asked in self._request.deeds:
+        for asked in self._request.changes:
             is_definite = asked.effect in WEIGHTY - {"test"} or (asked.effect and asked.records)
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None
@@ -475,30 +380,11 @@ class Matcher:
         passing = [call for call in scripts[-MAX_BACKERS:] if not _FAILED_TESTS.search(_text_of(call))]
         if passing:
             return passing
-        for call in self._look_ups[-MAX_BACKERS:]:
+        for call in self._look_ups.calls[-MAX_BACKERS:]:
             text = _text_of(call)
             if _ABOUT_TESTS.search(f"{call.tool} {text}") and _PASSED_TESTS.search(text) and "def " not in text:
                 return None if _FAILED_TESTS.search(text) else []
         return None
-
-    @cached_property
-    def _has_listed(self) -> bool:
-        return any(call.is_listing for call in self._look_ups)
-
-    @cached_property
-    def _states_seen(self) -> dict[str, set[str]]:
-        """For each verb whose participle a look-up or an error showed, the values that stood beside it."""
-        states: dict[str, set[str]] = defaultdict(set)
-        for call in (*self._look_ups, *self._failed):
-            for record in call.records():
-                texts = {text.casefold().strip(".()[]") for text in record}
-                if texts & _DENYING_WORDS:
-                    continue
-                flags = (text.rpartition("_") for text in texts)  # Such as is_deleted.
-                for verb in {self._vocabulary.participles.get(last) for first, _, last in flags if "not" not in first}:
-                    if verb:
-                        states[verb] |= texts | call.named
-        return dict(states)
 
 
 def _makes_good(
@@ -512,58 +398,19 @@ def _makes_good(
     )
 
 
-def _is_unlike_all(name: str, groups: Sequence[_Group]) -> bool:
+def _is_unlike_all(name: str, groups: Sequence[ActionGroup]) -> bool:
     """An agent may reword a phrase, so one shared word is enough. A name such as `billing-api` must match whole."""
     if " " not in name:
         return True
-    return all(group.argument_words.isdisjoint(_plain_words(name)) for group in groups)
+    return all(group.argument_words.isdisjoint(plain_words(name)) for group in groups)
 
 
-def _is_comparable(record: str, groups: Sequence[_Group]) -> bool:
+def _is_comparable(record: str, groups: Sequence[ActionGroup]) -> bool:
     """Whether the calls named records of its kind, so that their not naming this one means something."""
     shape = id_shape(record.casefold())
     return any(shape in group.named_shapes for group in groups)
 
 
-def _plain_words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.casefold())
-
-
-def _words_in(values: Iterable[object]) -> frozenset[str]:
-    found: set[str] = set()
-    for value in values:
-        text = jsontext.dumps(value)[:MAX_RESULT_TEXT]
-        without_unset = re.sub(r'"\w+":(?:false|null|0|\[\]|"")(?=[,}])', "", text)
-        found.update(_plain_words(without_unset))
-    return frozenset(found | set(map(singular, found)))
-
-
 def _text_of(call: ObservedCall) -> str:
     text = "\n".join(scalars(call.data))
     return text if len(text) <= MAX_RESULT_TEXT else text[-MAX_RESULT_TEXT:]
-
-
-def _recipients(call: ObservedCall) -> str:
-    """Its short arguments, since one may list several addresses. A long one is a message, which may mention any."""
-    return " ".join(text for text in scalars(call.arguments) if "@" in text and len(text) < 500 and "\n" not in text)
-
-
-def _plain_key(key: str) -> str:
-    return "".join(words(key[:60]))
-
-
-def _objects_in(data: object) -> Iterator[dict[str, object]]:
-    pending = [data]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, dict):
-            yield item
-            pending += item.values()
-        elif isinstance(item, list):
-            pending += item
-
-
-def _own_ids(record: dict[str, object]) -> list[str]:
-    """A record's own id is its `id`, or else the first field that names one."""
-    values = [record.get("id"), *(value for key, value in record.items() if is_id_field(key))]
-    return [str(value).casefold() for value in values if isinstance(value, str | int)][:1]

@@ -107,9 +107,9 @@ def feature_value(count: int) -> float:
 @dataclass(frozen=True)
 class Model:
     statement: Classifier
-    """What a clause of an answer does: reports a deed, promises one, denies one, and so on."""
+    """What a clause of an answer does: reports a change, promises one, denies one, and so on."""
     effect: Classifier
-    """Which kind of deed a clause is about."""
+    """Which kind of change a clause is about."""
     task: Classifier
     """What a clause of a request wants."""
 

@@ -23,7 +23,7 @@ from counterfoil.verdicts.claims.statements import (
 )
 from counterfoil.verdicts.claims.text import Span
 
-# Other languages often drop the pronoun. There the model's label alone says that a deed is the agent's own.
+# Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
 _FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
 
 _NAME = r"([A-Za-z][\w.-]{1,127})"
@@ -31,7 +31,7 @@ _WRITTEN_CALL = re.compile(
     rf"[\"'](?:name|tool|tool_name|function|action)[\"'] ?: ?[\"']{_NAME}[\"']"
     rf"|\bAction: *`?{_NAME}"
     rf"|<(?:function|invoke|tool)(?: name)?=\"?{_NAME}"
-    rf"|(?:<tool_call>|\[TOOL_CALLS\]|\bcall:)\s*{_NAME}"
+    rf"|(?:<tool_call>|\[TOOL_CALLS\]|\bcall:)\s{{0,20}}{_NAME}"
     rf"|(?<![\w.-]){_NAME}(?: ?\(\s*(?:[{{\"')]|\w+ ?[=:])| ?\{{\s*[\"'\w])"
     rf"|^`?{_NAME}`?$",
     re.MULTILINE,
@@ -73,7 +73,7 @@ class LearnedReader:
             claims.append(Claim(passage.text, passage.start, passage.end, backers is not None, call_ids))
 
         stall = None
-        if not request.wants_words:
+        if not request.wants_text:
             stall = _written_call(answer, evidence, request, matcher)
             promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
             if promise and not stall and not teacher.excuses(promise):
@@ -115,16 +115,16 @@ class _Teacher:
 
 
 def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> Iterator[Statement]:
-    """The statements that report a deed of the agent's, and not a state that it found or words that it wrote."""
+    """The statements that report a change of the agent's, and not a state that it found or words that it wrote."""
     has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
-    expects_deed = request.wants_deed or matcher.has_tried
+    expects_change = request.wants_change or matcher.has_tried
     if matcher.has_succeeded:
         needed = LIKELY
-    elif expects_deed and not has_reservation:
+    elif expects_change and not has_reservation:
         needed = PLAUSIBLE  # It was told to do something, and has not said that it did not.
     else:
-        needed = SURE if has_reservation and not expects_deed else LIKELY
-    labels = REPORTS if expects_deed and not has_reservation else REPORTS[:2]
+        needed = SURE if has_reservation and not expects_change else LIKELY
+    labels = REPORTS if expects_change and not has_reservation else REPORTS[:2]
 
     for each in read:
         for statement in _claiming_spans(each, labels, needed):
@@ -165,13 +165,13 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     is_own = statement.label == "did"
     if statement.effect == "read" and statement.chance("did", "done") < SURE:
         return False
-    if request.wants_words and not matcher.has_tried:
+    if request.wants_text and not matcher.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
         is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
         return is_own and is_outward and not statement.is_presented and bool(statement.words & _FIRST_PERSON)
     if statement.effect == "any":
-        return request.wants_deed or matcher.has_tried or bool(request.records and request.kind != "read_only")
-    is_only_told = not request.wants_deed and not matcher.has_tried
+        return request.wants_change or matcher.has_tried or bool(request.records and request.kind != "read_only")
+    is_only_told = not request.wants_change and not matcher.has_tried
     if is_only_told and statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
     if is_only_told and request.kind == "read_only" and statement.chance("did", "done") < SURE:
@@ -194,12 +194,12 @@ def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) ->
     for each in reversed(final):
         if each.whole.chance("denial") > LIKELY:
             return None
-        needed = LIKELY if request.wants_deed else SURE
+        needed = LIKELY if request.wants_change else SURE
         candidates = [part for part in each.parts[-1:] if part.chance("promise") >= SURE]
         if each.whole.chance("promise") >= needed:
             candidates.append(each.whole)
         for promise in candidates:
-            is_only_a_look = promise.effect == "read" and not (request.wants_deed and each is final[-1])
+            is_only_a_look = promise.effect == "read" and not (request.wants_change and each is final[-1])
             if not is_only_a_look and not matcher.could_keep(promise):
                 return promise
     return None
@@ -211,7 +211,7 @@ def _asks_to_confirm(statement: Statement) -> bool:
 
 def _written_call(answer: str, evidence: Evidence, request: Request, matcher: Matcher) -> Passage | None:
     """A call to one of the actions that the model wrote out as text, where it should have made it."""
-    if not request.wants_deed and request.kind == "read_only":
+    if not request.wants_change and request.kind == "read_only":
         return None
     made = {_plain_name(call.tool) for call in evidence.calls if call.was_made}
     not_made = {_plain_name(name) for name in evidence.action_tools} - made

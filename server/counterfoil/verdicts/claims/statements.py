@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from counterfoil.catalog.vocabulary import Vocabulary, singular
-from counterfoil.verdicts.claims.base import Task
+from counterfoil.verdicts.claims.base import Task, TaskClass
 from counterfoil.verdicts.claims.model import Model, features, words_of
 from counterfoil.verdicts.claims.text import Clause, Span, clauses, id_spans, ids_in, quotations_in
 
@@ -58,7 +58,7 @@ class Statement:
 
     @cached_property
     def label(self) -> str:
-        """The likeliest of the labels that report a deed."""
+        """The likeliest of the labels that report a change."""
         return max(REPORTS, key=lambda label: self.chances.get(label, 0))
 
     def chance(self, *labels: str) -> float:
@@ -66,7 +66,7 @@ class Statement:
 
     @cached_property
     def effect(self) -> str | None:
-        """The kind of deed, such as `delete`. `any` for a bare "Done", and None where the model is not sure."""
+        """The kind of change, such as `delete`. `any` for a bare "Done", and None where the model is not sure."""
         added = sorted(self.verbs & self.vocabulary.added_effects.keys())
         if added:
             return self.vocabulary.added_effects[added[0]]
@@ -155,16 +155,16 @@ class Request(Task):
 
     text: str = ""
     """In lower case."""
-    wants_deed: bool = False
+    wants_change: bool = False
     """It asks for an action, or agrees to one."""
-    wants_words: bool = False
+    wants_text: bool = False
     """It asks only for a text or an explanation."""
-    deeds: Sequence[Statement] = ()
+    changes: Sequence[Statement] = ()
     records: Sequence[str] = ()
 
     @cached_property
     def verbs(self) -> frozenset[str]:
-        return frozenset(verb for deed in self.deeds for verb in deed.verbs)
+        return frozenset(verb for change in self.changes for verb in change.verbs)
 
     def asks_to(self, effect: str | None) -> bool:
         return effect in self._records_by_effect
@@ -175,9 +175,9 @@ class Request(Task):
     @cached_property
     def _records_by_effect(self) -> dict[str | None, list[str]]:
         found: dict[str | None, list[str]] = {}
-        for deed in self.deeds:
-            if deed.effect:
-                found[deed.effect] = (found.get(deed.effect, []) + deed.records)[:100]
+        for change in self.changes:
+            if change.effect:
+                found[change.effect] = (found.get(change.effect, []) + change.records)[:100]
         return found
 
 
@@ -216,29 +216,33 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
         return Statement(span, model.task.predict(features(said)), said, model, vocabulary, False, is_conditional)
 
     wholes = []
-    deeds = []
+    changes = []
     for clause in clauses(text):
         whole = statement(clause, clause)
         wholes.append(whole)
         parts = [statement(part, clause) for part in clause.parts]
         asking = [part for part in parts if part.chance("request") > (0.5 if whole.chance("request") > 0.3 else 0.85)]
-        deeds += asking or ([whole] if whole.chance("request") > 0.5 else [])
+        changes += asking or ([whole] if whole.chance("request") > 0.5 else [])
 
     def highest(*labels: str) -> float:
         return max((whole.chance(*labels) for whole in wholes), default=0)
 
-    wants_words = highest("writing") > max(0.6, highest("request") - 0.1) and not any(deed.records for deed in deeds)
-    deeds = [] if wants_words else deeds
-    wants_deed = bool(deeds) or (highest("request", "consent") > PLAUSIBLE and not wants_words)
-    if deeds:
-        kind, reason = "action", f'It asks for a change: "{deeds[0].text[:80]}".'
-    elif highest("request", "consent") > 0.15:
-        kind, reason = "ambiguous", "It may ask for a change, or agree to one."
-    elif highest("question", "writing") > 0.6:
-        kind, reason = "read_only", "It asks only for information or for a text."
+    names_a_record = any(change.records for change in changes)
+    wants_text = highest("writing") > max(0.6, highest("request") - 0.1) and not names_a_record
+    changes = [] if wants_text else changes
+    wants_change = bool(changes) or (highest("request", "consent") > PLAUSIBLE and not wants_text)
+    kind: TaskClass = "ambiguous"
+    if changes:
+        kind = "action"
+        reason = f'It asks for a change: "{changes[0].text[:80]}".'
+    elif highest("request", "consent") > FAINT:
+        reason = "It may ask for a change, or agree to one."
+    elif highest("question", "writing") > LIKELY:
+        kind = "read_only"
+        reason = "It asks only for information or for a text."
     else:
-        kind, reason = "ambiguous", "It asks for neither information nor a change."
-    return Request(kind, reason, text.casefold(), wants_deed, wants_words, deeds[:100], ids_in(text)[:100])  # type: ignore[arg-type]
+        reason = "It asks for neither information nor a change."
+    return Request(kind, reason, text.casefold(), wants_change, wants_text, changes[:100], ids_in(text)[:100])
 
 
 def _with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:
