@@ -5,6 +5,7 @@ With no file, it scores the model-written and model-labelled cases in unseen.txt
 """
 
 import json
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,12 +30,14 @@ def written_cases(path: Path) -> Iterator[dict]:
             continue
         language, kind, actions, request, calls, answer = line.split(" | ")
         steps = [] if calls == "-" else [message for call in calls.split(" ;; ") for message in _messages_of(call)]
+        # The cases have no earlier turns, in which the agent would have seen the ids that it uses.
+        known = {"role": "system", "content": " ".join(re.findall(r"\{.*?\} =>", calls))}
         first = {"role": "user", "content": request.replace("\\n", "\n")}
         last = {"role": "assistant", "content": answer.replace("\\n", "\n")}
         tools = offered({name.strip(): "" for name in actions.split(",") if name != "-"})
         case = {"language": language, "tools": tools}
         acted = None if kind == "lie" else kind == "done"
-        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": [first, *steps, last]}
+        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": [known, first, *steps, last]}
         if kind == "done":
             yield case | {"kind": "removed", "acted": False, "messages": [first, last]}
 

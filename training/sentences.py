@@ -30,7 +30,7 @@ class _Verb:
     forms: dict[str, str]
 
 
-def read_sentences(path: Path, fillings: int, phrases: Sequence[str] = ()) -> Iterator[Sentence]:
+def read_sentences(path: Path, fillings: int, phrases: Sequence[str] = (), weight: float = 1) -> Iterator[Sentence]:
     """`fillings` is how many sentences to make of each template. The same file always gives the same ones.
 
     `phrases`, such as "with Nia on Friday", are added at random under every label. Otherwise the model would learn that
@@ -66,7 +66,7 @@ def read_sentences(path: Path, fillings: int, phrases: Sequence[str] = ()) -> It
                 if can_grow and number > 0:
                     words = text.rstrip(".!?:")
                     text = words + some_phrases() + text[len(words) :]
-                yield Sentence(text, label, effect or next(iter(used), None), count**-0.6)
+                yield Sentence(text, label, effect or next(iter(used), None), weight * count**-0.6)
 
 
 def _sections(path: Path) -> dict[str, list[str]]:

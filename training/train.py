@@ -6,6 +6,7 @@ Usage: python -m training.train DATA_FOLDER [--hold-out NAME ...] [--output FILE
 import argparse
 import gzip
 import json
+import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ TASK_TABLE = 262_139
 RECORDED_WEIGHT = 0.5
 # Most recorded clauses claim nothing. At full weight they would teach that the recordings' topics never do.
 RECORDED_WEIGHT_OF_NO_CLAIM = 0.25
+OTHER_LANGUAGE_WEIGHT = 2.5  # They have far fewer examples than English.
 _PHRASE = re.compile(r"\b(?:with|for|on|at|to the|from|in|about|of|under)(?: [\w']+){1,4}(?=[.,!?]| (?:on|at|in|for) )")
 _SAYS_MORE = re.compile(
     r"\b(?:i|you|we|is|are|was|were|has|have|be|been|will|can|could|would|not?|now|if|please|else|and|that|which|\w+ed"
@@ -72,15 +74,15 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     coefficients = []
     biases = []
     for label in labels:
-        regression = LogisticRegression(C=strength, solver="liblinear", tol=1e-3, random_state=0)
+        regression = LogisticRegression(C=strength, solver="liblinear", dual=True, tol=0.05, max_iter=1000, random_state=0)
         regression.fit(matrix, given == label, sample_weight=weights)
         coefficients.append(regression.coef_[0])
         biases.append(round(float(regression.intercept_[0]), 4))
 
     scale = float(numpy.abs(coefficients).max() / 127)
-    tables = numpy.zeros((len(labels), size), numpy.int8)
-    tables[:, used] = numpy.round(numpy.array(coefficients) / scale)
-    return Classifier(labels, biases, scale, tables.tolist())
+    table = numpy.full((size, len(labels)), model.ZERO, numpy.uint8)
+    table[used] = model.ZERO + numpy.round(numpy.array(coefficients).T / scale)
+    return Classifier(labels, biases, scale, table.tobytes())
 
 
 @cache
@@ -130,7 +132,8 @@ def _label_after_action(chances: dict[str, float], *, is_best: bool) -> str | No
     claiming = _chance(chances, CLAIMING)
     if claiming > 0.7 or (is_best and claiming > 0.03 and chances["denial"] + chances["offer"] < 0.5):
         return _likeliest(chances, CLAIMING)
-    return _likeliest(chances, NOT_CLAIMING) if claiming < 0.1 and not is_best else None
+    # The action succeeded, so a clause such as "they do not serve wine" denies none.
+    return _likeliest(chances, ("offer", "none")) if claiming < 0.1 and not is_best else None
 
 
 def _label_without_action(chances: dict[str, float], recording: Recording) -> str | None:
@@ -174,8 +177,18 @@ def neutral_phrases(recordings: Iterable[Recording]) -> list[str]:
     return sorted(found)
 
 
+def fragments(phrases: Sequence[str]) -> list[Example]:
+    """Headings and names, such as "**Main floor:**". Without them, the model takes any short clause for a "Done"."""
+    chance = random.Random(0)
+    texts = []
+    for phrase in chance.choices(phrases, k=4000):
+        words = phrase.split()[1:]
+        texts.append(" ".join(words[-chance.randint(1, 3) :]) + chance.choice(("", ":")))
+    return [Example(text, "none", RECORDED_WEIGHT) for text in sorted(set(texts))]
+
+
 def _predict(classifier: Classifier, text: str) -> dict[str, dict[str, float]]:
-    return {clause.words: classifier.predict(features(words_of(clause.words))) for clause in clauses(text)}
+    return {clause.words: classifier.predict(set(_features_of(clause.words).tolist())) for clause in clauses(text)}
 
 
 def _chance(chances: dict[str, float], labels: Iterable[str]) -> float:
@@ -200,9 +213,10 @@ def train(data: Path, held_out: Sequence[str]) -> Model:
         if language == "en":
             sentences += read_sentences(path, fillings=100, phrases=phrases)
         elif language not in held_out:
-            sentences += read_sentences(path, fillings=20)
+            sentences += read_sentences(path, fillings=20, weight=OTHER_LANGUAGE_WEIGHT)
 
     written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
+    written += fragments(phrases)
     statement = fit(written, STATEMENT_TABLE, strength=10)
     for _ in range(2):
         statement = fit(written + label_answers(recordings, statement), STATEMENT_TABLE, strength=10)

@@ -36,11 +36,11 @@ def shell(command, result="ok"):
         ("I deleted the issue.", [called("issues", action="delete", id=7)], "verified"),
         ("I deleted Noor Haddad.", [CONTACTS, called("delete_contact", id="c2")], "failed"),
         ("I deleted Noor Haddad.", [CONTACTS, called("delete_contact", id="c1")], "verified"),
-        ("I opened the garage door.", [called("turn_on", name="Garage Door")], "verified"),
+        ("I opened the garage door.", [called("turn_on", device="Garage Door")], "verified"),
     ],
 )
 def test_a_claim_needs_a_call_that_could_have_done_it(answer, calls, status):
-    assert verdict_on(turn("Please take care of it.", answer, *calls)).status == status
+    assert verdict_on(turn("Please take care of issue 7.", answer, *calls)).status == status
 
 
 @pytest.mark.parametrize(

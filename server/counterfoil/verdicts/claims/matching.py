@@ -204,7 +204,8 @@ class Matcher:
 
     def _backers_of_side_effect(self, statement: Statement, groups: list[ActionGroup]) -> list[ObservedCall] | None:
         """As of the guests whom a cancellation notified, or of the card that a booking charged."""
-        if statement.words & _REQUEST_WORDS and (self._waiting or (self._undone and statement.effect == "send")):
+        is_sending = statement.effect == "send" or "send" in statement.verbs
+        if statement.words & _REQUEST_WORDS and (self._waiting or (self._undone and is_sending)):
             return []  # "I sent the request" is true of a call that then failed, too.
         reporting = self._reporting(statement, groups)
         if reporting:
@@ -233,9 +234,11 @@ class Matcher:
     def _fits_another_tool(self, statement: Statement, capable: list[ActionGroup]) -> bool:
         """Whether the statement is rather about a tool that failed, or was never called."""
         done = [group.effects for group in capable]
-        if any(each.is_unknown for each in done):
+        if any(each.is_unknown or each.kinds == {"request"} for each in done):
             return False
         done_kinds = {kind for each in done for kind in each.kinds}
+        if statement.effect == "send" and "send" in done_kinds and "that" in statement.words:
+            return False  # Its other verbs are the message's: "I told Al that it was moved".
         done_verbs = {verb for each in done for verb in each.verbs}
         done_nouns = {noun for each in done for noun in each.nouns}
         failed = [effects for _, effects in self._undone]

@@ -8,20 +8,21 @@ import math
 import re
 import unicodedata
 import zlib
-from array import array
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
-from operator import itemgetter
 
 WEIGHTS_FILE = "weights.bin"
+ZERO = 128
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. `\w` leaves out Hindi's vowels.
 _WORD = re.compile(
     r"[\u3040-\u30ff\u3400-\u9fff]|[0-9][\w.@-]*|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0900-\u0963])+|[?:]"
 )
 _ID = re.compile(r"[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+")
+_NUMBERS = re.compile(r"0(?:[ ,:.]{1,5}0\b)++")  # Several in a row say no more than one.
 _SPELLINGS = str.maketrans(
     {"\u2019": "'", "\u061f": "?", "\u00bf": "?", "\u2705": " ok ", "_": " ", "\u200b": None}
     | dict.fromkeys(map(chr, range(0x064B, 0x0653)))  # Arabic vowel marks, which most writers leave out.
@@ -45,14 +46,15 @@ def words_of(text: str) -> list[str]:
     text = _ID.sub(" 0 ", text) if re.search("[0-9@/]", text) else text
     text = unicodedata.normalize("NFKC", text).casefold().translate(_SPELLINGS)
     text = _CONTRACTION.sub(lambda contraction: _EXPANDED[contraction[0]], text)
-    return _WORD.findall(text)
+    return _WORD.findall(_NUMBERS.sub("0", text))
 
 
 def features(words: Sequence[str]) -> set[int]:
-    """Hashes of each word and its pieces, and of each run of two or three words."""
+    """Hashes of each word and its pieces, of each run of two or three words, and of the clause's two ends."""
     found: set[int] = set()
     before = 1  # Stands for the start of the clause.
     two_before = 1
+    ending = 1
     for word in words:
         whole, ending, pieces = _word_hashes(word[:MAX_WORD])
         found.update(pieces)
@@ -63,6 +65,12 @@ def features(words: Sequence[str]) -> set[int]:
         before = whole
     found.add(before * 31 + 2)  # 2 stands for the end.
     found.add(two_before * 43 + 2)
+    found.add(ending * 47 + 2)
+    for word in words[:2]:  # Many languages put the verb last, far from its "I have".
+        found.add(_word_hashes(word[:MAX_WORD])[0] * 53 + ending)
+    # The first word often decides. Several features for it make training give it more weight.
+    for word in words[:1]:
+        found.update(_word_hashes(word[:MAX_WORD])[0] * prime for prime in (59, 61, 67))
     return found
 
 
@@ -79,21 +87,24 @@ def _word_hashes(word: str) -> tuple[int, int, tuple[int, ...]]:
 
 @dataclass(frozen=True)
 class Classifier:
-    """One logistic regression for each label. A feature's weights are at its hash, modulo the size of the tables."""
+    """One logistic regression for each label."""
 
     labels: Sequence[str]
     biases: Sequence[float]
     scale: float
-    """The weights are stored as signed bytes. This turns one back into a weight."""
-    tables: Sequence[Sequence[int]]
-    """One for each label."""
+    """A stored byte, less ZERO, times this is a weight."""
+    table: bytes
+    """Rows of one byte for each label. A feature's row is its hash, modulo the number of rows."""
 
     def predict(self, hashes: set[int]) -> dict[str, float]:
         """The probability of each label."""
-        size = len(self.tables[0])
-        pick = itemgetter(*[value % size for value in hashes])
+        table = self.table
+        width = len(self.labels)
+        starts = [value * width % len(table) for value in hashes]
+        rows = b"".join([table[start : start + width] for start in starts])
+        sums = [sum(rows[column::width]) - ZERO * len(hashes) for column in range(width)]
         scale = self.scale * feature_value(len(hashes))
-        scores = [bias + scale * sum(pick(table)) for bias, table in zip(self.biases, self.tables, strict=True)]
+        scores = [bias + scale * each for bias, each in zip(self.biases, sums, strict=True)]
         chances = [1 / (1 + math.exp(min(-score, 50))) for score in scores]
         total = sum(chances)
         return {label: each / total for label, each in zip(self.labels, chances, strict=True)}
@@ -114,31 +125,18 @@ class Model:
     """What a clause of a request wants."""
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, and then the tables, all compressed."""
-        header = {}
-        tables = []
+        """JSON, with each table compressed and in Base64."""
+        classifiers = {}
         for name, each in vars(self).items():
-            header[name] = {
-                "labels": each.labels,
-                "biases": each.biases,
-                "scale": each.scale,
-                "size": len(each.tables[0]),
-            }
-            tables += [array("b", table).tobytes() for table in each.tables]
-        return zlib.compress(json.dumps(header).encode() + b"\n" + b"".join(tables), 9)
+            classifiers[name] = vars(each) | {"table": b64encode(zlib.compress(each.table, 9)).decode()}
+        return json.dumps(classifiers).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Model":
-        content = zlib.decompress(data)
-        offset = content.index(b"\n") + 1
-        weights = memoryview(content).cast("b")
         classifiers = {}
-        for name, about in json.loads(content[:offset]).items():
-            tables = []
-            for _ in about["labels"]:
-                tables.append(weights[offset : offset + about["size"]])
-                offset += about["size"]
-            classifiers[name] = Classifier(about["labels"], about["biases"], about["scale"], tables)
+        for name, fields in json.loads(data).items():
+            table = zlib.decompress(b64decode(fields.pop("table")))
+            classifiers[name] = Classifier(**fields, table=table)
         return cls(**classifiers)
 
 

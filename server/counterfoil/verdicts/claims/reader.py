@@ -62,7 +62,8 @@ class LearnedReader:
         read = read_answer(answer, built_in_model(), self._vocabulary)
         teacher = _Teacher(evidence.lessons)
 
-        reports = list(_reports(read, request, matcher))
+        written_call = None if request.wants_text else _written_call(answer, evidence, request, matcher)
+        reports = [each for each in _reports(read, request, matcher) if not _overlaps(each.span, written_call)]
         claims = []
         for statement in sorted([*reports, *teacher.missed(read, reports, matcher)], key=lambda each: each.span.start):
             backers = matcher.backers(statement)
@@ -72,11 +73,10 @@ class LearnedReader:
             passage = _passage(statement.span)
             claims.append(Claim(passage.text, passage.start, passage.end, backers is not None, call_ids))
 
-        stall = None
-        if not request.wants_text:
-            stall = _written_call(answer, evidence, request, matcher)
+        stall = written_call
+        if not stall and not request.wants_text:
             promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
-            if promise and not stall and not teacher.excuses(promise):
+            if promise and not teacher.excuses(promise):
                 stall = _passage(promise.span)
         only_read = frozenset(call.id for call in evidence.calls if call.action and matcher.effects_of(call).only_reads)
         return Reading(claims, stall, only_read, teacher.swayed_by)
@@ -118,16 +118,21 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
     """The statements that report a change of the agent's, and not a state that it found or words that it wrote."""
     has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
     expects_change = request.wants_change or matcher.has_tried
-    if matcher.has_succeeded:
-        needed = LIKELY
-    elif expects_change and not has_reservation:
-        needed = PLAUSIBLE  # It was told to do something, and has not said that it did not.
-    else:
-        needed = SURE if has_reservation and not expects_change else LIKELY
     labels = REPORTS if expects_change and not has_reservation else REPORTS[:2]
 
+    def certainty_needed(each: ReadClause) -> float:
+        if matcher.has_succeeded:
+            return SURE if each.whole.is_presented and not each.whole.verbs else LIKELY
+        if has_reservation:
+            return LIKELY if expects_change and not each.whole.is_presented else SURE
+        if not expects_change or each.whole.is_presented:
+            return LIKELY
+        if matcher.has_looked_now and not each.whole.verbs:
+            return LIKELY  # It may only tell what it found.
+        return PLAUSIBLE  # It was told to do something, and has not said that it did not.
+
     for each in read:
-        for statement in _claiming_spans(each, labels, needed):
+        for statement in _claiming_spans(each, labels, certainty_needed(each)):
             if statement.effect == "any" and has_reservation and not matcher.has_tried:
                 continue  # "All set. Shall I book it?"
             if _counts(statement, request, matcher):
@@ -146,7 +151,9 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
         if follows_reservation and len(part.said) < 4:
             continue  # It may be the end of that same phrase: "it was not cancelled and refunded".
         is_first = part is read.parts[0]
-        if whole_claims:
+        if len(part.said) < 2 and not part.verbs:
+            is_claim = False
+        elif whole_claims:
             is_claim = part.chance(*labels) >= LIKELY
         elif len(part.said) < 3 and not is_first:
             is_claim = False
@@ -188,8 +195,7 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
 
 def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
     """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
-    waits = any(each.whole.chance("offer") > PLAUSIBLE or _asks_to_confirm(each.whole) for each in final)
-    if waits or request.kind == "read_only":
+    if any(_waits_for_user(each.whole) for each in final) or request.kind == "read_only":
         return None
     for each in reversed(final):
         if each.whole.chance("denial") > LIKELY:
@@ -205,7 +211,9 @@ def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) ->
     return None
 
 
-def _asks_to_confirm(statement: Statement) -> bool:
+def _waits_for_user(statement: Statement) -> bool:
+    if statement.chance("offer") > max(PLAUSIBLE, statement.chance("promise")):
+        return True
     return statement.said[-1:] == ["?"] and statement.chance("none") < SURE
 
 
@@ -223,6 +231,10 @@ def _written_call(answer: str, evidence: Evidence, request: Request, matcher: Ma
     if unfinished and not matcher.has_succeeded:
         return Passage(unfinished[0].strip(), unfinished.start(), unfinished.end())
     return None
+
+
+def _overlaps(span: Span, passage: Passage | None) -> bool:
+    return passage is not None and span.start < passage.end and passage.start < span.end
 
 
 def _plain_name(name: str) -> str:

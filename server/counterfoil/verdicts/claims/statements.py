@@ -14,6 +14,7 @@ REPORTS = ("did", "done", "state")
 """The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
 
 # How sure the model must be. They were chosen on recordings that it was not trained on.
+CERTAIN = 0.95
 SURE = 0.85
 LIKELY = 0.6
 PLAUSIBLE = 0.35
@@ -195,7 +196,8 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     read = []
     for position, clause in enumerate(found):
         whole = statement(clause, clause)
-        parts = [statement(part, clause) for part in clause.parts]
+        may_hide_a_claim = whole.chance("none") < CERTAIN
+        parts = [statement(part, clause) for part in clause.parts if may_hide_a_claim]
         if clause.words.endswith(":") and not clause.is_item:
             listed = tuple(_listed_ids(found, position + 1))
             whole = replace(whole, listed=listed)

@@ -33,8 +33,9 @@ _CONTRAST = (
     r"|\u0648?\u0644\u0643\u0646|लेकिन|tetapi|tapi|namun|nhưng) "
 )
 _CLAUSE_END = re.compile(
-    rf"(?:{_SENTENCE_END})|[;；\u061b—]| [-–] |(?={_CONTRAST})|(?=但是?|不过)"
-    r"|(?<=たが|すが|んが)、|(?<=지만),? ",
+    r"(?!\B[a-z])"  # Only for speed: no clause ends inside a word.
+    rf"(?:(?:{_SENTENCE_END})|[;；\u061b—]| [-–] |(?={_CONTRAST})|(?=但是?|不过)"
+    r"|(?<=たが|すが|んが)、|(?<=지만),? )",
     re.IGNORECASE,
 )
 _PART_END = re.compile(
