@@ -8,7 +8,7 @@ from importlib.resources import files
 from itertools import pairwise
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from counterfoil.errors import suggest
 from counterfoil.util.models import Input
@@ -22,6 +22,10 @@ WordList = Annotated[
     BeforeValidator(lambda value: value.split() if isinstance(value, str) else value),
 ]
 
+_REMOVED_LISTS = frozenset(
+    "completions composing consequences editing go_aheads inquiries past replies setbacks states".split()
+)
+
 
 class Words(Input):
     """See words.toml for what each list means."""
@@ -33,18 +37,19 @@ class Words(Input):
     lookup_nouns: WordList = Field(default_factory=list)
     nounlike: WordList = Field(default_factory=list)
     things: WordList = Field(default_factory=list)
-    inquiries: WordList = Field(default_factory=list)
-    states: WordList = Field(default_factory=list)
-    completions: WordList = Field(default_factory=list)
-    go_aheads: WordList = Field(default_factory=list)
-    consequences: WordList = Field(default_factory=list)
-    replies: WordList = Field(default_factory=list)
-    composing: WordList = Field(default_factory=list)
-    editing: WordList = Field(default_factory=list)
-    setbacks: WordList = Field(default_factory=list)
     general: WordList = Field(default_factory=list)
     approvals: WordList = Field(default_factory=list)
-    past: WordList = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_removed_lists(cls, data: Any) -> Any:
+        removed = [f"'{key}'" for key in data if key in _REMOVED_LISTS] if isinstance(data, dict) else []
+        if removed:
+            raise ValueError(
+                f"remove {', '.join(removed)}. A trained model now finds claims, and reads no such list. "
+                "To correct a verdict, use `counterfoil runs label`."
+            )
+        return data
 
 
 @cache
@@ -57,7 +62,7 @@ def _stems(verb: str) -> Iterator[str]:
     yield from (verb, verb.removesuffix("e"), verb + verb[-1], re.sub("y$", "i", verb))
 
 
-def past_forms(verb: str) -> list[str]:
+def _past_forms(verb: str) -> list[str]:
     return [f"{stem}ed" for stem in _stems(verb)]
 
 
@@ -76,13 +81,12 @@ class Vocabulary:
             tables: list[dict[str, Any]] = [getattr(layer, name) for layer in layers]
             return [(key.lower(), word.lower()) for table in tables for key, entry in table.items() for word in entry]
 
-        self.lookups, self.lookup_nouns, self.nounlike = merged("lookups"), merged("lookup_nouns"), merged("nounlike")
-        self.states, self.completions, self.go_aheads = merged("states"), merged("completions"), merged("go_aheads")
-        self.consequences, self.replies = merged("consequences"), merged("replies")
-        self.things, self.inquiries = merged("things"), merged("inquiries")
-        self.composing, self.editing = merged("composing"), merged("editing")
-        self.setbacks, self.general = merged("setbacks"), merged("general")
-        self.approvals, self.past = merged("approvals"), merged("past")
+        self.lookups = merged("lookups")
+        self.lookup_nouns = merged("lookup_nouns")
+        self.nounlike = merged("nounlike")
+        self.general = merged("general")
+        self._things = merged("things")
+        self._approvals = merged("approvals")
 
         self.effects: dict[str, tuple[str, ...]] = {}
         """For each verb that acts, what it may do."""
@@ -90,11 +94,10 @@ class Vocabulary:
             self.effects[verb] = (*self.effects.get(verb, ()), effect)
         self.added_effects = {verb.lower(): effect.lower() for effect, own in layers[1].effects.items() for verb in own}
         """The effect of each verb that the config adds."""
-        verbs = sorted({*self.effects, *self.completions})
-        self.participles = {form: verb for verb in verbs for form in past_forms(verb)}
+        verbs = sorted(self.effects)
+        self.participles = {form: verb for verb in verbs for form in _past_forms(verb)}
         self.participles |= {form: verb for verb, form in pairs("irregular")}
-        every_verb = sorted({*verbs, *self.lookups, *self.go_aheads})
-        self.gerunds = {f"{stem}ing": verb for verb in every_verb for stem in _stems(verb)}
+        self._gerunds = {f"{stem}ing": verb for verb in verbs for stem in _stems(verb)}
         self.nouns = {noun: verb for verb, noun in pairs("nouns")}
 
     def why_no_effect(self, effect: str | None) -> str | None:
@@ -108,13 +111,13 @@ class Vocabulary:
     def verb_of(self, word: str) -> str | None:
         """The verb that acts behind any form of a word: deletes, deleting, deleted, deletion."""
         for form in (word, singular(word)):
-            verb = form if form in self.effects else self.participles.get(form) or self.gerunds.get(form)
+            verb = form if form in self.effects else self.participles.get(form) or self._gerunds.get(form)
             if (verb := verb or self.nouns.get(form)) in self.effects:
                 return verb
         return None
 
     def forms_of(self, verb: str) -> set[str]:
-        """The forms in which a result would tell of the deed: deleted, deletion, and `refund` itself as a noun."""
+        """The forms in which a result would tell of the action: deleted, deletion, and `refund` itself as a noun."""
         return self._forms.get(verb, set()) | ({verb} & self.nounlike)
 
     @cached_property
@@ -132,7 +135,7 @@ class Vocabulary:
             first, second, *_ = (*verbs, "", "")
             # file_read and list_delete, but not set_query or list_open_tickets.
             acts_last = second in self.effects and part.endswith(second) and first != "request"
-            is_prefix = first in self.things or first == "make" or (first in self.nounlike and acts_last)
+            is_prefix = first in self._things or first == "make" or (first in self.nounlike and acts_last)
             found += (
                 [second]
                 if is_prefix and second and (second not in self.nounlike or second == "list" or first == "make")
@@ -146,7 +149,7 @@ class Vocabulary:
             is_name = any(declared in effects for effects in self.effects.values())
             return (declared,) if is_name else self.effects.get(declared, (declared,))
         verbs = self.tool_verbs(name)
-        if self.approvals.intersection(words(name)[1:]) and {"send", "submit", "ask"}.intersection(words(name)):
+        if self._approvals.intersection(words(name)[1:]) and {"send", "submit", "ask"}.intersection(words(name)):
             return ("request",)
         return tuple(effect for verb in verbs for effect in self.effects.get(verb, ()))
 
@@ -155,8 +158,8 @@ class Vocabulary:
         said = words(description[:300].partition(". ")[0])
         opening = [word for word in said[:2] if word not in ("to", "this", "tool")][:1]
         joined = [word for before, word in pairwise(said) if before in ("and", "or", "then")]
-        deeds = {singular(word) for word in opening + joined} & self.effects.keys()
-        if deeds - self.nounlike:
+        described_actions = {singular(word) for word in opening + joined} & self.effects.keys()
+        if described_actions - self.nounlike:
             return False
         takes_object = len(said) > 1 and said[1] in ("a", "an", "the")
         acting_verbs = (self.effects.keys() | {"call", "hail", "rent"}) - {"return"}
@@ -173,7 +176,7 @@ class Vocabulary:
             return False
         if verbs and not (described_so and self.nounlike.issuperset(verbs)):  # git_log needs its description
             return self.lookups.issuperset(verbs)
-        return described_so or (not deeds and not self.lookup_nouns.isdisjoint(words(name)))
+        return described_so or (not described_actions and not self.lookup_nouns.isdisjoint(words(name)))
 
 
 @cache
