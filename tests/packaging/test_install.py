@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -25,6 +26,13 @@ def git_url(_):
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
     return tmp_path_factory.mktemp("installed") / "env"
+
+
+def test_the_wheel_holds_the_claim_readers_weights(tmp_path):
+    with zipfile.ZipFile(wheel(tmp_path)) as archive:
+        weights = archive.read("counterfoil/verdicts/claims/weights.bin")
+    assert weights == (ROOT / "server/counterfoil/verdicts/claims/weights.bin").read_bytes()
+    assert 0 < len(weights) < 5_000_000
 
 
 @pytest.mark.parametrize("distribution", [wheel, git_url])
