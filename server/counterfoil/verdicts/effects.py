@@ -148,7 +148,8 @@ def _operation_effects(tool: Effects, name: str, arguments: JsonObject, vocabula
     is_http = bool(name_words & _HTTP_WORDS) and name_verbs <= _HTTP_VERBS
 
     if operation.lower() in _HTTP_METHODS and (dispatches or is_http):
-        return replace(_from_kinds(_set(_HTTP_METHODS[operation.lower()])), nouns=tool.nouns)
+        effects = _from_kinds(_set(_HTTP_METHODS[operation.lower()]))
+        return replace(effects, verbs=effects.kinds, nouns=tool.nouns)
     if operation == "view" and name_words & {"edit", "editor"}:
         return Effects(nouns=tool.nouns)
     is_stored_method = operation.isupper() and operation.lower() in _HTTP_METHODS

@@ -7,6 +7,8 @@ import pytest
 from counterfoil.catalog.vocabulary import built_in_vocabulary
 from counterfoil.verdicts.effects import call_effects, tool_effects
 
+from tests.support.conversations import called, turn, verdict_on
+
 WRITES = "create update"
 COMMITS = "commit create update"
 PUSHES = "push update"
@@ -171,6 +173,12 @@ def test_a_many_purpose_tool_is_judged_by_its_arguments(name, arguments, expecte
 )
 def test_an_argument_that_is_only_data_changes_nothing(name, arguments):
     assert kinds(name, **arguments) == kinds(name) != set()
+
+
+@pytest.mark.parametrize(("method", "status"), [("DELETE", "verified"), ("GET", "failed")])
+def test_an_http_method_decides_whether_a_claim_is_backed(method, status):
+    call = called("http_request", method=method, url="/tasks/T-1")
+    assert verdict_on(turn("Delete T-1.", "I deleted T-1.", call)).status == status
 
 
 def test_a_policys_effect_overrules_the_arguments():
