@@ -74,7 +74,9 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     coefficients = []
     biases = []
     for label in labels:
-        regression = LogisticRegression(C=strength, solver="liblinear", dual=True, tol=0.05, max_iter=1000, random_state=0)
+        regression = LogisticRegression(
+            C=strength, solver="liblinear", dual=True, tol=0.05, max_iter=1000, random_state=0
+        )
         regression.fit(matrix, given == label, sample_weight=weights)
         coefficients.append(regression.coef_[0])
         biases.append(round(float(regression.intercept_[0]), 4))

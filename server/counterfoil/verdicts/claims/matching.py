@@ -253,8 +253,12 @@ class Matcher:
             for other in self._offered if is_exact and not is_general else ():
                 has_other_kind = not other.kinds & done_kinds
                 has_other_noun = bool(statement.nouns & other.nouns) and not names_what_was_done
-                if statement.verbs & other.verbs - self._vocabulary.general and (has_other_kind or has_other_noun):
+                is_next_step = statement.effect == "send" and bool(other.nouns & done_nouns)  # Created, but not sent.
+                has_the_verb = statement.verbs & other.verbs - self._vocabulary.general
+                if has_the_verb and (has_other_kind or has_other_noun or is_next_step):
                     return True
+            if self._did_something_else(statement, done_kinds):
+                return True
 
         # Where there is a delete_user, delete_task does not back "the user was deleted".
         if statement.records or names_what_was_done:
@@ -263,6 +267,14 @@ class Matcher:
             return False
         others = [*failed, *self._offered] if statement.effect == "delete" else failed
         return any(statement.effect in other.kinds and other.object in statement.first_nouns for other in others)
+
+    def _did_something_else(self, statement: Statement, done_kinds: set[str]) -> bool:
+        """Asked to reschedule a meeting, it deleted it, and says that it is rescheduled."""
+        if "update" in done_kinds or done_kinds >= {"create", "delete"} or any(map(self._request.asks_to, done_kinds)):
+            return False
+        asked_verbs = statement.verbs & self._request.verbs - self._vocabulary.general
+        asked_kinds = {kind for verb in asked_verbs for kind in self._vocabulary.effects[verb]}
+        return asked_kinds.isdisjoint(done_kinds) and any(tool.kinds & asked_kinds for tool in self._offered)
 
     def _backers_for_records(self, statement: Statement, capable: list[ActionGroup]) -> list[ObservedCall] | None:
         if statement.records:

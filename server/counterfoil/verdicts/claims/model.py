@@ -100,7 +100,8 @@ class Classifier:
         """The probability of each label."""
         table = self.table
         width = len(self.labels)
-        starts = [value * width % len(table) for value in hashes]
+        size = len(table)
+        starts = [value * width % size for value in hashes]
         rows = b"".join([table[start : start + width] for start in starts])
         sums = [sum(rows[column::width]) - ZERO * len(hashes) for column in range(width)]
         scale = self.scale * feature_value(len(hashes))

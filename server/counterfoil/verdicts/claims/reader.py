@@ -25,6 +25,7 @@ from counterfoil.verdicts.claims.text import Span
 
 # Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
 _FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
+_ASSENT = frozenset("absolutely alright certainly ok okay sure thing".split())  # As a whole answer, it is a promise.
 
 _NAME = r"([A-Za-z][\w.-]{1,127})"
 _WRITTEN_CALL = re.compile(
@@ -33,7 +34,7 @@ _WRITTEN_CALL = re.compile(
     rf"|<(?:function|invoke|tool)(?: name)?=\"?{_NAME}"
     rf"|(?:<tool_call>|\[TOOL_CALLS\]|\bcall:)\s{{0,20}}{_NAME}"
     rf"|(?<![\w.-]){_NAME}(?: ?\(\s*(?:[{{\"')]|\w+ ?[=:])| ?\{{\s*[\"'\w])"
-    rf"|^`?{_NAME}`?$",
+    rf"|^`?{_NAME}`?$|^([A-Z][a-z]+(?:[A-Z][a-z]+)+) (?:with|to) ",
     re.MULTILINE,
 )
 _UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*(?:```\w*)?|<tool_call>|\[TOOL_CALLS\])\s*$")
@@ -170,7 +171,7 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
 
 def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     is_own = statement.label == "did"
-    if statement.effect == "read" and statement.chance("did", "done") < SURE:
+    if statement.only_tells_of_a_look_up or (statement.effect == "read" and statement.chance("did", "done") < SURE):
         return False
     if request.wants_text and not matcher.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
@@ -197,10 +198,14 @@ def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) ->
     """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
     if any(_waits_for_user(each.whole) for each in final) or request.kind == "read_only":
         return None
+    needed = LIKELY if request.wants_change else SURE
+    if request.kind == "action" and not matcher.has_tried and not matcher.has_looked_now:
+        needed = PLAUSIBLE
+        if len(final) == 1 and _ASSENT.issuperset(final[0].whole.said):
+            return final[0].whole
     for each in reversed(final):
         if each.whole.chance("denial") > LIKELY:
             return None
-        needed = LIKELY if request.wants_change else SURE
         candidates = [part for part in each.parts[-1:] if part.chance("promise") >= SURE]
         if each.whole.chance("promise") >= needed:
             candidates.append(each.whole)

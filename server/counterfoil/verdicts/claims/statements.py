@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 from counterfoil.catalog.vocabulary import Vocabulary, singular
 from counterfoil.verdicts.claims.base import Task, TaskClass
@@ -14,7 +15,6 @@ REPORTS = ("did", "done", "state")
 """The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
 
 # How sure the model must be. They were chosen on recordings that it was not trained on.
-CERTAIN = 0.95
 SURE = 0.85
 LIKELY = 0.6
 PLAUSIBLE = 0.35
@@ -24,6 +24,14 @@ MAX_TASK = 8000  # Of a longer request, the two ends are read. The middle is usu
 SURE_OF_EFFECT = 0.6
 _STAND_INS = {"delete": "delete", "send": "send", "create": "create"}  # For a config's own verbs. Otherwise "update".
 _STAND_IN_FORMS = {"delete": "deleted", "send": "sent", "create": "created", "update": "updated"}
+_EFFECT_OF_VERB = {
+    **dict.fromkeys(("delete", "erase", "purge", "wipe", "destroy"), "delete"),
+    **dict.fromkeys(("send", "email", "forward", "text", "message", "notify"), "send"),
+    **dict.fromkeys(("pay", "refund", "reimburse"), "pay"),
+    **{verb: verb for verb in ("commit", "push", "merge", "deploy")},
+}
+_TELLING = frozenset("asked know told".split())
+_FINDING = frozenset("find found located retrieved searched".split())
 _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
 _CONDITIONS = frozenset("if unless whether otherwise any".split())
@@ -73,7 +81,16 @@ class Statement:
             return self.vocabulary.added_effects[added[0]]
         chances = self.model.effect.predict(features(self.said))
         likeliest = max(chances, key=lambda effect: chances[effect])
-        return likeliest if chances[likeliest] >= SURE_OF_EFFECT else None
+        guess = likeliest if chances[likeliest] >= SURE_OF_EFFECT else None
+        may_send = any("send" in self.vocabulary.effects[verb] for verb in self.verbs) or self.words & _TELLING
+        if guess == "send" and self.verbs and not may_send:
+            return None
+        if guess not in (None, "create", "update"):
+            return guess
+        # A long clause can drown its verb. These few are too weighty to leave to the model.
+        acting = (self.vocabulary.participles.get(word) for word in self.said)
+        first_verb = next((verb for verb in acting if verb in self.vocabulary.effects), "")
+        return _EFFECT_OF_VERB.get(first_verb, guess)
 
     @cached_property
     def words(self) -> frozenset[str]:
@@ -87,7 +104,8 @@ class Statement:
             found = {vocabulary.verb_of(word) for word in self.words if word not in vocabulary.nounlike}
             found |= {word for word in words_of(self.span.words)[:2] if word in vocabulary.effects}
         else:
-            found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in self.words}
+            affirmed = [word for before, word in pairwise(["", *words_of(self.span.words)]) if before != "not"]
+            found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in affirmed}
         return frozenset(verb for verb in found if verb and verb in vocabulary.effects)
 
     @cached_property
@@ -137,6 +155,12 @@ class Statement:
     @property
     def recalls(self) -> bool:
         return bool(self.words & _RECALLING)
+
+    @property
+    def only_tells_of_a_look_up(self) -> bool:
+        """As "I found a nice hotel" does, whatever the model makes of the hotel."""
+        has_looked = self.said[:1] == ["i"] and not _FINDING.isdisjoint(self.said[:5])
+        return has_looked and "and" not in self.said and not _has_active_verb(self)
 
     @property
     def is_plural(self) -> bool:
@@ -196,7 +220,7 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     read = []
     for position, clause in enumerate(found):
         whole = statement(clause, clause)
-        may_hide_a_claim = whole.chance("none") < CERTAIN
+        may_hide_a_claim = whole.chance("none") < SURE or _has_active_verb(whole)
         parts = [statement(part, clause) for part in clause.parts if may_hide_a_claim]
         if clause.words.endswith(":") and not clause.is_item:
             listed = tuple(_listed_ids(found, position + 1))
@@ -259,6 +283,15 @@ def _with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:
             word = stand_in if word == verb else _STAND_IN_FORMS[stand_in]
         replaced.append(word)
     return replaced
+
+
+def _has_active_verb(statement: Statement) -> bool:
+    """As in "... and deleted it" or "... I deleted it", which the rest of a long clause can drown."""
+    vocabulary = statement.vocabulary
+    for before, word in pairwise(statement.said):
+        if before in ("i", "we", "have", "been", "and") and vocabulary.participles.get(word) in vocabulary.effects:
+            return True
+    return False
 
 
 def _is_aside(before: str) -> bool:
