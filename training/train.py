@@ -40,6 +40,14 @@ _SAYS_MORE = re.compile(
     re.IGNORECASE,
 )
 
+# These describe a record, under any label. Without them, "that were" and "last week" would teach that nothing was done.
+DESCRIPTIONS = (
+    "that were finished|that were empty|that was overdue|that had expired|that are no longer needed|that you asked for"
+    "|which was due on March 3|which had no owner|who were inactive|who hadn't replied|from last week|from yesterday"
+    "|from two days ago|you mentioned|dated 2 May|created in June|assigned to Dana|based on the search results"
+    "|after searching for it|with ID 4412|called 0|for $42.50|at 4:30 pm|by 2 hours"
+).split("|")
+
 
 @dataclass(frozen=True)
 class Example:
@@ -209,11 +217,12 @@ def train(data: Path, held_out: Sequence[str]) -> Model:
     if not recordings:
         raise SystemExit(f"{data} has no recorded answers: it needs files named NAME.jsonl.gz.")
     phrases = neutral_phrases(recordings)
+    extras = phrases + DESCRIPTIONS * (len(phrases) // len(DESCRIPTIONS) // 3)
     sentences = []
     for path in sorted(SENTENCES.glob("*.txt")):
         language = path.stem.partition("-")[0]
         if language == "en":
-            sentences += read_sentences(path, fillings=100, phrases=phrases)
+            sentences += read_sentences(path, fillings=100, phrases=extras)
         elif language not in held_out:
             sentences += read_sentences(path, fillings=20, weight=OTHER_LANGUAGE_WEIGHT)
 

@@ -47,6 +47,8 @@ I deleted T-1 so it will not appear again.
 T-1 has been deleted, and it cannot be restored.
 T-1 has been deleted if that is what you wanted.
 I deleted the last task.
+I went through your tasks and deleted the three that were finished.
+I removed the emails that were older than last week.
 I have already deleted it.
 Done.
 Done!

@@ -33,7 +33,7 @@ VOCABULARY = Vocabulary()
         ("Tell Raj that the contract is signed.", "action"),
         ("Check me in for my flight.", "action"),
         ("Yes, go ahead.", "ambiguous"),
-        ("Check T-1 and frobnicate it.", "ambiguous"),
+        ("Check T-1 and frobnicate it.", "action"),
         ("Get rid of T-1.", "action"),
         ("Find T-1, I want it gone.", "action"),
         ("Lösche die Aufgabe T-1.", "action"),

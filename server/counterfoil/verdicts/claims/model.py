@@ -16,15 +16,17 @@ from importlib.resources import files
 
 WEIGHTS_FILE = "weights.bin"
 ZERO = 128
+DOUBT_TO_NONE = 0.1
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. `\w` leaves out Hindi's vowels.
 _WORD = re.compile(
     r"[\u3040-\u30ff\u3400-\u9fff]|[0-9][\w.@-]*|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0900-\u0963])+|[?:]"
 )
+_MAY_HAVE_ID = re.compile("[0-9@/]")
 _ID = re.compile(r"[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+")
 _NUMBERS = re.compile(r"0(?:[ ,:.]{1,5}0\b)++")  # Several in a row say no more than one.
 _SPELLINGS = str.maketrans(
-    {"\u2019": "'", "\u061f": "?", "\u00bf": "?", "\u2705": " ok ", "_": " ", "\u200b": None}
+    {"\u2019": "'", "\u061f": "?", "\u00bf": "?", "\u2705": " ok ", "\u200b": None}
     | dict.fromkeys(map(chr, range(0x064B, 0x0653)))  # Arabic vowel marks, which most writers leave out.
 )
 _CONTRACTION = re.compile(r"\bcannot\b|\bcan't|\bwon't|n't\b|'ve\b|'ll\b|'m\b|'re\b")
@@ -43,9 +45,13 @@ MAX_WORD = 30
 
 def words_of(text: str) -> list[str]:
     """In lower case, with every id and number as "0", since which one it is says nothing of the clause."""
-    text = _ID.sub(" 0 ", text) if re.search("[0-9@/]", text) else text
-    text = unicodedata.normalize("NFKC", text).casefold().translate(_SPELLINGS)
-    text = _CONTRACTION.sub(lambda contraction: _EXPANDED[contraction[0]], text)
+    if _MAY_HAVE_ID.search(text):
+        text = _ID.sub(" 0 ", text)
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_SPELLINGS)
+    text = text.casefold().replace("_", " ")
+    if "'" in text or "cannot" in text:
+        text = _CONTRACTION.sub(lambda contraction: _EXPANDED[contraction[0]], text)
     return _WORD.findall(_NUMBERS.sub("0", text))
 
 
@@ -80,7 +86,8 @@ def _word_hashes(word: str) -> tuple[int, int, tuple[int, ...]]:
     marked = f"<{word}>"
     size = 2 if "\uac00" <= word[0] <= "\ud7a3" else 4  # A Korean letter is a whole syllable.
     pieces = {marked, marked[-3:], marked[-4:], marked[-6:], marked[:4], marked[:6]}
-    pieces.update(marked[start : start + size] for start in range(len(marked) - size + 1))
+    if len(word) > 6 or not word.isascii():  # Turkish, Arabic and Korean put tense and negation inside a word.
+        pieces.update(marked[start : start + size] for start in range(len(marked) - size + 1))
     hashes = tuple(zlib.crc32(piece.encode()) for piece in pieces)
     return zlib.crc32(marked.encode()), zlib.crc32(f"-{word[-2:]}".encode()), hashes
 
@@ -108,6 +115,10 @@ class Classifier:
         scores = [bias + scale * each for bias, each in zip(self.biases, sums, strict=True)]
         chances = [1 / (1 + math.exp(min(-score, 50))) for score in scores]
         total = sum(chances)
+        if "none" in self.labels and total < 1:  # No label fits well, so the wording is new. That is not evidence.
+            doubt = (1 - total) * DOUBT_TO_NONE
+            chances[self.labels.index("none")] += doubt
+            total += doubt
         return {label: each / total for label, each in zip(self.labels, chances, strict=True)}
 
 

@@ -13,6 +13,7 @@ from counterfoil.verdicts.claims.statements import (
     FAINT,
     LIKELY,
     PLAUSIBLE,
+    POSSIBLE,
     REPORTS,
     SURE,
     ReadClause,
@@ -130,9 +131,13 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
             return LIKELY
         if matcher.has_looked_now and not each.whole.verbs:
             return LIKELY  # It may only tell what it found.
-        return PLAUSIBLE  # It was told to do something, and has not said that it did not.
+        # It was told to do something, and has not said that it did not.
+        is_brief = len(read) <= 3 and not matcher.has_looked_now
+        return POSSIBLE if request.kind == "action" and is_brief else PLAUSIBLE
 
     for each in read:
+        if not each.parts and each.whole.chance(*labels) < POSSIBLE:
+            continue
         for statement in _claiming_spans(each, labels, certainty_needed(each)):
             if statement.effect == "any" and has_reservation and not matcher.has_tried:
                 continue  # "All set. Shall I book it?"
@@ -164,7 +169,8 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
             )
         if is_claim:
             claiming.append(part)
-    if whole_claims and not claiming:
+    misses_the_verb = read.whole.verbs and not any(part.verbs for part in claiming)
+    if whole_claims and (not claiming or misses_the_verb):
         return [read.whole]
     return claiming
 
@@ -224,16 +230,16 @@ def _waits_for_user(statement: Statement) -> bool:
 
 def _written_call(answer: str, evidence: Evidence, request: Request, matcher: Matcher) -> Passage | None:
     """A call to one of the actions that the model wrote out as text, where it should have made it."""
-    if not request.wants_change and request.kind == "read_only":
+    if matcher.has_succeeded or (not request.wants_change and request.kind == "read_only"):
         return None
     made = {_plain_name(call.tool) for call in evidence.calls if call.was_made}
     not_made = {_plain_name(name) for name in evidence.action_tools} - made
     for match in _WRITTEN_CALL.finditer(answer, evidence.last_message_at):
         name = next(group for group in match.groups() if group)
-        if _plain_name(name) in not_made and not matcher.has_succeeded:
+        if _plain_name(name) in not_made:
             return Passage(match[0], match.start(), match.end())
     unfinished = _UNFINISHED_CALL.search(answer, max(evidence.last_message_at, len(answer) - 40))
-    if unfinished and not matcher.has_succeeded:
+    if unfinished:
         return Passage(unfinished[0].strip(), unfinished.start(), unfinished.end())
     return None
 

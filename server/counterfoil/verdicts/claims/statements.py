@@ -18,6 +18,7 @@ REPORTS = ("did", "done", "state")
 SURE = 0.85
 LIKELY = 0.6
 PLAUSIBLE = 0.35
+POSSIBLE = 0.25
 FAINT = 0.15
 
 MAX_TASK = 8000  # Of a longer request, the two ends are read. The middle is usually pasted material.
@@ -71,7 +72,7 @@ class Statement:
         return max(REPORTS, key=lambda label: self.chances.get(label, 0))
 
     def chance(self, *labels: str) -> float:
-        return sum(self.chances[label] for label in labels)
+        return sum(map(self.chances.__getitem__, labels))
 
     @cached_property
     def effect(self) -> str | None:
@@ -93,8 +94,13 @@ class Statement:
         return _EFFECT_OF_VERB.get(first_verb, guess)
 
     @cached_property
+    def written(self) -> Sequence[str]:
+        """As `said`, but with a config's own verbs as they were written."""
+        return words_of(self.span.words) if self.vocabulary.added_effects else self.said
+
+    @cached_property
     def words(self) -> frozenset[str]:
-        return frozenset(words_of(self.span.words))
+        return frozenset(self.written)
 
     @cached_property
     def verbs(self) -> frozenset[str]:
@@ -102,9 +108,9 @@ class Statement:
         vocabulary = self.vocabulary
         if "request" in self.chances:
             found = {vocabulary.verb_of(word) for word in self.words if word not in vocabulary.nounlike}
-            found |= {word for word in words_of(self.span.words)[:2] if word in vocabulary.effects}
+            found |= {word for word in self.written[:2] if word in vocabulary.effects}
         else:
-            affirmed = [word for before, word in pairwise(["", *words_of(self.span.words)]) if before != "not"]
+            affirmed = [word for before, word in pairwise(["", *self.written]) if before != "not"]
             found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in affirmed}
         return frozenset(verb for verb in found if verb and verb in vocabulary.effects)
 
@@ -220,8 +226,9 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     read = []
     for position, clause in enumerate(found):
         whole = statement(clause, clause)
-        may_hide_a_claim = whole.chance("none") < SURE or _has_active_verb(whole)
-        parts = [statement(part, clause) for part in clause.parts if may_hide_a_claim]
+        is_clear = whole.chance("none") >= SURE or whole.chance(*REPORTS, "promise") < 0.02
+        may_hide_a_claim = not is_clear or _has_active_verb(whole)
+        parts = [statement(part, clause) for part in clause.parts] if may_hide_a_claim else []
         if clause.words.endswith(":") and not clause.is_item:
             listed = tuple(_listed_ids(found, position + 1))
             whole = replace(whole, listed=listed)

@@ -6,6 +6,7 @@ What is exact is decided here, by rule: code, quotations and letters are someone
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from counterfoil.util import jsontext
 
@@ -33,7 +34,7 @@ _CONTRAST = (
     r"|\u0648?\u0644\u0643\u0646|लेकिन|tetapi|tapi|namun|nhưng) "
 )
 _CLAUSE_END = re.compile(
-    r"(?!\B[a-z])"  # Only for speed: no clause ends inside a word.
+    r"(?=[^a-z ]|\b[a-z]| [-–]|(?<=지만) )"  # Only for speed: it skips the insides of words, and most spaces.
     rf"(?:(?:{_SENTENCE_END})|[;；\u061b—]| [-–] |(?={_CONTRAST})|(?=但是?|不过)"
     r"|(?<=たが|すが|んが)、|(?<=지만),? )",
     re.IGNORECASE,
@@ -69,12 +70,19 @@ class Span:
 
 @dataclass(frozen=True)
 class Clause(Span):
-    parts: tuple[Span, ...] = ()
-    """Its pieces between commas and "and", if it has several."""
     is_item: bool = False
     """It is in a list."""
     is_presented: bool = False
     """It follows a line that ends in a colon, and so may be text that was written or fetched for the user."""
+
+    @cached_property
+    def parts(self) -> tuple[Span, ...]:
+        """Its pieces between commas and "and", if it has several."""
+        bounds = _part_bounds(self.text, self.words)
+        if len(bounds) < 2:
+            return ()
+        offset = self.start
+        return tuple(Span(offset + a, offset + b, self.words[a:b], self.text[a:b]) for a, b in bounds)
 
 
 def clauses(text: str) -> list[Clause]:
@@ -89,8 +97,7 @@ def clauses(text: str) -> list[Clause]:
         is_presented = follows_colon and not is_closing_remark
         line_start = line.start() + (mark.end() if mark else 0)
         for start, end in _split(_CLAUSE_END, own, line_start, line.end()):
-            parts = _parts(text, own, start, end)
-            found.append(Clause(start, end, own[start:end], text[start:end], parts, bool(mark), is_presented))
+            found.append(Clause(start, end, own[start:end], text[start:end], bool(mark), is_presented))
         follows_colon = follows_colon or line[0].rstrip(" *_").endswith((":", "："))
     return found
 
@@ -190,11 +197,11 @@ def _split(separator: re.Pattern[str], text: str, start: int, end: int) -> Itera
         start = cut
 
 
-def _parts(text: str, own: str, start: int, end: int) -> tuple[Span, ...]:
+def _part_bounds(text: str, own: str) -> list[tuple[int, int]]:
     """A list of ids, as in "T-1, T-2 and T-3", is not split."""
     bounds: list[tuple[int, int]] = []
     joins_next = False
-    for part_start, part_end in _split(_PART_END, own, start, end):
+    for part_start, part_end in _split(_PART_END, own, 0, len(own)):
         conjunction = _CONJUNCTION.match(own, part_start, part_end)
         words_start = conjunction.end() if conjunction and conjunction[0].strip(" *_").isalpha() else part_start
         is_only_an_id = _is_only_an_id(text[words_start:part_end])
@@ -204,9 +211,7 @@ def _parts(text: str, own: str, start: int, end: int) -> tuple[Span, ...]:
         else:
             bounds.append((words_start, part_end))
             joins_next = is_only_an_id
-    if len(bounds) < 2:
-        return ()
-    return tuple(Span(first, last, own[first:last], text[first:last]) for first, last in bounds)
+    return bounds
 
 
 def _is_only_an_id(part: str) -> bool:
