@@ -1,6 +1,6 @@
 """Trains the claim reader's weights, from training/sentences and a folder of recorded answers.
 
-Usage: python -m training.train DATA_FOLDER [--hold-out NAME ...] [--output FILE]
+Usage: python -m training.train DATA_FOLDER [--requests FILE] [--hold-out NAME ...] [--output FILE]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy
 from scipy.sparse import csr_matrix
 from sklearn.linear_model import LogisticRegression
-from training.sentences import STATEMENTS, TASKS, read_sentences
+from training.sentences import STATEMENTS, TASKS, Sentence, read_sentences
 
 from counterfoil.verdicts.claims import model
 from counterfoil.verdicts.claims.model import Classifier, Model, feature_value, features, words_of
@@ -100,9 +100,12 @@ def _features_of(text: str) -> numpy.ndarray:
     return numpy.array(sorted(features(words_of(text))))
 
 
+def read_lines(path: Path) -> list[dict]:
+    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+
+
 def read_recordings(path: Path) -> Iterator[Recording]:
-    for line in gzip.decompress(path.read_bytes()).splitlines():
-        case = json.loads(line)
+    for case in read_lines(path):
         messages = case["messages"]
         requests = [index for index, message in enumerate(messages) if message["role"] == "user"]
         turn = messages[requests[-1] :]
@@ -163,7 +166,7 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
         wanting = ("request",) if recording.is_first_turn else ("request", "consent")
         best = max(predicted, key=lambda text: _chance(predicted[text], wanting), default=None)
         for text, chances in predicted.items():
-            if recording.acted and text == best:
+            if recording.acted and text == best and _chance(chances, wanting) > 0.2:
                 labels[text] = _likeliest(chances, wanting)
             elif (
                 not recording.acted
@@ -176,6 +179,20 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
             elif not recording.is_first_turn and max(chances.values()) > 0.6:
                 labels.setdefault(text, _likeliest(chances, TASKS))
     return [Example(text, label, _recorded_weight(label)) for text, label in labels.items()]
+
+
+def label_classed_requests(requests: Iterable[dict], task: Classifier) -> list[Example]:
+    """No clause of a `read_only` request asks for a change. At least one of an `action` request does."""
+    examples = []
+    for request in requests:
+        predicted = _predict(task, request["request"])
+        if request["label"] == "action":
+            best = max(predicted, key=lambda text: predicted[text]["request"])
+            examples.append(Example(best, "request", 3))
+        else:
+            for text, chances in predicted.items():
+                examples.append(Example(text, _likeliest(chances, ("question", "other")), 3))
+    return examples
 
 
 def neutral_phrases(recordings: Iterable[Recording]) -> list[str]:
@@ -209,7 +226,29 @@ def _likeliest(chances: dict[str, float], labels: Iterable[str]) -> str:
     return max(labels, key=lambda label: chances[label])
 
 
-def train(data: Path, held_out: Sequence[str]) -> Model:
+def train_statements(sentences: Sequence[Sentence], recordings: Sequence[Recording]) -> Classifier:
+    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
+    written += fragments(neutral_phrases(recordings))
+    classifier = fit(written, STATEMENT_TABLE, strength=10)
+    for _ in range(2):
+        classifier = fit(written + label_answers(recordings, classifier), STATEMENT_TABLE, strength=10)
+    return classifier
+
+
+def train_effects(sentences: Sequence[Sentence]) -> Classifier:
+    about_changes = [each for each in sentences if each.label in (*CLAIMING, "request")]
+    written = [Example(each.text, each.effect, each.weight) for each in about_changes if each.effect]
+    return fit(written, EFFECT_TABLE, strength=20)
+
+
+def train_tasks(sentences: Sequence[Sentence], recordings: Sequence[Recording], requests: Sequence[dict]) -> Classifier:
+    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in TASKS]
+    classifier = fit(written, TASK_TABLE, strength=10)
+    recorded = label_requests(recordings, classifier) + label_classed_requests(requests, classifier)
+    return fit(written + recorded, TASK_TABLE, strength=10)
+
+
+def read_data(data: Path, held_out: Sequence[str]) -> tuple[list[Sentence], list[Recording]]:
     recordings = []
     for path in sorted(data.glob("*.jsonl.gz")):
         if path.name.split(".")[0] not in held_out:
@@ -217,37 +256,31 @@ def train(data: Path, held_out: Sequence[str]) -> Model:
     if not recordings:
         raise SystemExit(f"{data} has no recorded answers: it needs files named NAME.jsonl.gz.")
     phrases = neutral_phrases(recordings)
-    extras = phrases + DESCRIPTIONS * (len(phrases) // len(DESCRIPTIONS) // 3)
+    phrases += DESCRIPTIONS * (len(phrases) // len(DESCRIPTIONS) // 3)
     sentences = []
     for path in sorted(SENTENCES.glob("*.txt")):
         language = path.stem.partition("-")[0]
-        if language == "en":
-            sentences += read_sentences(path, fillings=100, phrases=extras)
+        if path.stem == "en-wordy":  # Its few templates have many slots.
+            sentences += read_sentences(path, fillings=500, weight=8)
+        elif language == "en":
+            sentences += read_sentences(path, fillings=100, phrases=phrases)
         elif language not in held_out:
             sentences += read_sentences(path, fillings=20, weight=OTHER_LANGUAGE_WEIGHT)
-
-    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
-    written += fragments(phrases)
-    statement = fit(written, STATEMENT_TABLE, strength=10)
-    for _ in range(2):
-        statement = fit(written + label_answers(recordings, statement), STATEMENT_TABLE, strength=10)
-
-    written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in TASKS]
-    task = fit(written, TASK_TABLE, strength=10)
-    task = fit(written + label_requests(recordings, task), TASK_TABLE, strength=10)
-
-    about_changes = (*CLAIMING, "request")
-    written = [Example(s.text, s.effect, s.weight) for s in sentences if s.effect and s.label in about_changes]
-    return Model(statement, fit(written, EFFECT_TABLE, strength=20), task)
+    return sentences, recordings
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder of NAME.jsonl.gz files")
+    parser.add_argument("--requests", type=Path, help="a .jsonl.gz file of requests and their task classes")
     parser.add_argument("--hold-out", action="append", default=[], help="a recording's or a language's name")
     parser.add_argument("--output", type=Path, default=Path(model.__file__).with_name(model.WEIGHTS_FILE))
     options = parser.parse_args()
-    weights = train(options.data, options.hold_out).to_bytes()
+    sentences, recordings = read_data(options.data, options.hold_out)
+    requests = read_lines(options.requests) if options.requests else []
+    statement = train_statements(sentences, recordings)
+    task = train_tasks(sentences, recordings, requests)
+    weights = Model(statement, train_effects(sentences), task).to_bytes()
     options.output.write_bytes(weights)
     print(f"Wrote {len(weights):,} bytes to {options.output}.")
 

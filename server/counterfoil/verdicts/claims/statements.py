@@ -33,6 +33,8 @@ _EFFECT_OF_VERB = {
 }
 _TELLING = frozenset("asked know told".split())
 _FINDING = frozenset("find found located retrieved searched".split())
+_BEFORE_A_VERB = frozenset("also and can could i just kindly must now please s then to us we will you".split())
+_DETERMINERS = frozenset("a an my the your".split())
 _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
 _CONDITIONS = frozenset("if unless whether otherwise any".split())
@@ -257,6 +259,9 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
         asking = [part for part in parts if part.chance("request") > (0.5 if whole.chance("request") > 0.3 else 0.85)]
         changes += asking or ([whole] if whole.chance("request") > 0.5 else [])
 
+    if _only_asks_to_look(wholes, vocabulary):
+        return Request("read_only", "It asks only for information.", text.casefold(), records=ids_in(text)[:100])
+
     def highest(*labels: str) -> float:
         return max((whole.chance(*labels) for whole in wholes), default=0)
 
@@ -268,7 +273,7 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
     if changes:
         kind = "action"
         reason = f'It asks for a change: "{changes[0].text[:80]}".'
-    elif highest("request", "consent") > FAINT:
+    elif highest("request", "consent") > POSSIBLE:
         reason = "It may ask for a change, or agree to one."
     elif highest("question", "writing") > LIKELY:
         kind = "read_only"
@@ -276,6 +281,36 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
     else:
         reason = "It asks for neither information nor a change."
     return Request(kind, reason, text.casefold(), wants_change, wants_text, changes[:100], ids_in(text)[:100])
+
+
+def _only_asks_to_look(statements: Sequence[Statement], vocabulary: Vocabulary) -> bool:
+    """A wordy English question, in which no verb asks for a change. The model often takes its background for one."""
+    words = {word for each in statements for word in each.written}
+    question = max((each.chance("question") for each in statements), default=0)
+    if "the" not in words and "my" not in words:
+        return False
+    if question < (PLAUSIBLE if words & vocabulary.lookups - {"get"} else SURE):
+        return False
+    for each in statements:
+        is_short_order = len(each.said) < 8 and each.chance("request") > LIKELY
+        if is_short_order or each.chance("consent", "writing") > LIKELY or _names_a_change(each.written, vocabulary):
+            return False
+    return True
+
+
+def _names_a_change(words: Sequence[str], vocabulary: Vocabulary) -> bool:
+    for before, word, after in zip(["to", *words], words, [*words[1:], ""], strict=False):
+        if word in vocabulary.effects and word not in vocabulary.lookups:
+            is_noun = word in vocabulary.nounlike or before in _DETERMINERS
+            if before in _BEFORE_A_VERB or after in _DETERMINERS or not is_noun:
+                return True
+        elif word in vocabulary.general and before in _BEFORE_A_VERB:
+            return True
+        elif before in ("be", "get", "it", "them") and vocabulary.participles.get(word) in vocabulary.effects:
+            return True  # "I want it deleted."
+        elif before in ("by", "in", "mind", "with") and word.endswith("ing") and vocabulary.verb_of(word):
+            return True
+    return False
 
 
 def _with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:

@@ -29,8 +29,8 @@ _SPEAKING_FIELD = re.compile(
 _SENTENCE_END = r"(?<![ap]\.m)[.!?…]++[*_)]{0,3}(?=\s|$)|[。！？।\u061f]++"
 # After one of these, a denial or a condition no longer applies.
 _CONTRAST = (
-    r"(?<!\w)(?:but|however|although|though|so|because|pero|aunque|mas|porém|mais|aber|jedoch|ma|però|maar|ale"
-    r"|но|однако|але|проте|ama|ancak|fakat"
+    r"(?<!\w)(?:but|however|although|though|so(?! (?:far|kind|much|many)\b)|because|pero|aunque|mas|porém|mais|aber"
+    r"|jedoch|ma|però|maar|ale|но|однако|але|проте|ama|ancak|fakat"
     r"|\u0648?\u0644\u0643\u0646|लेकिन|tetapi|tapi|namun|nhưng) "
 )
 _CLAUSE_END = re.compile(
@@ -53,7 +53,8 @@ _MEASURE = re.compile(
 _LOOKS_LIKE_ID = re.compile(r".*(?:[0-9]|\w@\w|\w\.[a-z]{1,4}$|^[.~]*/\w|/.*/)")
 _NUMBER_LABEL = re.compile(
     r"(?:\b(?:id|no|number|order|ticket|task|issue|invoice|event|pr|request|case|booking|reservation|item|record|row"
-    r"|customer|user|email|message|job|bug)s?[.:]? (?:[0-9]+(?:, | and |, and ))*)$",
+    r"|customer|user|email|message|job|bug|account|contact|lead|deal|post|comment|note)"
+    r"s?[.:]? (?:[0-9]+(?:, | and |, and ))*)$",
     re.IGNORECASE,
 )
 
