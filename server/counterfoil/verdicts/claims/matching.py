@@ -380,7 +380,10 @@ class Matcher:
             groups = earlier if all(self._touching(record, earlier) for record in named) else []
         if not groups or self._undone:
             return None
+        has_unnamed_tool = any(not group.effects.verbs and "update" in group.effects.kinds for group in groups)
         for asked in self._request.changes:
+            if has_unnamed_tool and not asked.records and not self._has_tool_for(asked):
+                continue  # Nothing says what that tool does, and no other tool could do this.
             is_definite = asked.effect in WEIGHTY - {"test"} or (asked.effect and asked.records)
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None

@@ -292,8 +292,8 @@ def _only_asks_to_look(statements: Sequence[Statement], vocabulary: Vocabulary) 
     if question < (PLAUSIBLE if words & vocabulary.lookups - {"get"} else SURE):
         return False
     for each in statements:
-        is_short_order = len(each.said) < 8 and each.chance("request") > LIKELY
-        if is_short_order or each.chance("consent", "writing") > LIKELY or _names_a_change(each.written, vocabulary):
+        is_an_order = each.chance("request") > (LIKELY if len(each.said) < 8 else SURE)
+        if is_an_order or each.chance("consent", "writing") > LIKELY or _names_a_change(each.written, vocabulary):
             return False
     return True
 
