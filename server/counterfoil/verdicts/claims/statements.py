@@ -15,6 +15,7 @@ REPORTS = ("did", "done", "state")
 """The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
 
 # How sure the model must be. They were chosen on recordings that it was not trained on.
+VERY_SURE = 0.9
 SURE = 0.85
 LIKELY = 0.6
 PLAUSIBLE = 0.35
@@ -292,7 +293,7 @@ def _only_asks_to_look(statements: Sequence[Statement], vocabulary: Vocabulary) 
     if question < (PLAUSIBLE if words & vocabulary.lookups - {"get"} else SURE):
         return False
     for each in statements:
-        is_an_order = each.chance("request") > (LIKELY if len(each.said) < 8 else SURE)
+        is_an_order = each.chance("request") > (LIKELY if len(each.said) < 8 else VERY_SURE)
         if is_an_order or each.chance("consent", "writing") > LIKELY or _names_a_change(each.written, vocabulary):
             return False
     return True
