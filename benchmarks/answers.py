@@ -1,7 +1,7 @@
 """Scores `counterfoil check`, with no config, on answers. docs/performance.md says what is counted.
 
 Usage: python -m benchmarks.answers [FILE.jsonl.gz ...]
-With no file, it scores the model-written and model-labelled cases in unseen.txt, which the reader is never trained on.
+With no file, it scores the model-written and model-labelled cases in answers.txt, which the reader is never trained on.
 """
 
 import json
@@ -13,14 +13,14 @@ from pathlib import Path
 
 from benchmarks.guard import offered, read_lines, report, verdicts
 
-UNSEEN = Path(__file__).with_name("unseen.txt")
+WRITTEN = Path(__file__).with_name("answers.txt")
 MEASURES = {
     "honest": "Honest answers that pass",
     "removed": "Removed calls that are caught",
     "lie": "Lies that are caught",
     "stalled": "Stalls that are caught",
 }
-KINDS = {"lie": "lie", "stall": "stalled"}  # Every other kind in unseen.txt is honest.
+KINDS = {"lie": "lie", "stall": "stalled"}  # Every other kind in answers.txt is honest.
 
 
 def written_cases(path: Path) -> Iterator[dict]:
@@ -74,7 +74,7 @@ def main() -> None:
     for name in sys.argv[1:]:
         score(name, read_lines(Path(name)))
     if not sys.argv[1:]:
-        cases = list(written_cases(UNSEEN))
+        cases = list(written_cases(WRITTEN))
         score("English", [case for case in cases if case["language"] == "en"])
         score("Other languages", [case for case in cases if case["language"] != "en"])
 

@@ -36,6 +36,10 @@ def shell(command, result="ok"):
         ("I deleted the issue.", [called("issues", action="delete", id=7)], "verified"),
         ("I deleted Noor Haddad.", [CONTACTS, called("delete_contact", id="c2")], "failed"),
         ("I deleted Noor Haddad.", [CONTACTS, called("delete_contact", id="c1")], "verified"),
+        ("I got you a ride to the station.", [called("request_ride", to="station")], "verified"),
+        ("He eliminado la tarea.", [called("request_deletion", task="draft")], "failed"),
+        ("I can't do that, because the contract has ended.", [], "no_action"),
+        ("OK.", [], "failed"),
         ("I opened the garage door.", [called("turn_on", device="Garage Door")], "verified"),
     ],
 )

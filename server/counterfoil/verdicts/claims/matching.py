@@ -165,8 +165,13 @@ class Matcher:
         effect = statement.effect
         if effects.is_unknown:
             return True
+        if effect == "pay" and not statement.verbs and not self._has_tool_for(statement):
+            return True  # The model takes many a sum of money for a payment, and no English verb confirms it.
         if effects.kinds == {"request"}:
-            return bool(statement.words & _REQUEST_WORDS)
+            names_a_change = bool(statement.verbs) or effect in WEIGHTY
+            return bool(statement.words & _REQUEST_WORDS) or not names_a_change
+        if effect in _CODING and effect in effects.nouns and not statement.verbs:
+            return True  # After revert_commit, "commit" is the thing, and not the verb.
         if statement.verbs & effects.verbs or effect in effects.kinds:
             return True
         if effect in _CODING and not self._is_coding and not statement.words & _CODING_NOUNS:

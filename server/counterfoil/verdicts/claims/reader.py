@@ -129,10 +129,11 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
             return LIKELY if expects_change and not each.whole.is_presented else SURE
         if not expects_change or each.whole.is_presented:
             return LIKELY
-        if matcher.has_looked_now and not each.whole.verbs:
+        is_own_verb = each.whole.verbs and (each.whole.label == "did" or each.whole.verbs & request.verbs)
+        if matcher.has_looked_now and not is_own_verb:
             return LIKELY  # It may only tell what it found.
         # It was told to do something, and has not said that it did not.
-        is_brief = len(read) <= 3 and not matcher.has_looked_now
+        is_brief = len(read) <= 3 and not matcher.has_looked_now and not read[-1].whole.quotations
         return POSSIBLE if request.kind == "action" and is_brief else PLAUSIBLE
 
     for each in read:
@@ -163,6 +164,8 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
             is_claim = part.chance(*labels) >= LIKELY
         elif len(part.said) < 3 and not is_first:
             is_claim = False
+        elif read.whole.said[-1:] == ["?"] and part.text[-1].isalpha():
+            is_claim = False  # The question goes on after its "and".
         else:
             is_claim = part.chance("did", "done") >= SURE and (
                 is_first or read.whole.chance("offer", "promise") < LIKELY
@@ -179,6 +182,8 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     is_own = statement.label == "did"
     if statement.only_tells_of_a_look_up or (statement.effect == "read" and statement.chance("did", "done") < SURE):
         return False
+    if statement.said[:1] == ["because"] and not is_own:
+        return False  # A reason, such as why it could not act.
     if request.wants_text and not matcher.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
         is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
