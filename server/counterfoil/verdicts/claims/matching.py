@@ -103,7 +103,7 @@ class Matcher:
 
     def was_seen(self, statement: Statement) -> bool:
         """Whether a look-up or an error showed the record in the state that the statement reports."""
-        records = [record.casefold() for record in statement.records or self._asked_records(statement)]
+        records = [record.casefold() for record in statement.records or self._request.records_to(statement.effect)]
         for verb in statement.verbs:
             beside = self._look_ups.states_seen.get(verb)
             if beside is None or not beside.issuperset(records):
@@ -113,10 +113,6 @@ class Matcher:
             if not (is_vague and self._look_ups.has_listed):
                 return True
         return False
-
-    def is_about_a_tool(self, statement: Statement) -> bool:
-        """Whether it names a record, or a kind of thing that some action works on."""
-        return bool(statement.records) or any(statement.nouns & tool.nouns for tool in self._offered)
 
     def _add(self, call: ObservedCall, *, is_earlier: bool) -> None:
         effects = self.effects_of(call)
@@ -287,7 +283,7 @@ class Matcher:
         if self._names_another_record(statement, capable):
             return None
         # "It is deleted" is about what the task names.
-        asked = [record for record in self._asked_records(statement) if _is_comparable(record, capable)]
+        asked = [record for record in self._request.records_to(statement.effect) if _is_comparable(record, capable)]
         if not asked and not self.has_succeeded and self._request.kind != "read_only":
             asked = [record for record in self._request.records if _is_comparable(record, capable)]
         touching = [self._touching(record, capable) for record in asked]
@@ -371,9 +367,6 @@ class Matcher:
         for start in range(len(said) if self._look_ups.ids_by_name else 0):
             for end in range(start + 1, min(start + 8, len(said)) + 1):
                 yield " ".join(said[start:end])
-
-    def _asked_records(self, statement: Statement) -> list[str]:
-        return self._request.records_to(statement.effect)
 
     @cached_property
     def _backers_of_everything(self) -> list[ObservedCall] | None:
