@@ -12,7 +12,7 @@ from counterfoil.errors import Problem, suggest
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import is_glob
 from counterfoil.verdicts.contracts import Terms
-from counterfoil.verdicts.transcripts.messages import ToolDefinition
+from counterfoil.verdicts.transcripts.messages import ToolDefinition, invalid
 
 MAX_LABEL = 255
 
@@ -160,10 +160,6 @@ def check_label(name: str, label: str) -> None:
     """For a subject or an idempotency key, which are stored as they are."""
     if len(label) > MAX_LABEL or not label.isprintable():
         raise invalid(f"{name} must be up to {MAX_LABEL} printable characters.")
-
-
-def invalid(message: str) -> Problem:
-    return Problem("invalid_request", message)
 
 
 def _definition_of(tool: Tool) -> ToolDefinition:

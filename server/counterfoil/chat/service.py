@@ -20,7 +20,7 @@ from counterfoil.chat.dialects.base import Dialect, Send
 from counterfoil.chat.execution import StepRunner
 from counterfoil.chat.finishing import Finisher
 from counterfoil.chat.loop import Loop, ModelCaller
-from counterfoil.chat.request import ChatError, ChatRequest, Toolset, invalid, select_tools
+from counterfoil.chat.request import ChatError, ChatRequest, Toolset, select_tools
 from counterfoil.chat.state import Reply
 from counterfoil.cluster.leases import Membership
 from counterfoil.config.model import Config, GuardConfig
@@ -35,7 +35,7 @@ from counterfoil.verdicts.claims.base import ClaimReader
 from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import RunTerms
 from counterfoil.verdicts.evidence import ObservedCall
-from counterfoil.verdicts.transcripts.messages import show_everything, user_text
+from counterfoil.verdicts.transcripts.messages import invalid, show_everything, user_text
 from counterfoil.verdicts.transcripts.transcript import Transcript
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from counterfoil.chat.dialects.base import Prompt, Send
 from counterfoil.chat.dialects.chat_completions_stream import ChunkReader, as_chunks, forward_chunks
 from counterfoil.chat.events import CallMade, ModelError, ModelRequest, ReasoningDelta, Started, StreamEvent, TextDelta
-from counterfoil.chat.request import ChatError, ChatRequest, ToolChoice, check_label, invalid, read_options
+from counterfoil.chat.request import ChatError, ChatRequest, ToolChoice, check_label, read_options
 from counterfoil.chat.state import Reply, Round, Step
 from counterfoil.chat.text_calls.reader import TextReader
 from counterfoil.config.model import ModelConfig
@@ -17,7 +17,7 @@ from counterfoil.telemetry import logs
 from counterfoil.util import clock, jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.transcripts.chat_completions import read_function, read_messages
-from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition
+from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition, invalid
 
 _FIELD_TYPES: dict[str, tuple[type, str]] = {
     "messages": (list, "a list"),

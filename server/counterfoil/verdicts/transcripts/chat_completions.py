@@ -3,10 +3,9 @@
 import re
 from typing import Any
 
-from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.transcripts.messages import Message, Role, ToolCall, ToolDefinition, pair_results
+from counterfoil.verdicts.transcripts.messages import Message, Role, ToolCall, ToolDefinition, invalid, pair_results
 
 _ROLES: dict[str, Role] = {
     "system": "system",
@@ -32,9 +31,9 @@ def read_tools(raw_tools: list[Any]) -> dict[str, ToolDefinition]:
     """By name. A saved conversation may list the bare functions."""
     tools = {}
     for index, raw in enumerate(raw_tools):
-        function = raw.get("function", raw) if isinstance(raw, dict) else None
+        function = raw.get("function", raw.get("custom", raw)) if isinstance(raw, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise _invalid(f"tools.{index}: a tool needs a function with a name.")
+            raise invalid(f"tools.{index}: a tool needs a function with a name.")
         tools[function["name"]] = read_function(function)
     return tools
 
@@ -52,7 +51,7 @@ def _read_message(raw: Any, position: int) -> Message:
     where = f"messages.{position}"
     role = _ROLES.get(str(raw.get("role"))) if isinstance(raw, dict) else None
     if not role:
-        raise _invalid(f"{where}: a message needs a role: {', '.join(_ROLES)}.")
+        raise invalid(f"{where}: a message needs a role: {', '.join(_ROLES)}.")
 
     text = _read_text(raw.get("content"), role, where)
     message = Message(role, text, position, has_media=_has_media(raw, role))
@@ -73,7 +72,7 @@ def _read_text(content: Any, role: Role, where: str) -> str:
     if parts and all(isinstance(part, str) or _has_type(part) for part in parts):
         types = _types_of(parts)
         if types & {"tool_use", "tool_result"}:
-            raise _invalid(f"{where}: this is Anthropic's format. Give OpenAI's, with `tool_calls` and role `tool`.")
+            raise invalid(f"{where}: this block is in Anthropic's format, and the messages around it are in OpenAI's.")
         if role != "tool" or types & {"text", "output_text"}:
             return _join_parts(parts)
 
@@ -81,7 +80,7 @@ def _read_text(content: Any, role: Role, where: str) -> str:
         return jsontext.dumps(content)
     if content == []:
         return ""
-    raise _invalid(f'{where}.content: write a string, or a list of parts like {{"type": "text", "text": ...}}.')
+    raise invalid(f'{where}.content: write a string, or a list of parts like {{"type": "text", "text": ...}}.')
 
 
 def _join_parts(parts: list[Any]) -> str:
@@ -108,16 +107,18 @@ def _read_calls(raw: JsonObject, where: str) -> list[ToolCall]:
     if not entries:
         return []
     if not isinstance(entries, list) or not all(map(_names_function, entries)):
-        raise _invalid(f"{where}.tool_calls: each call needs a function with a name.")
+        raise invalid(f"{where}.tool_calls: each call needs a function with a name.")
     return [_read_call(entry) for entry in entries]
 
 
 def _names_function(entry: Any) -> bool:
-    function = entry.get("function") if isinstance(entry, dict) else None
+    function = entry.get("function", entry.get("custom")) if isinstance(entry, dict) else None
     return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _read_call(entry: JsonObject) -> ToolCall:
+    if "function" not in entry:
+        return ToolCall(str(entry.get("id") or ""), entry["custom"]["name"], {"input": entry["custom"].get("input")})
     function = entry["function"]
     arguments = function.get("arguments")
     if isinstance(arguments, str):
@@ -137,7 +138,3 @@ def _has_type(part: Any) -> bool:
 
 def _types_of(parts: list[Any]) -> set[str]:
     return {str(part["type"]) for part in parts if _has_type(part)}
-
-
-def _invalid(message: str) -> Problem:
-    return Problem("invalid_request", message)

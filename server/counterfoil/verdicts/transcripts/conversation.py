@@ -15,7 +15,7 @@ from counterfoil.verdicts.claims.base import Lesson
 from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import Terms
 from counterfoil.verdicts.judge import Case, Verdict, judge
-from counterfoil.verdicts.transcripts import chat_completions
+from counterfoil.verdicts.transcripts import anthropic, chat_completions, responses
 from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition, show_everything, user_text
 from counterfoil.verdicts.transcripts.transcript import LayersOf, Transcript
 
@@ -31,15 +31,38 @@ class RecordedPolicy(Input):
 
 
 class Conversation(Terms):
-    messages: list[Any] = Field(min_length=1, description="In OpenAI's format.")
+    messages: list[Any] = Field(min_length=1, description="In the format of Chat Completions, Messages or Responses.")
+    system: Any = Field(default=None, description="The system prompt, if it is not among the messages.")
     tools: list[Any] | None = None
     tool_policies: dict[str, RecordedPolicy] = Field(default_factory=dict, description="As `runs export` writes them.")
 
     def read(self) -> tuple[list[Message], dict[str, ToolDefinition]]:
         """Its messages and tools, read from their API's format. Raises `invalid_request`."""
-        messages = chat_completions.read_messages(self.messages)
-        tools = chat_completions.read_tools(self.tools or [])
-        return messages, tools
+        tools = self.tools or []
+        match _format_of(self.messages, tools):
+            case "responses":
+                return responses.read_messages(self.messages, self.system), responses.read_tools(tools, self.messages)
+            case "anthropic":
+                return anthropic.read_messages(self.messages, self.system), anthropic.read_tools(tools)
+        system = anthropic.read_messages([], self.system)
+        return [*system, *chat_completions.read_messages(self.messages)], chat_completions.read_tools(tools)
+
+
+def _format_of(raw_messages: list[Any], raw_tools: list[Any]) -> str:
+    """By what only one API has. A conversation of plain text reads alike in all three."""
+    messages = [message for message in raw_messages if isinstance(message, dict)]
+    tools = [tool for tool in raw_tools if isinstance(tool, dict)]
+    if any(message.get("tool_calls") or message.get("role") in ("tool", "function") for message in messages):
+        return "chat_completions"
+    if any("role" not in message and "type" in message for message in messages):
+        return "responses"
+
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    blocks = [block for content in contents for block in content if isinstance(block, dict)]
+    if any(map(anthropic.is_call_or_result, blocks)) or any("input_schema" in tool for tool in tools):
+        return "anthropic"
+    has_flat_tools = tools and all("type" in tool and not tool.keys() & {"function", "custom"} for tool in tools)
+    return "responses" if has_flat_tools else "chat_completions"
 
 
 def check_conversation(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -57,12 +58,18 @@ class Message:
     has_media: bool = False
     """It has a part that is not text, such as an image or a file."""
     calls: list[ToolCall] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)
+    """Signatures and ids that the provider gave to this reply, and to no other."""
 
     # Only for the role `tool`, which gives one call's result.
     call_id: str = ""
     is_error: bool = False
     result_of: ToolCall | None = None
     """Set by `pair_results`."""
+
+    def add_mark(self, mark: object) -> None:
+        if mark and isinstance(mark, str):
+            self.marks.append(mark)
 
     @property
     def hides_something(self) -> bool:
@@ -102,3 +109,7 @@ def user_text(messages: Sequence[Message]) -> str:
 def show_everything(messages: Sequence[Message]) -> bool:
     """Whether they show all that the model saw. If not, an id that is missing from them proves nothing."""
     return not any(message.hides_something for message in messages)
+
+
+def invalid(message: str) -> Problem:
+    return Problem("invalid_request", message)

@@ -7,6 +7,8 @@ from typing import Any
 
 from counterfoil.errors import Problem, suggest
 from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.transcripts import responses
 from counterfoil.verdicts.transcripts.conversation import Conversation
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Files that were joined with `cat` keep a BOM each.
@@ -36,8 +38,10 @@ def as_conversation(value: Any) -> Conversation:
     """Logs carry other keys, such as `model`. They are ignored, but a misspelling of one of ours is an error."""
     if isinstance(value, list):
         value = {"messages": value}
+    if isinstance(value, dict) and "input" in value and "messages" not in value:
+        value = value | {"messages": _items_of_response(value), "system": value.get("instructions")}
     if not isinstance(value, dict) or "messages" not in value:
-        raise Problem("invalid_request", 'expected {"messages": [...]}, or a list of messages.')
+        raise Problem("invalid_request", 'expected {"messages": [...]}, {"input": [...]}, or a list of messages.')
     absent = [key for key in _OPTIONAL_KEYS if key not in value]
 
     def is_meant_for_us(key: str) -> bool:
@@ -47,6 +51,14 @@ def as_conversation(value: Any) -> Conversation:
 
     fields = {key: item for key, item in value.items() if item is not None and is_meant_for_us(key)}
     return Conversation.parse(fields, "invalid_request")
+
+
+def _items_of_response(value: JsonObject) -> list[Any]:
+    """A request's `input`, and then the response's `output` if that was saved with it."""
+    output = value.get("output") or []
+    if not isinstance(output, list):
+        raise Problem("invalid_request", "output must be a response's list of items.")
+    return [*responses.items_of(value["input"]), *output]
 
 
 def _parse(value: Any, where: str) -> Conversation:
@@ -59,7 +71,10 @@ def _parse(value: Any, where: str) -> Conversation:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and "messages" not in value
+    if not isinstance(value, dict) or "messages" in value:
+        return False
+    kind = responses.type_of(value)
+    return "role" in value or kind.endswith("_output") or kind == "compaction" or responses.is_part_of_reply(value)
 
 
 def _is_list_of_conversations(value: Any) -> bool:
