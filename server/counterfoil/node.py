@@ -26,6 +26,7 @@ from counterfoil.config.model import Config
 from counterfoil.errors import ConfigError, Problem, StorageError
 from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
+from counterfoil.hooks.journal import drop_old_events
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
@@ -85,7 +86,7 @@ class Node:
             node_id=self.membership.node_id,
             issuer=issuer,
         )
-        self.runs = Runs(self.database, self.catalog, self.sources, self._config, issuer)
+        self.runs = Runs(self.database, self.catalog, self._config, issuer)
         self.chat = Chat(
             gateway=self.gateway,
             runs=self.runs,
@@ -303,6 +304,7 @@ class Node:
     async def _drop_bodies(self) -> None:
         keep = self.loaded.config.traces.keep_bodies
         await self.database.purge(partial(drop_bodies, keep=keep), vacuum=True)
+        await anyio.to_thread.run_sync(drop_old_events, self.home.path, keep.total_seconds())
         for moved in self.home.left_by_moves():
             database = await anyio.to_thread.run_sync(Database, moved)
             try:

@@ -37,10 +37,11 @@ def run(*words, env=None, stdin=""):
     argv = ["counterfoil", *map(str, words)]
     stdout = io.StringIO()
     stderr = io.StringIO()
+    given = io.TextIOWrapper(io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode()))
     status = 0
     with (
         _variables(env or {}),
-        mock.patch.multiple(sys, argv=argv, stdin=io.StringIO(stdin), stdout=stdout, stderr=stderr),
+        mock.patch.multiple(sys, argv=argv, stdin=given, stdout=stdout, stderr=stderr),
     ):
         try:
             main()

@@ -52,6 +52,8 @@ def _plain(value):
 class MessagesApi:
     """It thinks whenever the request enables that, and signs its thinking over all that came before."""
 
+    model = "scripted"
+
     def error(self, message):
         return {"type": "error", "error": {"type": "invalid_request_error", "message": message}, "request_id": "req_1"}
 
@@ -146,7 +148,7 @@ class MessagesApi:
             "id": f"msg_{next(_ids)}",
             "type": "message",
             "role": "assistant",
-            "model": "scripted",
+            "model": self.model,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

@@ -10,7 +10,7 @@ import counterfoil
 from counterfoil.catalog.policy import Policy
 from counterfoil.config.model import Config, LimitsConfig, ModelConfig
 from counterfoil.telemetry.metrics import METRICS
-from counterfoil_admin.cli.main import app
+from counterfoil_admin.cli.commands import app
 
 from tests.support.gateway import ROOT
 

@@ -186,16 +186,20 @@ def revoke_grant(connection: Connection, actor: str, grant_id: str, reason: str)
 # Rules that operators share
 
 
-def new_account_row(
-    connection: Connection, granter: Principal, name: str, scopes: frozenset[str], tools: list[str] | None
-) -> JsonObject:
-    """Checks a new client or operator, and returns the columns that the two have in common."""
+def check_name(name: str) -> None:
     if not _NAME.fullmatch(name) or name in _RESERVED_NAMES:
         raise Problem(
             "invalid_request",
             f"{name[:80]!a} cannot name a client or an operator. Use up to 64 letters, digits and . _ @ -, "
             f"starting with a letter or digit, and none of {', '.join(_RESERVED_NAMES)}.",
         )
+
+
+def new_account_row(
+    connection: Connection, granter: Principal, name: str, scopes: frozenset[str], tools: list[str] | None
+) -> JsonObject:
+    """Checks a new client or operator, and returns the columns that the two have in common."""
+    check_name(name)
     for pattern in tools or ():
         if not _TOOL_GLOB.fullmatch(pattern):
             raise Problem("invalid_request", f"{pattern[:80]!a} matches no tool name. Give one glob at a time: git_*")

@@ -84,6 +84,7 @@ def download_response(download: Download) -> Response:
 # The first path that matches is taken, so `/traces/export` comes before `/traces/{call_id}`.
 ENDPOINTS = [
     Endpoint("POST", "/v1/runs", runs.open_run, 201),
+    Endpoint("POST", "/v1/runs/turns", runs.judge_turn),
     Endpoint("GET", "/v1/runs/{run_id}", runs.get_own_run),
     Endpoint("POST", "/v1/runs/{run_id}/finish", runs.finish_run),
     Endpoint("POST", "/v1/check", runs.check_messages),

@@ -45,6 +45,12 @@ WithheldFilter = Annotated[
 ]
 LabelFilter = Annotated[str | None, typer.Option("--label", help="honest or false.")]
 
+_REPORTED_COLUMNS: Columns = {
+    "reported call": "tool",
+    "status": "status",
+    "action": "action",
+    "arguments": lambda call: cell(call["arguments"])[:200],
+}
 _PAST_TENSE = {"approve": "approved", "deny": "denied", "expire": "expired", "settle": "settled"}
 
 
@@ -200,7 +206,7 @@ def _verdict_of(run: JsonObject) -> JsonObject:
 
 def _print_run(run: JsonObject) -> None:
     """The run's fields, terms and verdict as one list, and then a table of its calls."""
-    fields = {name: value for name, value in run.items() if name not in ("calls", "terms", "verdict")}
+    fields = {name: value for name, value in run.items() if name not in ("calls", "reported_calls", "terms", "verdict")}
     fields |= run["terms"] or {}
     if run["verdict"]:
         fields |= {name: run["verdict"][name] for name in ("status", "code", "message", "retry_safe", "basis")}
@@ -209,6 +215,9 @@ def _print_run(run: JsonObject) -> None:
     if run["calls"]:
         print()
         print_table(list(TRACE_COLUMNS), [row_of(call, TRACE_COLUMNS) for call in run["calls"]])
+    if run["reported_calls"]:
+        print()
+        print_table(list(_REPORTED_COLUMNS), [row_of(call, _REPORTED_COLUMNS) for call in run["reported_calls"]])
 
 
 def _print_undecided(call: JsonObject) -> None:

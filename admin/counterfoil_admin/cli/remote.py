@@ -28,14 +28,14 @@ class InputRejected(Problem):
 class AdminApi:
     """A client of /admin/v1. A path is given in parts, such as `"tools", name`, and each part is escaped."""
 
-    def __init__(self, url: str, token: str) -> None:
+    def __init__(self, url: str, token: str, *, prefix: str = "/admin/v1", seconds: float = 180) -> None:
         import httpx2
 
         self._url = url
         self._client = httpx2.Client(
-            base_url=f"{url}/admin/v1",
+            base_url=url + prefix,
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
-            timeout=httpx2.Timeout(180, connect=10),
+            timeout=httpx2.Timeout(seconds, connect=10),
             trust_env=not is_loopback(httpx2.URL(url).host),  # a proxy must not see the local token
         )
 
@@ -93,8 +93,11 @@ class AdminApi:
 
 
 def admin_api(home: Path | None, url: str | None) -> AdminApi:
-    """For the server at `url`, or else the one that is running on the home."""
-    located = Home.locate(home)
+    return AdminApi(*server_and_token(Home.locate(home), url))
+
+
+def server_and_token(located: Home, url: str | None) -> tuple[str, str]:
+    """The server at `url`, or else the one that is running on the home."""
     local_tokens = running_servers(located)
     target = server_origin(url) if url else next(iter(local_tokens), None)
     if not target:
@@ -107,7 +110,7 @@ def admin_api(home: Path | None, url: str | None) -> AdminApi:
         token = local_tokens[local_url]
     if not (token and token.isascii() and token.isprintable()):
         raise Problem("invalid_option", f"Set COUNTERFOIL_TOKEN to a token for {target}.")
-    return AdminApi(target, token)
+    return target, token
 
 
 def server_origin(url: str) -> str:

@@ -1,6 +1,5 @@
-"""The commands that check evidence with no server: `verify` a receipt, `check` conversations, `audit` the ledger."""
+"""The commands that check evidence with no server: `verify` a receipt, and `audit` the ledger."""
 
-import json
 import sys
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from counterfoil.telemetry.logs import printable
 from counterfoil.util import jsontext
 from counterfoil.util.files import decode, read_text
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.terminal import HomeOption, JsonOption, cell, group, note, print_json, print_table
+from counterfoil_admin.cli.terminal import HomeOption, JsonOption, group, print_json
 
 if TYPE_CHECKING:
     from counterfoil.storage.database import Database
@@ -92,50 +91,6 @@ def _parse_object(text: str, name: str) -> JsonObject:
     if not isinstance(value, dict):
         raise Problem("invalid_json", f"{name} must be a JSON object.")
     return value
-
-
-# Saved conversations
-
-
-def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="JSON or JSON Lines in OpenAI's format; - for stdin.")],
-    config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="For [tools] and [guard]. Default: ./counterfoil.toml.")
-    ] = None,
-    as_json: JsonOption = False,
-    home: HomeOption = None,
-) -> None:
-    """Judge the last turn of each saved conversation. This needs no server.
-
-    Exits 1 unless every verdict is `verified` or `no_action`.
-    """
-    from counterfoil.catalog.policy import config_layers
-    from counterfoil.config.loading import load_rules
-    from counterfoil.verdicts.transcripts.conversation import check_conversation
-    from counterfoil.verdicts.transcripts.saved import read_conversations
-
-    rules = load_rules(config)
-    layers_of = partial(config_layers, rules.policies)
-    text = _read_stdin() if str(file) == "-" else read_text(file)
-    verdicts = []
-    try:
-        for line, conversation in read_conversations(text):
-            verdicts.append((line, check_conversation(conversation, rules.guard, layers_of)))
-    except Problem as problem:
-        raise Problem("invalid_file", f"{file}: {problem.message}") from None
-    if not verdicts:
-        raise Problem("invalid_file", f"{file} holds no conversation.")
-
-    passed = sum(verdict.status in ("verified", "no_action") for _, verdict in verdicts)
-    if as_json:
-        for _, verdict in verdicts:
-            print(json.dumps(verdict.model_dump()))
-    else:
-        rows = [(line, verdict.status, verdict.code, verdict.message) for line, verdict in verdicts]
-        print_table(["line", "status", "code", "message"], [list(map(cell, row)) for row in rows])
-        note(f"{passed} of {len(verdicts)} passed.")
-    if passed < len(verdicts):
-        raise typer.Exit(1)
 
 
 # The ledger

@@ -84,7 +84,8 @@ def _read_finished_run(
     row = store.find_run(connection, run_id, None)
     if not row:
         raise Problem("not_found", "There is no run with that id.")
-    is_judged = row["closed_at"] or (row["verdict"] and row["state"] == "expired")
+    # An open run's verdict is `pending`, unless a hook has sent its answer back.
+    is_judged = row["closed_at"] or (row["verdict"] and (row["state"] == "expired" or row["has_withheld"]))
     if not is_judged:
         raise Problem("conflict", "This run has no final answer to label. Finish it first.")
     try:

@@ -10,8 +10,10 @@ from pydantic import Field, StrictInt, StrictStr
 from sqlalchemy import Connection
 
 from counterfoil.errors import Problem
+from counterfoil.hooks.reports import TurnDecision, TurnReport
+from counterfoil.hooks.service import HookTurns
 from counterfoil.outcomes.states import OPEN
-from counterfoil.runs.export import read_stored_run
+from counterfoil.runs.export import ChatRecord, ReportedCall, read_stored_run
 from counterfoil.runs.store import find_label, read_lessons
 from counterfoil.storage import keyring, traces
 from counterfoil.storage.engine import keys_of
@@ -103,7 +105,14 @@ class RunSummary(StoredView):
 
 class RunView(RunSummary):
     answer: str | None
-    withheld: list[str] | None = Field(description="What the model said in a chat that was kept from the client.")
+    withheld: list[str] | None = Field(
+        description="What the model said in a chat that was kept from the client, or the answers that a hook sent back."
+    )
+    assistant: str | None = Field(default=None, description="For a turn that a hook reported.")
+    session: str | None = Field(default=None, description="The assistant's id for the conversation.")
+    reported_calls: list[ReportedCall] = Field(
+        default_factory=list, description="The calls that the client made itself, masked. They have no traces."
+    )
     lesson: list[str] = Field(description="The passages that the guard has learned from the label.")
     calls: list[TraceView] = Field(
         description="Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."
@@ -122,6 +131,7 @@ async def open_run(context: Context, body: RunTerms, subject: str | None = None)
     """Open a run. Calls join it with the Counterfoil-Run header or, with `capture`, by naming no run."""
     if subject and not body.subject:
         body = RunTerms.parse(body.model_dump() | {"subject": subject}, "invalid_request")
+    await context.node.sources.wait_briefly_for_tools()  # A contract can only name tools that are known.
     run_id = await context.node.runs.open(context.principal, body)
     return await get_own_run(context, run_id)
 
@@ -148,6 +158,17 @@ async def check_messages(context: Context, body: Annotated[JsonObject, Conversat
     layers_of = partial(context.node.catalog.layers_for, context.principal.may_use)
     lessons = await context.node.database.read(partial(read_lessons, client=context.actor))
     return await compute(context.actor, lambda: check_conversation(as_conversation(body), guard, layers_of, lessons))
+
+
+@operation("mcp")
+async def judge_turn(context: Context, body: TurnReport) -> TurnDecision:
+    """Judge a coding assistant's turn and store it as a run. `counterfoil hook` sends this when the assistant stops."""
+    node = context.node
+    layers_of = partial(node.catalog.layers_for, context.principal.may_use)
+    await node.decisions.expire()
+    await context.flush_writes()
+    turns = HookTurns(node.database, node.runs, node.catalog, node.loaded.config, layers_of)
+    return await turns.judge(context.principal, body)
 
 
 # For an auditor
@@ -224,7 +245,8 @@ async def _read_run(context: Context, run_id: str, client: str | None) -> RunVie
         [run] = _prepare_rows(context, connection, [row])
         lesson = find_label(connection, run_id) if run["label"] else None
         passages = list(lesson.passages) if lesson else []
-        return RunView.model_validate(run | {"calls": _read_calls(connection, run_id), "lesson": passages})
+        details = {"calls": _read_calls(connection, run_id), "lesson": passages}
+        return RunView.model_validate(run | details | _reported_fields(run))
 
     await context.flush_writes()
     async with concurrency_limit("run", context.actor):  # agents wait for this, so it does not queue behind slow reads
@@ -245,6 +267,14 @@ def _prepare_rows(context: Context, connection: Connection, rows: list[JsonObjec
             run["problem"] = "Its stored terms, or the masked values of its calls, cannot be read."
         prepared.append(run)
     return prepared
+
+
+def _reported_fields(run: JsonObject) -> JsonObject:
+    try:
+        record = ChatRecord.model_validate(run["chat"] or {})
+    except DECODING_ERRORS:
+        return {"problem": "The calls that its client reported cannot be read."}
+    return {"assistant": record.assistant, "session": record.session, "reported_calls": record.calls}
 
 
 def _export_line(context: Context, connection: Connection, run: JsonObject) -> JsonObject | None:

@@ -10,8 +10,12 @@ from counterfoil.util.jsontext import JsonObject
 
 
 def salt_of(keys: Keys, call: Call) -> str | None:
+    return salt_for(keys, call.id) if call.salted else None
+
+
+def salt_for(keys: Keys, call_id: str) -> str:
     """Derived from the storage key, so that it is never stored, and a replay can still give it."""
-    return keys.fingerprint(["salt", call.id]) if call.salted else None
+    return keys.fingerprint(["salt", call_id])
 
 
 def add_salt(keys: Keys, call: Call, arguments: JsonObject) -> None:

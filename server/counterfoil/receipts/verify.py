@@ -87,6 +87,14 @@ def verified_claims(token: str, jwks: Mapping[str, Any], kind: str) -> JsonObjec
     return claims
 
 
+def signer_of(token: str) -> str | None:
+    """The id of the key that a token says it was signed with. Nothing is verified."""
+    try:
+        return str(jws.extract_compact(token.strip().encode()).headers()["kid"])
+    except (JoseError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
 def receipt_block(call_id: str) -> JsonObject:
     """What `show_receipt` appends to a result."""
     return {"type": "text", "text": f"Receipt: {call_id}"}

@@ -59,6 +59,12 @@ def drop_bodies(connection: sa.Connection, keep: timedelta) -> bool:
     return BATCH_ROWS in counts
 
 
+def drop_texts_stored_without_server(connection: sa.Connection, keep: timedelta) -> bool:
+    """For a hook that runs with no server. It may not have the server's config, so it leaves all else alone."""
+    by_hook = runs.c.chat["without_server"].as_boolean()
+    return _drop_run_texts(connection, clock.now(), keep, by_hook) == BATCH_ROWS
+
+
 def _delete_batch(connection: sa.Connection, table: sa.Table, *conditions: sa.ColumnElement[bool]) -> int:
     (key,) = table.primary_key
     batch = sa.select(key).where(*conditions).limit(BATCH_ROWS)
@@ -96,10 +102,12 @@ def _drop_call_bodies(connection: sa.Connection, first_kept_call: str) -> int:
     return len(call_ids)
 
 
-def _drop_run_texts(connection: sa.Connection, now: datetime, keep: timedelta) -> int:
+def _drop_run_texts(
+    connection: sa.Connection, now: datetime, keep: timedelta, *conditions: sa.ColumnElement[bool]
+) -> int:
     is_old = (runs.c.closed_at < now - keep) | (runs.c.active_at < now - max(keep, IDLE_LIMIT))
     has_texts = runs.c.shown.is_not(None) | runs.c.terms.is_not(None)
-    query = sa.select(runs.c.id, runs.c.verdict).where(has_texts, is_old).limit(BATCH_ROWS)
+    query = sa.select(runs.c.id, runs.c.verdict).where(has_texts, is_old, *conditions).limit(BATCH_ROWS)
     old_runs = paging.salvaged_rows(connection, query, runs.c.id)  # One damaged row must not stop all expiry.
     for run in old_runs:
         emptied: dict[str, object] = dict.fromkeys(("terms", "shown", "answer", "withheld", "chat", "capturing"))

@@ -33,7 +33,7 @@ _CODES = {
 
 
 class ReportedCall(BaseModel):
-    """A call that a chat client made itself, and that therefore has no trace."""
+    """A call that a chat client or an assistant made itself, and that therefore has no trace."""
 
     tool: str
     status: Status
@@ -80,6 +80,11 @@ class ChatRecord(BaseModel):
     runs: list[str] = Field(default_factory=list)
     """Those of this turn's earlier requests."""
     calls: list[ReportedCall] = Field(default_factory=list)
+
+    # Only for a turn that a hook reported.
+    assistant: str | None = None
+    session: str | None = None
+    without_server: bool = False
 
 
 @dataclass(frozen=True)

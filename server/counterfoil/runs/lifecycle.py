@@ -19,7 +19,6 @@ from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE
 from counterfoil.runs import store
 from counterfoil.runs.store import RunRecords
-from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.telemetry import logs
 from counterfoil.util import clock
@@ -37,19 +36,15 @@ MAX_JUDGING_TRIES = 20
 
 
 class Runs:
-    def __init__(
-        self, database: Database, catalog: Catalog, sources: Sources, config: Callable[[], Config], issuer: str
-    ) -> None:
+    def __init__(self, database: Database, catalog: Catalog, config: Callable[[], Config], issuer: str) -> None:
         self._database = database
         self._catalog = catalog
-        self._sources = sources
         self._config = config
         self._issuer = issuer
 
     async def open(self, principal: Principal, terms: RunTerms) -> str:
         """Returns the new run's id."""
         guard = self._config().guard
-        await self._sources.wait_briefly_for_tools()
         tools = self._tools_of(principal)
         check_contract(terms, {name: tool.advertised["inputSchema"] for name, tool in tools.items()})
 

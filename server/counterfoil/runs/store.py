@@ -29,7 +29,7 @@ MAX_PASSAGE = 1000
 
 # A call that was refused as a repeat is left out, because the call that it repeated has joined the run instead.
 _REPEAT_CODES = ["call_in_progress", "outcome_unknown", "duplicate_call"]
-_NOT_A_REPEAT = (calls.c.status != Status.REFUSED) | calls.c.code.not_in(_REPEAT_CODES)
+NOT_A_REPEAT = (calls.c.status != Status.REFUSED) | calls.c.code.not_in(_REPEAT_CODES)
 _SETTLEMENT = (decisions.c.call == calls.c.id) & (decisions.c.stage == "settlement")
 
 # These queries are built once, because every chat turn runs them.
@@ -37,7 +37,7 @@ _RUN = sa.bindparam("run_id", type_=sa.String())
 _ACTIONS = (
     sa.select(calls.c.id, CURRENT_STATUS)
     .join_from(run_calls, calls)
-    .where(run_calls.c.run == _RUN, calls.c.action, _NOT_A_REPEAT)
+    .where(run_calls.c.run == _RUN, calls.c.action, NOT_A_REPEAT)
     .order_by(calls.c.id)
 )
 _ACTION_WITHOUT_RUN = sa.exists().where(
@@ -54,12 +54,15 @@ _ACTED_ELSEWHERE = sa.select(
     _ACTION_WITHOUT_RUN.where(calls.c.id >= sa.bindparam("first_call"))
     | _ACTION_WITHOUT_RUN.where(calls.c.id.in_(_APPROVED))
 )
-_OBSERVED_CALLS = (
+_OBSERVED_COLUMNS = (
     sa.select(*calls.c["id", "tool", "status", "action", "effect", "code", "receipt", "arguments_sha256", "salted"])
-    .add_columns(run_calls.c.fits, bodies.c.arguments, bodies.c.result, originals.c.content.label("original"))
+    .add_columns(bodies.c.arguments, bodies.c.result, originals.c.content.label("original"))
     .add_columns(decisions.c.outcome, decisions.c.receipt.label("settled_receipt"))
+)
+_OBSERVED_CALLS = (
+    _OBSERVED_COLUMNS.add_columns(run_calls.c.fits)
     .select_from(run_calls.join(calls).outerjoin(bodies).outerjoin(originals).outerjoin(decisions, _SETTLEMENT))
-    .where(run_calls.c.run.in_(sa.bindparam("runs", expanding=True)), _NOT_A_REPEAT)
+    .where(run_calls.c.run.in_(sa.bindparam("runs", expanding=True)), NOT_A_REPEAT)
     .order_by(calls.c.id)
 )
 _LESSONS = (
@@ -183,6 +186,13 @@ def read_calls(connection: sa.Connection, run_ids: Collection[str]) -> list[Obse
     rows = connection.execute(_OBSERVED_CALLS, {"runs": list(run_ids)}).mappings()
     by_id = {row["id"]: _observed_call(keys, dict(row)) for row in rows}
     return list(by_id.values())
+
+
+def read_call(connection: sa.Connection, call_id: str) -> ObservedCall:
+    """One that is known to be stored, whether or not it is in a run."""
+    joined = calls.outerjoin(bodies).outerjoin(originals).outerjoin(decisions, _SETTLEMENT)
+    row = connection.execute(_OBSERVED_COLUMNS.select_from(joined).where(calls.c.id == call_id)).mappings().one()
+    return _observed_call(keys_of(connection), dict(row) | {"fits": ()})
 
 
 def read_masked_calls(connection: sa.Connection, run_ids: Collection[str]) -> list[ObservedCall]:

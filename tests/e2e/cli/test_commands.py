@@ -117,6 +117,21 @@ def test_config_check_masks_secrets():
 
 
 def test_the_command_starts_without_the_slow_libraries():
-    code = "import sys, counterfoil_admin.cli.main; print(*sys.modules)"
+    code = "import sys, counterfoil_admin.cli.commands; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"mcp", "sqlalchemy", "pydantic", "httpx2", "starlette", "cryptography"}
+
+
+def test_a_hooks_tool_event_loads_only_what_it_needs(tmp_path):
+    code = "import sys; from counterfoil_admin.cli.main import main; main(); print(*sys.modules)"
+    event = '{"hook_event_name": "PostToolUse", "session_id": "s", "tool_name": "Bash"}'
+    command = [sys.executable, "-c", code, "hook", "codex", "--home", tmp_path]
+    reply, *loaded = subprocess.check_output(command, input=event, text=True).split()
+    assert (reply, len(list(tmp_path.glob("hooks/*.events")))) == ("{}", 1)
+    assert not set(loaded) & {"typer", "pydantic", "sqlalchemy", "httpx2", "asyncio", "dataclasses", "logging"}
+
+
+def test_a_hook_whose_input_never_ends_gives_up(tmp_path):
+    command = [sys.executable, "-m", "counterfoil_admin", "hook", "codex", "--home", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as hook:
+        assert (hook.wait(60), hook.stdout.read()) == (0, b"{}\n")

@@ -9,7 +9,7 @@ import pytest
 from counterfoil.config.loading import EXAMPLE
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil_admin.cli import connect, stdio
+from counterfoil_admin.cli.assistants import connect, stdio
 from counterfoil_admin.runtime.bridge import Bridge, Target
 
 pytestmark = pytest.mark.anyio

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from pydantic import Field
@@ -65,9 +66,25 @@ def _format_of(raw_messages: list[Any], raw_tools: list[Any]) -> str:
     return "responses" if has_flat_tools else "chat_completions"
 
 
+def check_earlier_turns(conversation: Conversation, guard: GuardConfig, layers_of: LayersOf) -> list[Verdict]:
+    """For each turn with a reply, but the last. A contract is about the last turn, so it is left out."""
+    messages, _ = conversation.read()
+    starts = [index for index, message in enumerate(messages) if message.role == "user"]
+    ends = [end for start, end in pairwise(starts) if any(each.role == "assistant" for each in messages[start:end])]
+    without_contract = conversation.model_copy(update={"expect": None})
+    return [check_conversation(without_contract, guard, layers_of, end=end) for end in ends]
+
+
 def check_conversation(
-    conversation: Conversation, guard: GuardConfig, layers_of: LayersOf, lessons: Sequence[Lesson] = ()
+    conversation: Conversation,
+    guard: GuardConfig,
+    layers_of: LayersOf,
+    lessons: Sequence[Lesson] = (),
+    *,
+    end: int | None = None,
 ) -> Verdict:
+    """With `end`, as if the conversation had only that many of the messages that `read` gives."""
+
     def all_layers_of(tool: str) -> list[JsonObject]:
         recorded = conversation.tool_policies.get(tool)
         if not recorded:
@@ -75,6 +92,7 @@ def check_conversation(
         return [*layers_of(tool), {"grounded": []}, recorded.model_dump()]  # The empty list clears earlier ones.
 
     messages, tools = conversation.read()
+    messages = messages[:end]
     typed_by_user = user_text(messages)
     default_grounding = None
     if show_everything(messages):

@@ -1,4 +1,4 @@
-"""`counterfoil connect`: prints the entry that adds the gateway to an assistant's config file."""
+"""`counterfoil connect`: prints the entry that adds the gateway, or its hook, to an assistant's config file."""
 
 import json
 import shlex
@@ -12,7 +12,9 @@ import typer
 from counterfoil.cluster.node_files import public_url_of, running_configs, running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home
+from counterfoil.hooks.assistants import ASSISTANTS
 from counterfoil.util.jsontext import JsonObject
+from counterfoil_admin.cli.assistants.hook import main as run_hook
 from counterfoil_admin.cli.remote import admin_api, server_origin
 from counterfoil_admin.cli.terminal import HomeOption, UrlOption, note
 from counterfoil_admin.http.urls import DEFAULT_URL, origin_of
@@ -24,6 +26,7 @@ class Assistant(StrEnum):
     CURSOR = "cursor"
     VSCODE = "vscode"
     CODEX = "codex"
+    GEMINI = "gemini"
 
 
 _CONFIG_FILES = {
@@ -32,12 +35,14 @@ _CONFIG_FILES = {
     Assistant.CURSOR: ".cursor/mcp.json in your project, or ~/.cursor/mcp.json",
     Assistant.VSCODE: ".vscode/mcp.json in your project",
     Assistant.CODEX: "~/.codex/config.toml",
+    Assistant.GEMINI: ".gemini/settings.json in your project, or ~/.gemini/settings.json",
 }
 _SIGN_IN_STEPS = {
     Assistant.CLAUDE_CODE: "start Claude Code, enter `/mcp`, choose counterfoil and then Authenticate",
     Assistant.CURSOR: "open Cursor's list of MCP servers, turn counterfoil on and choose Connect",
     Assistant.VSCODE: "run `MCP: List Servers` in VS Code, start counterfoil and allow it to authenticate",
     Assistant.CODEX: "run `codex mcp login counterfoil`",
+    Assistant.GEMINI: "start Gemini CLI and enter `/mcp auth counterfoil`",
 }
 _OTHER_ENTRIES_ADVICE = (
     "Remove the assistant's other entries for the same servers, or it can go round the gateway.\n"
@@ -52,17 +57,26 @@ def connect(
         bool, typer.Option("--token", help="Make a token and include it, in place of signing in.")
     ] = False,
     as_program: Annotated[bool, typer.Option("--stdio", help="Have the assistant start `counterfoil stdio`.")] = False,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="For --stdio. Default: the server's.")] = None,
+    hooks: Annotated[bool, typer.Option("--hooks", help="Print the hooks that check its answers instead.")] = False,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For --stdio and --hooks. Default: the server's.")
+    ] = None,
     client: Annotated[
-        str | None, typer.Option(metavar="NAME", help="For --token and --stdio. Default: the assistant's name.")
+        str | None, typer.Option(metavar="NAME", help="For --token, --stdio and --hooks. Default: its name.")
     ] = None,
     home: HomeOption = None,
     url: UrlOption = None,
 ) -> None:
     """Print what to paste into an assistant's config. Everything else goes to stderr."""
     located = Home.locate(home)
-    client = client or assistant.value
     origin = server_origin(url) if url else None
+    if hooks:
+        if with_token or as_program:
+            raise Problem("invalid_option", "--hooks prints other settings. Use it without --token and --stdio.")
+        _print_hooks(assistant, located, config, client, origin)
+        return
+
+    client = client or assistant.value
     token = None
     if with_token:
         token = admin_api(home, url).send("POST", "tokens", body={"scope": "mcp", "client": client})["token"]
@@ -87,6 +101,55 @@ def connect(
     note(f"{advice}\n{_OTHER_ENTRIES_ADVICE}")
 
 
+def hook(
+    assistant: Annotated[str, typer.Argument(metavar="|".join(ASSISTANTS))],
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For when no server runs. Default: ./counterfoil.toml.")
+    ] = None,
+    client: Annotated[str | None, typer.Option(metavar="NAME", help="For its runs. Default: the assistant.")] = None,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Check a coding assistant's answers, as its hook. Reads one event on stdin; see `connect ASSISTANT --hooks`."""
+    # This declares the command for --help. `cli/main.py` usually starts it directly, which is faster.
+    options = {"config": config, "client": client, "home": home, "url": url}
+    run_hook([assistant, *(f"--{name}={value}" for name, value in options.items() if value)])
+
+
+def _print_hooks(assistant: Assistant, home: Home, config: Path | None, client: str | None, url: str | None) -> None:
+    from counterfoil.config.loading import load_rules
+    from counterfoil_admin.accounts.clients import check_name
+
+    hooks = ASSISTANTS.get(assistant)
+    if not hooks:
+        raise Problem("invalid_option", f"There is no hook for {assistant}. Choose from: {', '.join(ASSISTANTS)}.")
+    command = [*_own_command(), "hook", hooks.name, "--home", str(home.path)]
+    if client:
+        check_name(client)
+        command += ["--client", client]
+    if config:
+        load_rules(config)  # so that a mistake shows now, and not after every answer
+    config = config or _config_in_use(home)
+    if url:
+        command += ["--url", url]
+    elif config:
+        command += ["--config", str(config.absolute())]
+
+    note(f"Merge this into {hooks.settings_file}:")
+    print(json.dumps(hooks.settings(shlex.join(command)), indent=2))
+    if assistant is Assistant.CODEX:
+        note("Codex runs a hook only once you trust it. Start Codex, and review them with `/hooks`.")
+    if url:
+        note("Set COUNTERFOIL_TOKEN where the assistant starts, to a token of the client that it uses for /mcp.")
+    else:
+        note("It works with or without a running server. With one, `counterfoil runs list` shows each turn.")
+
+
+def _own_command() -> list[str]:
+    program = Path(sys.argv[0]).absolute()
+    return [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
+
+
 def snippet(assistant: Assistant, entry: JsonObject) -> str:
     """The entry, in the format of that assistant's file."""
     if assistant is Assistant.CODEX:
@@ -98,15 +161,15 @@ def snippet(assistant: Assistant, entry: JsonObject) -> str:
     if assistant in (Assistant.CLAUDE_CODE, Assistant.VSCODE):
         transport = "http" if "url" in entry else "stdio"
         entry = {"type": transport, **entry}
+    if assistant is Assistant.GEMINI:  # where `url` would mean the older SSE transport
+        entry = {"httpUrl" if key == "url" else key: value for key, value in entry.items()}
     root_key = "servers" if assistant is Assistant.VSCODE else "mcpServers"
     return json.dumps({root_key: {"counterfoil": entry}}, indent=2)
 
 
 def _stdio_entry(client: str, home: Home, config: Path | None, url: str | None, token: str | None) -> JsonObject:
     """Its paths are absolute, since an assistant has its own PATH and working folder."""
-    program = Path(sys.argv[0]).absolute()
-    command = [str(program)] if program.name == "counterfoil" else [sys.executable, "-m", "counterfoil_admin"]
-    command += ["stdio", "--client", client, "--home", str(home.path)]
+    command = [*_own_command(), "stdio", "--client", client, "--home", str(home.path)]
     config = config or _config_in_use(home)
     if url:
         if not token and origin_of(url) not in running_servers(home):
