@@ -1,4 +1,4 @@
-"""Add labels, and the columns by which runs are filtered and exported"""
+"""Add labels, kept replies, the columns by which runs are filtered and exported, and several requests to a run"""
 
 import json
 
@@ -32,6 +32,23 @@ def upgrade() -> None:
     op.create_index(op.f("ix_runs_code_id"), "runs", ["code", "id"], unique=False)
     has_withheld = sa.text("has_withheld")
     op.create_index("ix_withheld", "runs", ["id"], sqlite_where=has_withheld, postgresql_where=has_withheld)
+
+    op.create_table(
+        "replies",
+        sa.Column("key", TEXT, nullable=False),
+        sa.Column("content", TEXT, nullable=False),
+        sa.Column("expires_at", sa.DateTime(timezone=True), nullable=False),
+        sa.PrimaryKeyConstraint("key", name=op.f("pk_replies")),
+    )
+    op.create_index(op.f("ix_replies_expires_at"), "replies", ["expires_at"], unique=False)
+
+    op.add_column("turns", sa.Column("id", TEXT, nullable=True))
+    op.execute("UPDATE turns SET id = run")
+    with op.batch_alter_table("turns") as turns:
+        turns.drop_constraint(op.f("pk_turns"), type_="primary")
+        turns.alter_column("id", existing_type=TEXT, nullable=False)
+        turns.create_primary_key(op.f("pk_turns"), ["id"])
+    op.create_index(op.f("ix_turns_run"), "turns", ["run"], unique=False)
 
 
 def _fill_filter_columns() -> None:

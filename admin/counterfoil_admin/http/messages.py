@@ -12,8 +12,10 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive
 
 from counterfoil.auth.principal import MCP_SCOPES
+from counterfoil.chat.dialects.anthropic.dialect import Messages
 from counterfoil.chat.dialects.base import Dialect
-from counterfoil.chat.dialects.chat_completions import ChatCompletions
+from counterfoil.chat.dialects.chat_completions.dialect import ChatCompletions
+from counterfoil.chat.dialects.responses.dialect import Responses
 from counterfoil.chat.events import ModelError
 from counterfoil.chat.request import ChatError
 from counterfoil.errors import Problem, Refusal, StorageError
@@ -115,9 +117,9 @@ def status_of(problem: Problem) -> HTTPStatus:
 
 
 def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    """OpenAI's error shape on the chat endpoints, and an RFC 9457 problem elsewhere."""
+    """The dialect's error shape on the chat endpoints, and an RFC 9457 problem elsewhere."""
     if is_chat(path):
-        return chat_error_response(ChatCompletions(), problem, headers)
+        return chat_error_response(dialect_of(path), problem, headers)
     status = status_of(problem)
     view = ProblemView(title=status.phrase, status=status, detail=logs.masked(problem.message), code=problem.code)
     return json_response(view.model_dump(), status, headers, PROBLEM_MEDIA_TYPE)
@@ -140,6 +142,14 @@ def oauth_error_response(code: str, description: str, status: int = 400) -> Resp
     return json_response({"error": code, "error_description": description}, status)
 
 
+def dialect_of(path: str) -> Dialect:
+    if path.startswith("/v1/messages"):
+        return Messages()
+    if path.startswith("/v1/responses"):
+        return Responses()
+    return ChatCompletions()
+
+
 def chat_status_of(problem: Problem) -> int:
     if isinstance(problem, ChatError | ModelError):
         return problem.status
@@ -152,10 +162,13 @@ def chat_error_response(dialect: Dialect, problem: Problem, headers: Mapping[str
     retry_headers = {}
     if isinstance(problem, ChatError) or problem.code in _CHAT_STATUS:
         retry_headers["x-should-retry"] = "false"
-    retry_after = problem.retry_after if isinstance(problem, ModelError) else None
-    if retry_after and retry_after.isascii() and retry_after.isprintable():
-        retry_headers["Retry-After"] = retry_after
-    return json_response(body | {"code": problem.code}, status, retry_headers | dict(headers or {}))
+    if isinstance(problem, ModelError):
+        retry_headers |= {name: value for name, value in problem.headers.items() if is_plain_header(value)}
+    return json_response(body, status, retry_headers | dict(headers or {}))
+
+
+def is_plain_header(value: str) -> bool:
+    return value.isascii() and value.isprintable()
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

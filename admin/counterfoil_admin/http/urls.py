@@ -28,7 +28,7 @@ _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def is_chat(path: str) -> bool:
-    return path.startswith(("/v1/chat/", "/v1/models"))
+    return path.startswith(("/v1/chat/", "/v1/models", "/v1/messages", "/v1/responses"))
 
 
 def is_page(path: str) -> bool:

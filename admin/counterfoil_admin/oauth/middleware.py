@@ -24,6 +24,7 @@ from counterfoil_admin.http.urls import (
     RESOURCE_METADATA_PATH,
     RESOURCE_METADATA_PATHS,
     ServerAddress,
+    is_chat,
     is_page,
 )
 from counterfoil_admin.oauth.identity import TokenVerifier, principal_from, scopes_to_ask
@@ -159,7 +160,7 @@ class AuthMiddleware:
     async def _authenticate(self, headers: Headers, path: str) -> Principal:
         if self._no_auth and path in MCP_PATHS and "authorization" not in headers:
             return ANONYMOUS
-        token = _bearer_token(headers)
+        token = _bearer_token(headers, path)
         identity = self._identity
         principal: Principal | None
         if identity and "." in token:  # a JWT has dots, and our own tokens have none
@@ -193,8 +194,10 @@ class AuthMiddleware:
         return {"WWW-Authenticate": f"Bearer {', '.join(parts)}"}
 
 
-def _bearer_token(headers: Headers) -> str:
+def _bearer_token(headers: Headers, path: str) -> str:
     values = headers.getlist("authorization")
+    if not values and is_chat(path):  # where Anthropic's clients may put it
+        values = [f"Bearer {key}" for key in headers.getlist("x-api-key")]
     if len(values) == 1:
         scheme, _, token = values[0].partition(" ")
         if scheme.lower() == "bearer":

@@ -12,6 +12,7 @@ from typing import Literal
 
 from counterfoil.catalog.review import suggested_policies
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_config
+from counterfoil.config.model import ModelApi
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.node import Node
@@ -157,12 +158,23 @@ async def _check_model(node: Node) -> list[Finding]:
     config = node.loaded.config.model
     if not config:
         return []
-    if config.local:  # loading it could mean a large download
-        if find_spec("transformers"):
-            return [Finding("ok", "model", "The extra `local` is installed. The model was not loaded.")]
-        return [Finding("failed", "model", '[model] local needs the extra: pip install ".[local]".')]
+    findings = []
+    if config.local and find_spec("transformers"):  # loading it could mean a large download
+        findings.append(Finding("ok", "model", "The extra `local` is installed. The model was not loaded."))
+    elif config.local:
+        findings.append(Finding("failed", "model", '[model] local needs the extra: pip install ".[local]".'))
+    elif config.base_url:
+        findings.append(await _check_model_server(node, "chat_completions", "model"))
+    if config.messages:
+        findings.append(await _check_model_server(node, "messages", "model.messages"))
+    if config.responses:
+        findings.append(await _check_model_server(node, "responses", "model.responses"))
+    return findings
+
+
+async def _check_model_server(node: Node, api: ModelApi, table: str) -> Finding:
     try:
-        models = await node.chat.models(ask=True)
+        models = await node.chat.models(api, ask=True)
     except Problem as problem:
-        return [Finding("failed", "model", problem.message)]
-    return [Finding("ok", "model", f"Its server lists {len(models)} models.")]
+        return Finding("failed", table, problem.message)
+    return Finding("ok", table, f"Its server lists {len(models)} models.")

@@ -7,6 +7,7 @@ arguments back into the source's, on every call. Both follow the same tree of `E
 import copy
 import json
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TYPE_CHECKING, Any, Final
 
 from counterfoil.catalog import schemas
@@ -109,6 +110,28 @@ def to_source(
         if errors:
             raise _invalid(f"with the gateway's renames undone and its values added, {'; '.join(errors)}")
     return source_arguments
+
+
+def without_needless_nulls(arguments: JsonObject, schema: JsonObject) -> JsonObject:
+    """Models write null for a parameter that they mean to leave out. One that the schema allows is kept."""
+
+    @cache
+    def refuses_null(path: ParameterPath) -> bool:
+        try:
+            return bool(schemas.locate(schema, path)) and not schemas.fits(schema, path, None)
+        except (ValueError, RecursionError):  # A schema that cannot be read refuses nothing.
+            return False
+
+    def prune(value: Any, path: ParameterPath) -> Any:
+        if isinstance(value, list):
+            return [prune(item, (*path, EACH)) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kept = [key for key, item in value.items() if item is not None or not refuses_null((*path, key))]
+        return {key: prune(value[key], (*path, key)) for key in kept}
+
+    pruned: JsonObject = prune(arguments, ())
+    return pruned
 
 
 def _check_can_be_sent(arguments: JsonObject) -> None:

@@ -7,15 +7,17 @@ if the request has an idempotency key, or once an action is about to be sent. On
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import sqlalchemy as sa
 
 from counterfoil.calls.store.calls import find_call
-from counterfoil.calls.store.runs import OpenRun, add_to_run
+from counterfoil.calls.store.runs import OpenRun, rejoin_run
+from counterfoil.calls.store.seen_values import SeenRow, store_seen
 from counterfoil.chat import store
-from counterfoil.chat.state import Checkpoint, Memory, Step, invalid_checkpoint, read_checkpoint
+from counterfoil.chat.state import Checkpoint, Memory, invalid_checkpoint, read_checkpoint
 from counterfoil.chat.store import StoredMemory, StoredTurn
 from counterfoil.cluster.leases import Membership
 from counterfoil.errors import Problem
@@ -32,6 +34,15 @@ MAX_PAUSE_SECONDS = 0.25
 HANG_UP_SECONDS = 0.1
 
 
+@dataclass(frozen=True)
+class EarlierRequests:
+    """What has happened in a turn before this request."""
+
+    run: str | None
+    calls: Mapping[str, JsonObject]
+    """The arguments of each call that has a trace, by its id."""
+
+
 class Checkpointer:
     def __init__(
         self,
@@ -43,7 +54,7 @@ class Checkpointer:
         fingerprint: str,
         unanswered_key: str,
     ) -> None:
-        """`run` is a new run's row. If `begin` resumes an earlier turn, it replaces `run` and `checkpoint`."""
+        """`run` is a new run's row. If `begin` carries on an earlier run, it replaces `run` and `checkpoint`."""
         self.run = run
         self.checkpoint = Checkpoint(run=run["id"])
         self.is_run_stored = False
@@ -54,14 +65,15 @@ class Checkpointer:
         self._fingerprint = fingerprint
         self._unanswered_key = unanswered_key
         self._holder = f"{membership.node_id} {secrets.token_hex(8)}"
-        self._held_run: str | None = None  # The id of the stored turn that this request holds, or is about to.
+        self._held_turn: str | None = None  # The id of the stored turn that this request holds, or is about to.
+        self._continued: str | None = None  # The id of the run that it has taken over from an earlier request.
         self._saving = asyncio.Lock()
 
-    async def begin(self, terms: RunTerms, inherited: Sequence[Step], *, may_act: bool) -> None:
+    async def begin(self, terms: RunTerms, earlier: EarlierRequests, *, may_act: bool) -> None:
         """Resumes an earlier copy of this request, once nobody is working on it, or else starts a new turn."""
         deadline = time.monotonic() + MAX_WAIT_SECONDS
         pause = FIRST_PAUSE_SECONDS
-        while not await self._try_to_begin(terms, inherited, may_act=may_act):
+        while not await self._try_to_begin(terms, earlier, may_act=may_act):
             if time.monotonic() > deadline:
                 raise Problem("conflict", "A request with this Idempotency-Key is still running. Try again later.")
             await asyncio.sleep(pause)
@@ -74,53 +86,77 @@ class Checkpointer:
             await self._database.write(self._prepare_save())
             self.is_run_stored = True
 
-    async def finish(self, judged: Snapshot, columns: JsonObject, keys: Sequence[str], memory: Memory) -> bool:
+    async def finish(
+        self, judged: Snapshot, columns: JsonObject, keys: Sequence[str], memory: Memory, seen: list[SeenRow]
+    ) -> bool:
         """Stores the verdict's columns, and `memory` under `keys`. False if a call has changed since `judged`."""
         run = self.run
+        turn_id = self.checkpoint.id
         is_run_stored = self.is_run_stored
-        checkpoint = self._encrypted_checkpoint() if self._held_run else None
+        stays_open = self.checkpoint.rounds[-1].awaits_results or judged.has_unfinished_action
+        checkpoint = self._encrypted_checkpoint() if self._held_turn else None
         encrypted_memory = None if memory == Memory() else self._database.keys.encrypt(memory.model_dump())
 
         def write(connection: sa.Connection) -> bool:
             if not is_run_stored:
-                runs_store.insert_closed_run(connection, run, columns)
-            elif not runs_store.save_verdict(connection, run, judged, columns, stays_open=judged.has_unfinished_action):
+                runs_store.insert_judged_run(connection, run, columns, stays_open=stays_open)
+            elif not runs_store.save_verdict(connection, run, judged, columns, stays_open=stays_open):
                 return False
             if checkpoint:
-                store.update_checkpoint(connection, run["id"], self._holder, checkpoint)
+                store.update_checkpoint(connection, turn_id, self._holder, checkpoint)
                 store.delete_memory(connection, self._unanswered_key, run["id"])
+            store_seen(connection, seen)
             store.save_memory(connection, keys, StoredMemory(run["id"], encrypted_memory))
             return True
 
         if is_run_stored or encrypted_memory or columns["withheld"]:
-            return await self._database.write(write)
+            is_saved = await self._database.write(write)
+            if is_saved:
+                self._continued = None
+            return is_saved
         # Nothing depends on this turn's record, so the reply does not wait for it.
         self._database.write_behind(write)
         return True
 
     def release(self, *, delivered: bool, frees_key: bool = False) -> None:
         """Lets go of the turn. It is deleted if no later request can resume it, or if its key is to be used again."""
-        if not self._held_run:
+        if self._continued:
+            self._database.write_behind(partial(runs_store.hand_back_run, run_id=self._continued))
+        if not self._held_turn:
             return
         if frees_key or (delivered and self._key is None):
-            job = partial(store.delete_turn, run_id=self._held_run, holder=self._holder)
+            job = partial(store.delete_turn, turn_id=self._held_turn, holder=self._holder)
         else:
-            job = partial(store.release_turn, run_id=self._held_run, holder=self._holder, delivered=delivered)
+            job = partial(store.release_turn, turn_id=self._held_turn, holder=self._holder, delivered=delivered)
         self._database.write_behind(job)
 
-    async def _try_to_begin(self, terms: RunTerms, inherited: Sequence[Step], *, may_act: bool) -> bool:
+    async def _try_to_begin(self, terms: RunTerms, earlier: EarlierRequests, *, may_act: bool) -> bool:
         """False if a copy of this request holds the turn."""
-        earlier = None
+        same_request = None
         if self._key is not None:
-            earlier, is_held = await self._database.read(partial(self._find_by_key, key=self._key))
+            same_request, is_held = await self._database.read(partial(self._find_by_key, key=self._key))
             if is_held:
                 return False
         elif may_act:
-            earlier = await self._find_abandoned()
+            same_request = await self._find_abandoned()
 
-        if earlier:
-            return await self._resume(earlier)
-        return await self._start(terms, inherited)
+        if same_request:
+            return await self._resume(same_request)
+        if earlier.run and not self._continued:
+            await self._continue_run(earlier.run)
+        return await self._start(terms, earlier.calls)
+
+    async def _continue_run(self, run_id: str) -> None:
+        """One turn is one run. If that has been closed or taken, this request starts another."""
+        self._continued = run_id  # Set first, so that a caller who hangs up during the write still hands the run back.
+        take = partial(runs_store.continue_run, run_id=run_id, terms=self.run["terms"])
+        run = await self._database.write(take)
+        self._continued = run_id if run else None
+        if run:
+            self.run = run
+            self.is_run_stored = True
+            request = f"{run_id}+{secrets.token_hex(8)}"
+            self.checkpoint = Checkpoint(run=run_id, request=request, withheld=run["withheld"] or [])
 
     def _find_by_key(self, connection: sa.Connection, key: str) -> tuple[StoredTurn | None, bool]:
         """The turn with this key, and whether it is held."""
@@ -153,7 +189,7 @@ class Checkpointer:
         node_id, _, _ = turn.holder.partition(" ")
         return self._membership.is_alive(connection, node_id)
 
-    async def _start(self, terms: RunTerms, inherited: Sequence[Step]) -> bool:
+    async def _start(self, terms: RunTerms, inherited: Mapping[str, JsonObject]) -> bool:
         if self._key is None and not inherited:
             return True
         save = self._prepare_save()
@@ -162,15 +198,13 @@ class Checkpointer:
         def start(connection: sa.Connection) -> None:
             save(connection)
             # The calls of this turn's earlier requests count towards this run's contract and verdict.
-            for step in inherited:
-                call = find_call(connection, step.call) if step.call else None
-                if call:
-                    add_to_run(connection, run, call, step.arguments)
+            found = [(find_call(connection, call_id), arguments) for call_id, arguments in inherited.items()]
+            rejoin_run(connection, run, [(call, arguments) for call, arguments in found if call])
 
         try:
             await self._database.write(start)
         except sa.exc.IntegrityError:  # A copy of this request has just taken the key.
-            self._held_run = None
+            self._held_turn = None
             return False
         self.is_run_stored = True
         return True
@@ -183,10 +217,10 @@ class Checkpointer:
                 return None
             return runs_store.renew_run(connection, turn.run)
 
-        self._held_run = turn.run  # Set first, so that a caller who hangs up during the write still releases the turn.
+        self._held_turn = turn.id  # Set first, so that a caller who hangs up during the write still releases the turn.
         run = await self._database.write(take_over)
         if not run:
-            self._held_run = None
+            self._held_turn = None
             return False
         if run["closed_at"] and not checkpoint.reply:
             raise invalid_checkpoint(turn.run, "belongs to a run that someone has finished")
@@ -200,12 +234,13 @@ class Checkpointer:
         """Returns a write of the turn as it is now. The write runs in another thread, while the turn may change."""
         run = self.run
         is_run_stored = self.is_run_stored
-        is_turn_stored = self._held_run is not None
+        turn_id = self.checkpoint.id
+        is_turn_stored = self._held_turn is not None
         has_action = self._has_action()
         checkpoint = None
         if self._needs_checkpoint():
             checkpoint = self._encrypted_checkpoint()
-            self._held_run = run["id"]
+            self._held_turn = turn_id
 
         def save(connection: sa.Connection) -> None:
             if not is_run_stored:
@@ -213,9 +248,9 @@ class Checkpointer:
             if has_action:  # The next turn must learn of the action even if this one is never answered.
                 store.save_memory(connection, [self._unanswered_key], StoredMemory(run["id"], None))
             if checkpoint and is_turn_stored:
-                store.update_checkpoint(connection, run["id"], self._holder, checkpoint)
+                store.update_checkpoint(connection, turn_id, self._holder, checkpoint)
             elif checkpoint:
-                store.insert_turn(connection, run, self._key, self._fingerprint, self._holder, checkpoint)
+                store.insert_turn(connection, turn_id, run, self._key, self._fingerprint, self._holder, checkpoint)
 
         return save
 
@@ -223,7 +258,7 @@ class Checkpointer:
         return any(step.action and step.owner == "gateway" for step in self.checkpoint.steps)
 
     def _needs_checkpoint(self) -> bool:
-        return self._held_run is not None or self._key is not None or self._has_action()
+        return self._held_turn is not None or self._key is not None or self._has_action()
 
     def _encrypted_checkpoint(self) -> str:
         return self._database.keys.encrypt(self.checkpoint.model_dump())

@@ -1,37 +1,34 @@
-"""What a turn knows: its request, the client's messages, and what the gateway remembers that those leave out.
+"""What a turn knows: its request, the client's messages, and what the gateway remembers that those leave out."""
 
-A client's history has the text of earlier replies, but not the calls that the gateway made for them. So each reply is
-remembered under keys made from its text, and a later request makes the same keys from the client's messages.
-"""
-
-import hashlib
-import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.masking import Masker
+from counterfoil.calls.receipts import had_arguments
 from counterfoil.calls.store.seen_values import seen_in_runs
+from counterfoil.catalog.tool import Tool
 from counterfoil.chat import store
-from counterfoil.chat.request import ChatRequest, ToolChoice, Toolset
+from counterfoil.chat.memory_keys import MemoryKeys
+from counterfoil.chat.request import ChatRequest, ToolChoice
 from counterfoil.chat.state import Checkpoint, Round, Step
+from counterfoil.chat.tools import Toolset
 from counterfoil.config.model import GuardConfig, ModelConfig
 from counterfoil.grounding.values import Given, may_hold
 from counterfoil.outcomes.states import Status
-from counterfoil.runs.store import read_calls
-from counterfoil.util.values import scalars
+from counterfoil.runs.store import find_direct_calls, read_calls
+from counterfoil.storage.engine import keys_of
+from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.claims.base import Task
 from counterfoil.verdicts.contracts import Contract, RunTerms
 from counterfoil.verdicts.evidence import ObservedCall
-from counterfoil.verdicts.transcripts.messages import Message, ToolCall
+from counterfoil.verdicts.transcripts.messages import ToolCall
 from counterfoil.verdicts.transcripts.transcript import Transcript
 
-MAX_RECALLED_TURNS = 100
 MANY_CALLS = 50
 LONG_RESULTS = 20_000
-_NO_ANSWER = "\0"
 
 
 @dataclass(frozen=True)
@@ -70,11 +67,30 @@ class TurnContext:
     @property
     def streams_live(self) -> bool:
         """Whether text goes to the client as it comes. Otherwise it is held until it has been judged."""
-        if not self.request.streams or self.is_resumed:
+        if not self.request.streams or self.is_resumed or self.request.wants_json:
             return False
-        offers_action = not self.tools.schemas.keys().isdisjoint(self.action_tools)
-        may_claim_action = offers_action or self.tools.gateway_tools_missing or self.terms.expect is not None
+        offered = {*self.tools.schemas, *self.request.built_in_tools}
+        only_looks = bool(offered) and offered.isdisjoint(self.action_tools)
+        has_acted = any(call.action for call in self.reported)
+        may_claim_action = (
+            not only_looks or has_acted or self.tools.gateway_tools_missing or self.terms.expect is not None
+        )
         return self.only_flags or not may_claim_action
+
+    @property
+    def answer_tools(self) -> list[str]:
+        return [name for name in self.tools.client if self.guard_config.is_answer_tool(name)]
+
+    @property
+    def provider_calls(self) -> list[ToolCall]:
+        """This turn's calls to built-in tools that have ended, and that the client's messages do not have."""
+        rounds = [*self.history.this_turns_rounds, *self.checkpoint.rounds]
+        calls = [call for round_ in rounds for call in round_.provider_calls]
+        ended = {call.id for call in calls if call.result is not None}
+        if rounds and not rounds[-1].goes_to_client and rounds[-1].is_final:
+            ended.update(call.id for call in rounds[-1].provider_calls)  # Nothing more will be heard of these.
+        in_messages = {call.id for call in self.history.transcript.last_turn_calls()}
+        return [call for call in calls if call.id in ended and not (call.name and call.id in in_messages)]
 
     @property
     def steps(self) -> list[Step]:
@@ -86,7 +102,8 @@ class TurnContext:
         """The request's choice, except that one call satisfies a demand. The model could otherwise never answer."""
         requested = self.request.tool_choice
         has_called = any(step.owner == "gateway" and step.status is not Status.REFUSED for step in self.steps)
-        if has_called and requested.mode not in ("unset", "none"):
+        answers_by_call = requested.mode == "required" and any(map(requested.permits, self.answer_tools))
+        if has_called and requested.mode not in ("unset", "none") and not answers_by_call:
             return ToolChoice("auto", allowed=requested.allowed)
         return requested
 
@@ -98,7 +115,7 @@ class TurnContext:
 class History:
     """The conversation up to this request.
 
-    One turn takes several requests when the client makes calls of its own. Each request is a run.
+    One turn takes several requests when the client makes calls of its own.
     """
 
     client: str
@@ -106,12 +123,19 @@ class History:
     keys: "MemoryKeys"
     given: Given
     """The values that need no look-up."""
+    fronted: Mapping[str, Tool]
+    """For each of the client's tools that may lead to one of the gateway's through /mcp, that tool."""
 
-    # Set by `recall_this_turn`.
+    # Set by `recall_replies`.
     this_turns_runs: list[str] = field(default_factory=list)
-    """The runs of this turn's earlier requests."""
+    """Those of this turn's earlier requests. There is one, unless the client has gone back to an earlier point."""
+    this_turns_rounds: list[Round] = field(default_factory=list)
     hidden_rounds: dict[int, list[Round]] = field(default_factory=dict)
-    """For each reply of this turn, by its position in the client's messages: the rounds that led to it, and its own."""
+    """For each reply, by its position in the client's messages: the rounds that led to it, and its own."""
+
+    # Set by `join_direct_calls`.
+    joined: dict[str, str] = field(default_factory=dict)
+    """For each of this turn's calls that the client made at /mcp, by its id in the messages: the id of its trace."""
 
     # Set by `recall_earlier_turns`.
     is_recalled: bool = False
@@ -131,19 +155,28 @@ class History:
         return [*self.earlier_gateway_calls, *self.earlier_client_calls]
 
     @property
-    def hidden_steps(self) -> list[Step]:
-        return [step for rounds in self.hidden_rounds.values() for round_ in rounds for step in round_.steps]
-
-    @property
     def inherited_steps(self) -> list[Step]:
         """The gateway's calls in this turn's earlier requests."""
-        return [step for step in self.hidden_steps if step.call]
+        return [step for round_ in self.this_turns_rounds for step in round_.steps if step.call]
+
+    @property
+    def inherited_calls(self) -> dict[str, JsonObject]:
+        """The arguments of each call of this turn that already has a trace, by the trace's id."""
+        direct = [call for call in self.transcript.last_turn_calls() if call.id in self.joined]
+        by_gateway = {step.call: step.arguments for step in self.inherited_steps if step.call}
+        return by_gateway | {self.joined[call.id]: call.arguments for call in direct}
+
+    @property
+    def turn_start(self) -> int:
+        """The position of the user's last message."""
+        return max((message.position for message in self.transcript.messages if message.role == "user"), default=-1)
 
     @property
     def call_ids(self) -> set[str]:
         """Those that the model has seen, and so must not be given to a new call."""
         in_messages = {call.id for message in self.transcript.messages for call in message.calls}
-        return in_messages | {step.id for step in self.hidden_steps}
+        hidden = [round_ for rounds in self.hidden_rounds.values() for round_ in rounds]
+        return in_messages | {step.id for round_ in hidden for step in round_.steps}
 
     @property
     def is_large(self) -> bool:
@@ -151,17 +184,42 @@ class History:
         results_size = sum(len(message.text) for message in self.transcript.messages if message.result_of)
         return len(self.earlier_calls) > MANY_CALLS or results_size > LONG_RESULTS
 
-    def recall_this_turn(self, connection: sa.Connection) -> None:
-        key_by_position = {
-            message.position: self.keys.for_calls(message.calls)
-            for message in self.transcript.last_turn
-            if message.calls
-        }
-        found = store.find_memories(connection, key_by_position.values())
-        for position, key in key_by_position.items():
-            if key in found:
-                self.this_turns_runs.append(found[key].run)
-                self.hidden_rounds[position] = found[key].decrypt(connection).rounds
+    def recall_replies(self, connection: sa.Connection) -> None:
+        replies = self.keys.for_earlier_replies()
+        keys = [key for reply in replies for key in (*reply.own_keys, reply.text_key) if key]
+        found = store.find_memories(connection, keys)
+        for reply in replies:
+            stored = next((found[key] for key in reply.own_keys if key in found), None)
+            if stored:
+                rounds = stored.decrypt(connection).rounds
+            elif reply.text_key in found:
+                # The memory may be an identical conversation's, so its calls and their results are not shown again.
+                rounds = [last for last in found[reply.text_key].decrypt(connection).rounds[-1:] if not last.parts]
+            else:
+                continue
+            if rounds:
+                self.hidden_rounds[reply.position] = rounds
+            if stored and reply.is_in_this_turn:
+                self.this_turns_rounds += rounds
+                self.this_turns_runs = list(dict.fromkeys([*self.this_turns_runs, stored.run]))
+
+    def join_direct_calls(self, connection: sa.Connection) -> None:
+        """Pairs the client's calls, in order, with the traces of the same tool and arguments."""
+        reported = [call for call in self.transcript.last_turn_calls() if call.name in self.fronted]
+        if not reported or not self.this_turns_runs:
+            return
+        made_in_chat = {step.call for step in self.inherited_steps}
+        traces = find_direct_calls(
+            connection, self.this_turns_runs, {self.fronted[call.name].name for call in reported}
+        )
+        unpaired = [trace for trace in traces if trace.id not in made_in_chat]
+        keys = keys_of(connection)
+        for call in reported:
+            same_tool = (trace for trace in unpaired if trace.tool == self.fronted[call.name].name)
+            trace = next((trace for trace in same_tool if had_arguments(keys, trace, call.arguments)), None)
+            if trace:
+                unpaired.remove(trace)
+                self.joined[call.id] = trace.id
 
     def recall_earlier_turns(self, connection: sa.Connection) -> None:
         """Called only once a value needs grounding or a claim needs backing. Most turns have neither."""
@@ -171,37 +229,44 @@ class History:
         found = store.find_memories(connection, [key for turn in turns for key in turn.keys])
         runs: list[str] = []
         dropped: list[ToolCall] = []
+        joined: set[str] = set()
         for turn in turns:
             stored = next((found[key] for key in turn.keys if key in found), None)
             if not stored:
                 continue
             memory = stored.decrypt(connection)
             runs += [*memory.runs, stored.run]
+            joined.update(memory.joined)
             if not turn.has_calls:
                 dropped += memory.reported
 
         client_calls = [*dropped, *self.transcript.earlier_calls()]
         self.earlier_runs = runs
         self.earlier_gateway_calls = read_calls(connection, runs)
-        self.earlier_client_calls = [self.transcript.observe(call) for call in client_calls]
+        self.earlier_client_calls = [self.transcript.observe(call) for call in client_calls if call.id not in joined]
         self.dropped_calls = dropped
         self.is_recalled = True
 
-    def read_reported_calls(self, connection: sa.Connection, contract: Contract | None) -> list[ObservedCall]:
-        """For a request that continues a turn: the calls that the client has made in it, checked for grounding."""
-        self.recall_this_turn(connection)
+    def read_reported_calls(
+        self,
+        connection: sa.Connection,
+        contract: Contract | None,
+        provider_calls: Sequence[ToolCall] = (),
+        run_id: str | None = None,
+    ) -> list[ObservedCall]:
+        """The calls that the client and the provider have made in this turn, checked for grounding."""
         self.recall_earlier_turns(connection)
-        transcript = self.transcript
+        transcript = self.transcript.with_calls(provider_calls)
         values = {value for call in transcript.last_turn_calls() for _, value in transcript.values_to_ground(call)}
         # The results in the messages are left to the transcript, which knows which of them came before each call.
         shown = self._shown_by(self.dropped_calls, values)
-        shown |= self.shown_by_gateway(connection, values - shown)
+        shown |= self.shown_by_gateway(connection, values - shown, run_id)
         return transcript.observe_last_turn(shown, contract)
 
-    def shown_by_client(self, values: Collection[str]) -> set[str]:
-        """Those of `values` that the user gave, or that a result of the client's own tools has shown."""
-        calls = [*self.dropped_calls, *self.transcript.earlier_calls(), *self.transcript.last_turn_calls()]
-        return self._shown_by(calls, values)
+    def shown_by_client(self, values: Collection[str], provider_calls: Sequence[ToolCall]) -> set[str]:
+        """Those of `values` that the user gave, or that a result of the client's or provider's tools has shown."""
+        transcript = self.transcript.with_calls(provider_calls)
+        return self._shown_by([*self.dropped_calls, *transcript.earlier_calls(), *transcript.last_turn_calls()], values)
 
     def shown_by_gateway(self, connection: sa.Connection, values: set[str], run_id: str | None = None) -> set[str]:
         """Those of `values` that a result of the gateway's tools has shown, in `run_id` or in an earlier run."""
@@ -227,91 +292,3 @@ class History:
             if may_hold([call.arguments, call.result], missing):
                 missing -= self.transcript.values_shown_by(self.transcript.observe(call))
         return set(values) - missing
-
-
-@dataclass(frozen=True)
-class EarlierTurn:
-    keys: list[str]
-    """Where it may be remembered, the most exact first."""
-    has_calls: bool
-    """The client's messages still have the calls that it made in this turn."""
-
-
-@dataclass
-class _Exchange:
-    """A message of the user's, and the assistant's messages after it."""
-
-    question: str
-    replies: list[Message] = field(default_factory=list)
-
-    @property
-    def answer(self) -> str:
-        return self.replies[-1].text if self.replies else ""
-
-
-class MemoryKeys:
-    """Makes the keys under which a conversation's replies are remembered. They are stored, so they must not change."""
-
-    def __init__(self, salt: str, messages: Sequence[Message]) -> None:
-        """`salt` is secret, and differs by client and subject."""
-        self._salt = salt
-        self._earlier: list[_Exchange] = []
-        current = _Exchange("")
-        for message in messages:
-            if message.role == "user":
-                if current.question or current.replies:
-                    self._earlier.append(current)
-                current = _Exchange(message.text.strip())
-            elif message.role == "assistant":
-                current.replies.append(message)
-
-        self._question = current.question
-        self._previous = ""  # Identifies the turn before this one.
-        if self._earlier:
-            self._previous = self._loose_key(self._earlier[-1].question, self._earlier[-1].answer)
-
-    @property
-    def turn(self) -> str:
-        """Changes whenever the user speaks."""
-        return self._hash("turn", str(len(self._earlier)), self._previous, self._question)
-
-    @property
-    def unanswered(self) -> str:
-        """For this turn between its first action and its answer, which an error or a crash may prevent."""
-        return self._hash(self._previous, self._question, _NO_ANSWER)
-
-    def for_answer(self, answer: str) -> list[str]:
-        """For this turn's answer."""
-        loose = self._loose_key(self._question, answer)
-        return [*self._placed_keys(self._previous, loose, answer), loose]
-
-    def for_calls(self, calls: Iterable[ToolCall]) -> str:
-        """For a reply of this turn that has calls for the client."""
-        described = [(call.id, call.name, sorted(scalars(call.arguments))) for call in calls]
-        return self._hash(self._previous, self._question, json.dumps(described))
-
-    def for_earlier_turns(self) -> list[EarlierTurn]:
-        turns = []
-        previous = ""
-        for exchange in self._earlier[-MAX_RECALLED_TURNS:]:
-            loose = self._loose_key(exchange.question, exchange.answer)
-            keys = self._placed_keys(previous, loose, exchange.answer)
-            if not previous:  # Clients drop their oldest turns, so the first one here may have followed another.
-                keys.append(loose)
-            keys.append(self._hash(previous, exchange.question, _NO_ANSWER))
-            turns.append(EarlierTurn(keys, has_calls=any(reply.calls for reply in exchange.replies)))
-            previous = loose
-        return turns
-
-    def _loose_key(self, question: str, answer: str) -> str:
-        """Uses only the answer's last line, because some clients put reasoning and call blocks before an answer."""
-        _, _, last_line = answer.strip().rpartition("\n")
-        return self._hash(question, last_line.strip())
-
-    def _placed_keys(self, previous: str, loose: str, answer: str) -> list[str]:
-        """Keys that also depend on the turn before: one with the whole answer, and one without."""
-        return [self._hash(previous, loose, answer.strip()), self._hash(previous, loose)]
-
-    def _hash(self, *parts: str) -> str:
-        joined = "".join(f"{len(part)}:{part}" for part in (self._salt, *parts))
-        return hashlib.sha256(joined.encode(errors="replace")).hexdigest()[:32]

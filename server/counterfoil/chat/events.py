@@ -5,13 +5,17 @@ that filled it looks inside.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import BaseModel, Field
+
 from counterfoil.errors import Problem
+from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.transcripts.messages import ToolCall
 
 MAX_ERROR_TEXT = 1000
 MAX_JOINED_VALUES = 4
@@ -28,6 +32,10 @@ class ModelRequest:
     """Turns a whole reply into chunks, for a server that does not stream although it was asked to."""
     optional_fields: tuple[str, ...] = ()
     """Fields of `body` that may be left out for a server that refuses them."""
+    other_body: Callable[[JsonObject, str], JsonObject | None] = lambda body, error: None
+    """Given a body and the text of the 400 that it got, another that the server may accept."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    query: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Started:
 
     model: str
     """Empty if the server has not said. The event comes again if the name changes."""
+    echo: JsonObject = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,10 +52,13 @@ class TextDelta:
     """More of the answer, without reasoning or call markup."""
 
     text: str
+    echo: JsonObject = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class ReasoningDelta:
+class OtherDelta:
+    """More of the reply that is neither answer nor call, such as reasoning. It is passed on unread."""
+
     echo: JsonObject
 
 
@@ -57,7 +69,7 @@ class CallMade:
     report: JsonObject
 
 
-StreamEvent = Started | TextDelta | ReasoningDelta | CallMade
+StreamEvent = Started | TextDelta | OtherDelta | CallMade
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,23 @@ class ProposedCall:
     echo: JsonObject = field(default_factory=dict)
 
 
+class Original(BaseModel):
+    """What a reply holds besides its text and calls. Only the dialect reads it. It is stored, so keep the names."""
+
+    # For an API whose reply is one message with fields.
+    echo: JsonObject = Field(default_factory=dict)
+    thinking: list[JsonObject] = Field(default_factory=list)
+    """Reasoning that came as parts of the content."""
+    inline_reasoning: str = ""
+    """Reasoning that came in the text, with its tags."""
+
+    # For an API whose reply is a list of blocks or items.
+    parts: list[JsonObject] = Field(default_factory=list)
+
+    extra: JsonObject = Field(default_factory=dict)
+    """Fields that the client gets, and the provider does not want back."""
+
+
 @dataclass(frozen=True)
 class ModelOutput:
     """One whole reply of the model's."""
@@ -81,9 +110,11 @@ class ModelOutput:
     calls: list[ProposedCall]
     finish_reason: str
     """As the provider gave it."""
-    echo: JsonObject = field(default_factory=dict)
-    thinking: list[JsonObject] = field(default_factory=list)
-    """Reasoning that came as parts of the content. Like `echo`, it is only passed back."""
+    original: Original
+    provider_calls: list[ToolCall] = field(default_factory=list)
+    """Calls to built-in tools, which the gateway cannot check. One that the provider has run has its result."""
+    awaits_client: bool = False
+    """The client must send another request although `calls` is empty: it has a built-in tool to run, say."""
     usage: JsonObject = field(default_factory=dict)
     """Token counts, under the provider's names."""
     fault: Problem | None = None
@@ -112,14 +143,24 @@ INVENTED_RESULT = Problem(
 class ModelError(Problem):
     """The model gave no whole reply. Nothing in it may be run, or shown as an answer."""
 
-    def __init__(self, code: str, message: str, status: int = 502, retry_after: str | None = None) -> None:
+    def __init__(
+        self, code: str, message: str, status: int = 502, headers: Mapping[str, str] | None = None, body: Any = None
+    ) -> None:
+        """`headers` are those that tell a client when to retry. `body` is the provider's error, masked."""
         super().__init__(code, message)
         self.status = status
-        self.retry_after = retry_after
+        self.headers = headers or {}
+        self.body = body
 
 
 def incomplete_stream() -> ModelError:
     return ModelError("incomplete_stream", "The model's reply ended before it was finished.")
+
+
+def failed_stream(error: Any, status: int = 502) -> ModelError:
+    """For a failure that a provider reports after its status of 200."""
+    message = f"The model failed in the middle of its reply: {error_message(error)}"
+    return ModelError("provider_error", message, status, body=jsontext.map_strings(error, logs.masked))
 
 
 def error_message(error: Any) -> str:

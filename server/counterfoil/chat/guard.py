@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from counterfoil.chat.request import ToolChoice, Toolset
+from counterfoil.chat.request import ToolChoice
 from counterfoil.chat.state import Checkpoint
+from counterfoil.chat.tools import Toolset
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import NEVER_SENT, Status
 from counterfoil.util import jsontext

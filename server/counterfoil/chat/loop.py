@@ -41,7 +41,12 @@ class Loop:
         self._database = database
         self._model = model
         self._planner = Planner(
-            context.tools, context.history.transcript, context.terms.contract, context.reported, context.is_watched
+            context.tools,
+            context.history.transcript,
+            context.terms.contract,
+            context.reported,
+            context.is_watched,
+            context.answer_tools,
         )
         self._runner = runner
         self._finisher = finisher
@@ -94,22 +99,23 @@ class Loop:
     async def _plan(self, output: ModelOutput) -> Round:
         context = self._context
         taken_ids = context.history.call_ids | {step.id for step in self._checkpoint.steps}
-        output = replace(output, calls=with_unique_ids(output.calls, taken_ids, context.fingerprint))
+        calls = [self._planner.as_meant(call) for call in output.calls]
+        output = replace(output, calls=with_unique_ids(calls, taken_ids, context.fingerprint))
         to_ground = {value for call in output.calls for _, value in self._planner.values_to_ground(call)}
         rules = RoundRules(
-            grounded=await self._find_grounded(to_ground),
+            grounded=await self._find_grounded(to_ground, output),
             unrepeatable=await self._find_unrepeatable(),
             tool_choice=context.tool_choice,
         )
         return self._planner.plan(output, self._checkpoint, rules)
 
-    async def _find_grounded(self, values: set[str]) -> set[str]:
+    async def _find_grounded(self, values: set[str], output: ModelOutput) -> set[str]:
         """Those of `values` that the user or a tool's result has shown the model."""
         if not values:
             return set()
         history = self._context.history
         await self._recall_earlier_turns()
-        found = history.shown_by_client(values)
+        found = history.shown_by_client(values, [*self._context.provider_calls, *output.provider_calls])
         missing = values - found
         if missing:
             found |= await self._database.read(
@@ -133,7 +139,7 @@ class Loop:
 
     def _may_retry(self, current: Round, judgement: Judgement) -> bool:
         context = self._context
-        if current.goes_to_client or context.only_flags or self._model.has_sent_text:
+        if current.awaits_results or context.only_flags or self._model.has_sent_text:
             return False
         if self._checkpoint.retries >= context.guard_config.retries:
             return False
@@ -141,7 +147,12 @@ class Loop:
 
     def _reject(self, current: Round, judgement: Judgement) -> None:
         current.rejected = True
-        current.note = guard.retry_note(judgement.verdict, judgement.case)
+        note = guard.retry_note(judgement.verdict, judgement.case)
+        if not current.steps:
+            current.note = note
+        for step in current.steps:  # The answer was a call, so the note is its result.
+            step.owner = None
+            step.result = note
         choice = guard.forced_choice(judgement.verdict, judgement.case, self._context.tools, self._context.tool_choice)
         if choice:
             self._model.force(choice)
@@ -183,6 +194,7 @@ class ModelCaller:
         context = self._context
         prompt = Prompt(
             hidden_rounds=context.history.hidden_rounds,
+            turn_start=context.history.turn_start,
             rounds=self._checkpoint.rounds,
             tools=context.tools.offered_by_gateway,
             tool_choice=self._tool_choice(),
@@ -205,8 +217,9 @@ class ModelCaller:
         rounds = self._checkpoint.rounds
         choice = self._context.tool_choice
         if self._checkpoint.calling_rounds >= self._context.model_config.max_steps:
-            choice = ToolChoice("none")
-        if choice.mode != "none" and rounds and rounds[-1].forced:
+            answer_tool = next(iter(self._context.answer_tools), None)
+            choice = ToolChoice("required", tool=answer_tool) if answer_tool else ToolChoice("none")
+        elif choice.mode != "none" and rounds and rounds[-1].forced:
             return rounds[-1].forced
         return self._dialect.write_tool_choice(self._context.request, choice)
 
@@ -223,9 +236,9 @@ class ModelCaller:
         for event in events:
             if isinstance(event, Started):
                 self._checkpoint.model = event.model or self._checkpoint.model or self._context.request.model
-                self._writer.write(Started(self._checkpoint.model))
+                self._writer.write(Started(self._checkpoint.model, event.echo))
             elif self._streams_live and isinstance(event, TextDelta):
-                self._writer.write(TextDelta(self._separator + event.text))
+                self._writer.write(TextDelta(self._separator + event.text, event.echo))
                 self._separator = ""
             elif self._streams_live:
                 self._writer.write(event)

@@ -11,10 +11,11 @@ from itertools import count
 
 from counterfoil.calls.result import ungrounded_argument
 from counterfoil.catalog import schemas
-from counterfoil.catalog.arguments import Edit, to_source
+from counterfoil.catalog.arguments import Edit, to_source, without_needless_nulls
 from counterfoil.chat.events import ModelOutput, ProposedCall
-from counterfoil.chat.request import ToolChoice, Toolset
+from counterfoil.chat.request import ToolChoice
 from counterfoil.chat.state import Checkpoint, Round, Step, step_key
+from counterfoil.chat.tools import Toolset
 from counterfoil.errors import Problem, Refusal, suggest
 from counterfoil.grounding import values
 from counterfoil.outcomes.gateway_errors import error_text
@@ -23,7 +24,7 @@ from counterfoil.receipts.digest import canonical
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import Contract
 from counterfoil.verdicts.evidence import ObservedCall
-from counterfoil.verdicts.transcripts.messages import ToolCall
+from counterfoil.verdicts.transcripts.messages import ToolCall, answer_text
 from counterfoil.verdicts.transcripts.transcript import Transcript
 
 MAX_CALLS = 128
@@ -62,6 +63,13 @@ class Planner:
     """The calls that the client has made so far in this turn."""
     is_watched: bool
     """The client is in `[guard] watch`, so default grounding refuses nothing."""
+    answer_tools: Container[str]
+
+    def as_meant(self, call: ProposedCall) -> ProposedCall:
+        schema = self.tools.schemas.get(call.name)
+        if not schema or not call.arguments or call.name in self.answer_tools:
+            return call
+        return replace(call, arguments=without_needless_nulls(call.arguments, schema))
 
     def values_to_ground(self, call: ProposedCall) -> list[tuple[str, str]]:
         """The paths and values in a call's arguments that must have come from the user or from a result."""
@@ -83,7 +91,11 @@ class Planner:
     def plan(self, output: ModelOutput, checkpoint: Checkpoint, rules: RoundRules) -> Round:
         """Returns the round that comes next in `checkpoint`."""
         planned = Round(
-            text=output.text, finish_reason=output.finish_reason, echo=output.echo, thinking=output.thinking
+            text=output.text,
+            finish_reason=output.finish_reason,
+            provider_calls=output.provider_calls,
+            awaits_client=output.awaits_client,
+            **dict(output.original),
         )
         fault = output.fault
         if fault:
@@ -100,10 +112,13 @@ class Planner:
 
         # A client must answer every call that it is given, so it gets all of a reply's calls or none.
         if not planned.goes_to_client:
+            planned.awaits_client = False
             for step in planned.steps:
                 if step.owner == "client" and not step.refusal:
                     step.owner = None
                     step.result = _as_text(_HELD_BACK)
+        elif planned.steps and all(step.tool in self.answer_tools for step in planned.steps):
+            planned.answer = answer_text([step.arguments for step in planned.steps])
         return planned
 
     def _plan_steps(self, output: ModelOutput, checkpoint: Checkpoint, rules: RoundRules) -> list[Step]:
@@ -115,7 +130,7 @@ class Planner:
             if is_copy and call.name in self.tools.client:
                 continue  # The client would make every call that it is given.
             step = Step(
-                key=step_key(checkpoint.run, len(checkpoint.rounds), len(steps)),
+                key=step_key(checkpoint.id, len(checkpoint.rounds), len(steps)),
                 id=call.id,
                 tool=call.name[:MAX_TOOL_NAME] or "unnamed",
                 arguments=call.arguments or {},
@@ -158,6 +173,8 @@ class Planner:
 
     def _check_client_call(self, step: Step, tool: str, filled: Counter[int]) -> Refusal | None:
         """Checks the schema, the contract and grounding. A call that the contract accepts is counted in `filled`."""
+        if tool in self.answer_tools:  # The client validates its answer, and may be more lenient than its schema.
+            return None
         try:
             step.arguments = _validated(step.arguments, self.tools.schemas[tool])
         except Refusal as invalid_arguments:
@@ -217,6 +234,12 @@ class Planner:
     def _why_mixed(self, calls: Sequence[ProposedCall], tool_choice: ToolChoice) -> Problem | None:
         """One reply cannot have calls for both the gateway and the client, since the client would see only some."""
         names = dict.fromkeys(call.name for call in calls if tool_choice.permits(call.name))
+        answers = [name for name in names if name in self.answer_tools]
+        if answers and len(answers) < len(names) and not self.is_watched:
+            return Problem(
+                "mixed_calls",
+                f"None of these calls was run. Make the others first, and call {answers[0]} after their results.",
+            )
         ours = ", ".join(name for name in names if name in self.tools.gateway)
         theirs = ", ".join(name for name in names if name in self.tools.client)
         if not ours or not theirs:

@@ -1,29 +1,33 @@
 """Where a chat request arrives. One with nothing to guard is forwarded. For any other, this sets up the loop."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 import anyio
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.gateway import Gateway
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.chat import guard
+from counterfoil.catalog.search import rank_tools
+from counterfoil.chat import guard, store
 from counterfoil.chat.backends.base import Backends, OpenModel
-from counterfoil.chat.checkpointer import Checkpointer
-from counterfoil.chat.context import History, MemoryKeys, TurnContext
-from counterfoil.chat.dialects.base import Dialect, Send
+from counterfoil.chat.checkpointer import Checkpointer, EarlierRequests
+from counterfoil.chat.context import History, TurnContext
+from counterfoil.chat.dialects.base import Dialect, Prompt, Send
 from counterfoil.chat.execution import StepRunner
 from counterfoil.chat.finishing import Finisher
 from counterfoil.chat.loop import Loop, ModelCaller
-from counterfoil.chat.request import ChatError, ChatRequest, Toolset, select_tools
-from counterfoil.chat.state import Reply
+from counterfoil.chat.memory_keys import MemoryKeys
+from counterfoil.chat.request import ChatError, ChatRequest
+from counterfoil.chat.state import KeptReply, Reply
+from counterfoil.chat.tools import Toolset, fronted_tools, is_side_task, select_tools, within_limit
 from counterfoil.cluster.leases import Membership
-from counterfoil.config.model import Config, GuardConfig
+from counterfoil.config.model import Config, GuardConfig, ModelApi
 from counterfoil.errors import Problem
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.states import NEVER_SENT
@@ -40,11 +44,12 @@ from counterfoil.verdicts.transcripts.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-# Shorter texts than these are read in a few milliseconds, which is not worth a thread.
-LONG_REQUEST = 100_000
-LONG_TASK = 5000
+_T = TypeVar("_T")
+_Arguments = TypeVarTuple("_Arguments")
 
+LONG_TASK = 5000  # A shorter one is read in a few milliseconds, which is not worth a thread.
 MAX_TASK = 98_000
+RECENT_MESSAGES = 5
 
 
 class Chat:
@@ -72,20 +77,38 @@ class Chat:
         self, principal: Principal, dialect: Dialect, request: ChatRequest, send: Send
     ) -> JsonObject | None:
         """Returns the reply's body or, for a streamed request, gives its chunks to `send`."""
-        async with self._backends.use() as model:
-            if model.config.tools or request.options.tools:
-                await self._sources.wait_briefly_for_tools()
-            tools = select_tools(request, principal, self._catalog.all(), model.config.tools)
-            if tools.schemas or tools.gateway_tools_missing or request.options.contract:
-                return await self._run_turn(principal, dialect, request, tools, model, send)
+        async with self._backends.use(dialect.api) as model:
+            request = await self._with_kept_replies(principal, request)
+            tools = await self._select_tools(principal, request, model)
+            keep = partial(self._keep, principal, request)
+            history = await self._history_to_guard(principal, dialect, request, tools)
+            if history:
+                return await self._run_turn(principal, dialect, request, tools, history, model, send)
 
             model_request = dialect.write_model_request(request, None, model.config)
             async with aclosing(model.backend.stream(model_request)) as chunks:
-                return await dialect.forward(request, chunks, send)
+                return await dialect.forward(request, chunks, send, keep)
 
-    async def models(self, *, ask: bool = False) -> list[JsonObject]:
+    async def relay(
+        self, principal: Principal, dialect: Dialect, request: ChatRequest, ending: str, *, with_tools: bool
+    ) -> JsonObject:
+        """For a route that gives no answer, such as a count of tokens. It is shown all that the model would be."""
+        async with self._backends.use(dialect.api) as model:
+            request = await self._with_kept_replies(principal, request)
+            tools = await self._select_tools(principal, request, model)
+            history = await self._history_to_guard(principal, dialect, request, tools)
+            prompt = None
+            if history:
+                offered = tools.offered_by_gateway if with_tools else {}
+                tool_choice = dialect.write_tool_choice(request, request.tool_choice)
+                prompt = Prompt(history.hidden_rounds, history.turn_start, (), offered, tool_choice)
+            written = dialect.write_model_request(request, prompt, model.config)
+            body = {name: value for name, value in written.body.items() if name != "stream"}
+            return await model.backend.post(replace(written, path=f"{written.path}/{ending}", body=body))
+
+    async def models(self, api: ModelApi, *, ask: bool = False) -> list[JsonObject]:
         """Each has an `id`. With `ask`, the server is asked even if the config names the model."""
-        async with self._backends.use() as model:
+        async with self._backends.use(api) as model:
             if model.config.name and not ask:
                 return [{"id": model.config.name}]
             return await model.backend.models()
@@ -93,15 +116,63 @@ class Chat:
     async def close(self) -> None:
         await self._backends.close()
 
+    async def _with_kept_replies(self, principal: Principal, request: ChatRequest) -> ChatRequest:
+        if not request.references:
+            return request
+        find = partial(store.find_replies, client=principal.client, subject=request.subject, ids=request.references)
+        return replace(request, kept=await self._database.read(find))
+
+    async def _keep(self, principal: Principal, request: ChatRequest, kept: Mapping[str, KeptReply]) -> None:
+        """It is waited for, since the client may name the reply at once, and at another node."""
+        if kept:
+            at_most = self._config().traces.keep_bodies or store.REPLY_KEPT_FOR
+            rows = store.reply_rows(self._database.keys, principal.client, request.subject, kept, at_most)
+            await self._database.write(partial(store.save_replies, rows=rows), [f"replies {principal.client}"])
+
+    async def _select_tools(self, principal: Principal, request: ChatRequest, model: OpenModel) -> Toolset:
+        if model.config.tools or request.options.tools:
+            await self._sources.wait_briefly_for_tools()
+        return select_tools(request, principal, self._catalog.all(), model.config.tools)
+
+    async def _history_to_guard(
+        self, principal: Principal, dialect: Dialect, request: ChatRequest, tools: Toolset
+    ) -> History | None:
+        """None if the request has nothing to guard."""
+        options = request.options
+        is_by_request = request.tools or request.built_in_tools or options.tools or options.contract
+        is_by_config = tools.gateway or tools.gateway_tools_missing
+        try:
+            history = await _off_loop_if(request.is_long, self._read_history, principal, dialect, request, tools)
+        except Problem:
+            if is_by_request or is_by_config:
+                raise
+            return None  # The provider may know more of this format than the gateway does.
+
+        transcript = history.transcript
+        carries_on_turn = any(message.calls or message.role == "tool" for message in transcript.last_turn)
+        if not (is_by_request or carries_on_turn or (is_by_config and not is_side_task(transcript.messages))):
+            return None
+        if any(message.role == "assistant" for message in transcript.messages):
+            await self._database.read(history.recall_replies)
+        return history
+
     async def _run_turn(
-        self, principal: Principal, dialect: Dialect, request: ChatRequest, tools: Toolset, model: OpenModel, send: Send
+        self,
+        principal: Principal,
+        dialect: Dialect,
+        request: ChatRequest,
+        tools: Toolset,
+        history: History,
+        model: OpenModel,
+        send: Send,
     ) -> JsonObject | None:
         if request.why_unguardable:
             raise invalid(request.why_unguardable)
-        check_contract(request.options, tools.schemas)
-        guard_config = self._config().guard
-        reader = claim_reader(guard_config)
-        context, checkpointer = await self._begin_turn(principal, dialect, request, tools, model, guard_config, reader)
+        if not any(name.startswith("mcp") for name in request.built_in_tools):  # The provider knows more tools then.
+            check_contract(request.options, tools.schemas | {name: {} for name in request.built_in_tools})
+        tools = await _fit_tools(request, tools, history, model.config.max_tools)
+        reader = claim_reader(self._config().guard)
+        context, checkpointer = await self._begin_turn(principal, request, tools, history, model, reader)
 
         delivered = False  # It stays so if the caller hangs up, and then an identical request can resume the turn.
         did_nothing = False
@@ -111,16 +182,18 @@ class Chat:
             finisher = Finisher(context, self._database, self._runs, reader, checkpointer, writer)
             caller = ModelCaller(context, dialect, model.backend, writer)
             reply = _finished_reply(checkpointer) or await Loop(context, self._database, caller, runner, finisher).run()
+            if not reply.error:
+                await self._keep(principal, request, writer.to_keep(reply))
             delivered = True
             did_nothing = reply.error is not None
         except Exception as error:
-            delivered = True
+            delivered = not request.streams  # Some clients answer an error in a stream by sending the request again.
             raise _as_unretryable(context, error) from None
         finally:
             checkpointer.release(delivered=delivered, frees_key=did_nothing)
 
         report: JsonObject = {"run": context.checkpoint.run, "verdict": reply.verdict}
-        if request.options.show_calls and not request.streams:
+        if request.options.show_calls:
             report["calls"] = runner.reports
         if reply.error:
             code, message = reply.error
@@ -130,29 +203,28 @@ class Chat:
     async def _begin_turn(
         self,
         principal: Principal,
-        dialect: Dialect,
         request: ChatRequest,
         tools: Toolset,
+        history: History,
         model: OpenModel,
-        guard_config: GuardConfig,
         reader: ClaimReader,
     ) -> tuple[TurnContext, Checkpointer]:
-        """Reads the conversation, and starts or resumes the turn. The caller must release the checkpointer."""
-        identity = json.dumps(request.identity, sort_keys=True)
-        salt = self._database.keys.fingerprint(["chat", principal.client, request.subject])
-        fingerprint = hashlib.sha256(f"{salt}{identity}".encode()).hexdigest()
-
-        read_history = partial(self._read_history, principal, dialect, request, tools, guard_config, salt)
-        history = await anyio.to_thread.run_sync(read_history) if len(identity) >= LONG_REQUEST else read_history()
+        """Starts, continues or resumes the turn. The caller must release the checkpointer."""
+        guard_config = self._config().guard
+        fingerprint = hashlib.sha256(f"{self._salt(principal, request)}{request.identity_text}".encode()).hexdigest()
         transcript = history.transcript
-        action_tools = transcript.action_tools | tools.gateway_actions
+        built_in_actions = {name: "" for name in request.built_in_tools if transcript.has_effect(name)}
+        action_tools = transcript.action_tools | built_in_actions | tools.gateway_actions
 
         terms = _terms_of(request, transcript.task, guard_config)
-        read_task = partial(reader.read_task, terms.task, action_tools)
-        task = await anyio.to_thread.run_sync(read_task) if len(terms.task or "") >= LONG_TASK else read_task()
+        task = await _off_loop_if(len(terms.task or "") >= LONG_TASK, reader.read_task, terms.task, action_tools)
 
+        calls = transcript.last_turn_calls()
         reported: list[ObservedCall] = []
-        if transcript.last_turn_calls():
+        if any(call.name in history.fronted for call in calls):
+            await self._database.catch_up()  # A look-up's trace may still be in the write queue.
+            await self._database.read(history.join_direct_calls)
+        if calls:
             reported = await self._database.read(partial(history.read_reported_calls, contract=terms.contract))
 
         checkpointer = Checkpointer(
@@ -163,8 +235,9 @@ class Chat:
             fingerprint=fingerprint,
             unanswered_key=history.keys.unanswered,
         )
+        earlier = EarlierRequests(next(reversed(history.this_turns_runs), None), history.inherited_calls)
         try:
-            await checkpointer.begin(terms, history.inherited_steps, may_act=bool(tools.gateway_actions))
+            await checkpointer.begin(terms, earlier, may_act=bool(tools.gateway_actions))
         except BaseException:
             checkpointer.release(delivered=False)
             raise
@@ -187,23 +260,45 @@ class Chat:
         )
         return context, checkpointer
 
-    def _read_history(
-        self,
-        principal: Principal,
-        dialect: Dialect,
-        request: ChatRequest,
-        tools: Toolset,
-        guard_config: GuardConfig,
-        salt: str,
-    ) -> History:
+    def _salt(self, principal: Principal, request: ChatRequest) -> str:
+        return self._database.keys.fingerprint(["chat", principal.client, request.subject])
+
+    def _read_history(self, principal: Principal, dialect: Dialect, request: ChatRequest, tools: Toolset) -> History:
         messages = dialect.read_messages(request)
         typed_by_user = user_text(messages)
         default_grounding = None
         if show_everything(messages) and not request.has_provider_tools:
             default_grounding = DefaultGrounding(tools.documents, typed_by_user)
         layers_of = partial(self._catalog.layers_for, principal.may_use)
-        transcript = Transcript(messages, tools.client, guard_config, layers_of, default_grounding)
-        return History(principal.client, transcript, MemoryKeys(salt, messages), request.options.given(typed_by_user))
+        transcript = Transcript(messages, tools.client, self._config().guard, layers_of, default_grounding)
+
+        clients_tools = {*tools.client, *(call.name for message in messages for call in message.calls)}
+        usable = {tool.name: tool for tool in self._catalog.all() if clients_tools and principal.may_use(tool.name)}
+        return History(
+            client=principal.client,
+            transcript=transcript,
+            keys=MemoryKeys(self._salt(principal, request), messages),
+            given=request.options.given(typed_by_user),
+            fronted=fronted_tools(clients_tools, usable),
+        )
+
+
+async def _off_loop_if(is_slow: bool, function: Callable[[*_Arguments], _T], *arguments: *_Arguments) -> _T:
+    if is_slow:
+        return await anyio.to_thread.run_sync(function, *arguments)
+    return function(*arguments)
+
+
+async def _fit_tools(request: ChatRequest, tools: Toolset, history: History, max_tools: int) -> Toolset:
+    """OpenAI refuses a request with too many."""
+    if request.listed_tools is None or request.listed_tools + len(tools.offered_by_gateway) <= max_tools:
+        return tools
+    expected = [entry.tool for entry in request.options.expect or ()]
+    needed = [*expected, *(request.tool_choice.permitted or ()), *(step.tool for step in history.inherited_steps)]
+    said = [message.text for message in history.transcript.messages if message.role in ("user", "assistant")]
+    recent = "\n".join(reversed(said[-RECENT_MESSAGES:]))
+    matching = await anyio.to_thread.run_sync(rank_tools, list(tools.gateway.values()), recent)
+    return within_limit(tools, max_tools - request.listed_tools, [*needed, *matching])
 
 
 def _terms_of(request: ChatRequest, task: str | None, guard_config: GuardConfig) -> RunTerms:
@@ -219,8 +314,9 @@ def _terms_of(request: ChatRequest, task: str | None, guard_config: GuardConfig)
 
 def _finished_reply(checkpointer: Checkpointer) -> Reply | None:
     """A request that repeats a finished one gets the same reply."""
-    if checkpointer.is_resumed and checkpointer.run["closed_at"]:
-        return checkpointer.checkpoint.reply
+    checkpoint = checkpointer.checkpoint
+    if checkpoint.reply and (checkpointer.run["closed_at"] or checkpoint.rounds[-1].awaits_results):
+        return checkpoint.reply
     return None
 
 
@@ -231,6 +327,9 @@ def _as_unretryable(context: TurnContext, error: Exception) -> Exception:
         for step in context.checkpoint.steps
         if step.action and step.status
     ]
+    transcript = context.history.transcript
+    by_provider = [transcript.observe(call) for call in context.provider_calls if call.name]
+    actions += [replace(call, arguments={}) for call in by_provider if call.action]
     if all(action.status in NEVER_SENT for action in actions):
         return error
     if not isinstance(error, Problem):

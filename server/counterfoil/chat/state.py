@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from counterfoil.chat.events import Original
 from counterfoil.errors import Problem
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
@@ -56,16 +57,17 @@ class Step(Stored):
         return self.tool == other.tool and canonical(self.arguments) == canonical(other.arguments)
 
 
-class Round(Stored):
+class Round(Stored, Original):
     """One reply of the model's, and what it was told in return."""
 
     text: str
-    # These three come from the `ModelOutput`. Only the dialect reads them.
     finish_reason: str
-    echo: JsonObject = Field(default_factory=dict)
-    thinking: list[JsonObject] = Field(default_factory=list)
-
     steps: list[Step] = Field(default_factory=list)
+    provider_calls: list[ToolCall] = Field(default_factory=list)
+    awaits_client: bool = False
+    """See `ModelOutput`."""
+    answer: str | None = None
+    """If its calls are to an answer tool: their arguments, as JSON."""
     fault: str | None = None
     """`truncated` or `malformed_call`, if the reply could not be read."""
     note: str | None = None
@@ -78,7 +80,18 @@ class Round(Stored):
     @property
     def goes_to_client(self) -> bool:
         """Whether its calls are returned for the client to make."""
-        return bool(self.steps) and all(step.owner == "client" and not step.refusal for step in self.steps)
+        if not self.steps:
+            return self.awaits_client and not self.note
+        return all(step.owner == "client" and not step.refusal for step in self.steps)
+
+    @property
+    def awaits_results(self) -> bool:
+        """Whether the turn goes on in the client's next request."""
+        return self.goes_to_client and self.answer is None
+
+    @property
+    def is_answer(self) -> bool:
+        return self.is_final and not self.awaits_results and not self.fault
 
     @property
     def is_final(self) -> bool:
@@ -102,10 +115,18 @@ class Checkpoint(Stored):
     """All that is needed to carry on with a turn after a crash, an error or an approval."""
 
     run: str
+    request: str = ""
+    """Set if the run began in an earlier request."""
+    withheld: list[str] = Field(default_factory=list)
+    """What those earlier requests withheld."""
     model: str = ""
     rounds: list[Round] = Field(default_factory=list)
     usage: JsonObject = Field(default_factory=dict)
     reply: Reply | None = None
+
+    @property
+    def id(self) -> str:
+        return self.request or self.run
 
     @property
     def steps(self) -> list[Step]:
@@ -128,15 +149,26 @@ class Memory(Stored):
     """What a later request needs to know about a reply, and will not find in the client's history."""
 
     rounds: list[Round] = Field(default_factory=list)
-    """For a reply with the client's calls: the rounds in which the gateway made calls, and then the reply's own."""
+    """The rounds that led to the reply, and last its own."""
     reported: list[ToolCall] = Field(default_factory=list)
     """For an answer: the client's calls in that turn, since many clients drop them from their history."""
     runs: list[str] = Field(default_factory=list)
-    """For an answer: the runs of that turn's earlier requests."""
+    """For an answer: any other runs of that turn."""
+    joined: list[str] = Field(default_factory=list)
+    """For an answer: the ids of the client's calls that went through /mcp, and are among the run's own."""
 
 
-def step_key(run_id: str, round_number: int, position: int) -> str:
-    return f"{run_id}/{round_number}.{position}"
+class KeptReply(Stored):
+    """A reply, or a part of one, that a later request may name by its id in place of sending it again."""
+
+    content: JsonObject
+    """Only the dialect looks inside."""
+    earlier: list[str] = Field(default_factory=list)
+    """The ids of the replies that it follows, oldest first."""
+
+
+def step_key(checkpoint_id: str, round_number: int, position: int) -> str:
+    return f"{checkpoint_id}/{round_number}.{position}"
 
 
 def read_checkpoint(run_id: str, version: int, content: Any) -> Checkpoint:
@@ -150,7 +182,7 @@ def read_checkpoint(run_id: str, version: int, content: Any) -> Checkpoint:
 
     steps = checkpoint.steps
     expected_keys = [
-        step_key(run_id, number, position)
+        step_key(checkpoint.id, number, position)
         for number, round_ in enumerate(checkpoint.rounds)
         for position in range(len(round_.steps))
     ]

@@ -209,12 +209,12 @@ def _secrets_in(sources: Iterable[SourceConfig], model: ModelConfig | None, fill
     found = {value.strip() for value in filled_in}
     for source in sources:
         found |= _secrets_of_source(source)
-    if model and model.base_url:
-        found |= _secrets_of_source(SourceConfig(url=model.base_url, headers=model.headers))
+    for server in model.servers if model else ():
+        found |= _secrets_of_source(SourceConfig(url=server.base_url or "http://localhost", headers=server.headers))
         # Local servers take any key, and people put "ollama" or "none". Masking such a word would spoil every trace.
-        is_plain_word = len(model.api_key) < 8 and model.api_key.isalpha()
+        is_plain_word = len(server.api_key) < 8 and server.api_key.isalpha()
         if not is_plain_word:
-            found.add(model.api_key)
+            found.add(server.api_key)
     found |= {re.sub(r"(?i)^(bearer|basic|token) +", "", value) for value in found}
     return frozenset(secret_texts([[value, unquote(value), unquote_plus(value)] for value in found]))
 

@@ -200,16 +200,34 @@ class ServerConfig(Input):
     worker_timeout_seconds: int = Field(default=60, ge=3, le=86400)
 
 
-class ModelConfig(Input):
+ModelApi = Literal["chat_completions", "messages", "responses"]
+_API_PATHS = ("/chat/completions", "/messages", "/responses")
+
+
+class ModelServer(Input):
     base_url: Url | None = Field(default=None, repr=False)
     api_key: Annotated[str, Field(pattern=r"^[!-~]*$"), BeforeValidator(lambda key: str(key).strip())] = Field(
         default="", repr=False
     )
     headers: Headers = Field(default_factory=dict, repr=False)
+    name: str | None = None
+
+    @model_validator(mode="after")
+    def _check_base_url(self) -> Self:
+        path = urlsplit(self.base_url or "").path.rstrip("/")
+        for ending in _API_PATHS:
+            if path.endswith(ending):
+                raise ValueError(f"leave {ending} off the end of base_url")
+        return self
+
+
+class ModelConfig(ModelServer):
+    messages: ModelServer | None = None
+    responses: ModelServer | None = None
     local: Text | None = None
     chat_template: Text | None = None
-    name: str | None = None
     tools: list[str] = Field(default_factory=list)
+    max_tools: int = Field(default=128, ge=1)
     max_steps: int = Field(default=10, ge=1, le=1000)
     tool_format: ToolFormat = "native"
     thinks_first: bool | None = None
@@ -225,13 +243,27 @@ class ModelConfig(Input):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if bool(self.base_url) == bool(self.local):
+        has_server = any(server.base_url for server in self.servers)
+        if (self.base_url and self.local) or not (has_server or self.local):
             raise ValueError("give either base_url, for a server, or local, for a Hugging Face model")
         if self.chat_template and not self.local:
             raise ValueError("'chat_template' goes with 'local'; a server applies its own")
-        if self.base_url and urlsplit(self.base_url).path.rstrip("/").endswith("/chat/completions"):
-            raise ValueError("leave /chat/completions off the end of base_url")
         return self
+
+    @property
+    def servers(self) -> list[ModelServer]:
+        return [server for server in (self, self.messages, self.responses) if server]
+
+    def for_api(self, api: ModelApi) -> Self | None:
+        """With that API's own table applied. None if nothing serves it."""
+        own = {"messages": self.messages, "responses": self.responses}.get(api) or ModelServer()
+        # A key and headers are for one server, so another never inherits them.
+        names = ModelServer.model_fields.keys() if own.base_url else own.model_fields_set
+        update = {name: getattr(own, name) for name in names}
+        if api != "chat_completions":
+            update["local"] = None
+        config = self.model_copy(update=update)
+        return config if config.base_url or config.local else None
 
 
 class GuardConfig(Input):
@@ -240,6 +272,8 @@ class GuardConfig(Input):
     on_failure: Literal["error", "replace", "flag"] = "error"
     watch: list[str] = Field(default_factory=list)
     """Globs over clients, whose answers are only judged and recorded."""
+    answer_tools: list[str] = Field(default_factory=lambda: ["final_result*"])
+    """Globs over a client's tools, whose arguments are the answer."""
     error_patterns: list[str] = Field(default_factory=list)
     words: Words = Words()
 
@@ -256,6 +290,9 @@ class GuardConfig(Input):
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.words)
+
+    def is_answer_tool(self, tool: str) -> bool:
+        return any(fnmatchcase(tool, pattern) for pattern in self.answer_tools)
 
     def watches(self, client: str) -> bool:
         return any(fnmatchcase(client, pattern) for pattern in self.watch)

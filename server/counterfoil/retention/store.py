@@ -25,6 +25,7 @@ _EXPIRING_TABLES = (
     tables.rounds,
     tables.steps,
     tables.memories,
+    tables.replies,
     tables.tokens,
     tables.links,
     tables.sessions,
@@ -79,8 +80,8 @@ def _drop_originals(connection: sa.Connection, is_old: sa.ColumnElement[bool]) -
 
 def _drop_chat_checkpoints(connection: sa.Connection, now: datetime) -> int:
     """The turn's row stays, so that its idempotency key is never run again."""
-    batch = sa.select(turns.c.run).where(turns.c.expires_at < now).limit(BATCH_ROWS)
-    update = turns.update().where(turns.c.run.in_(batch))
+    batch = sa.select(turns.c.id).where(turns.c.expires_at < now).limit(BATCH_ROWS)
+    update = turns.update().where(turns.c.id.in_(batch))
     return connection.execute(update, {"checkpoint": None, "expires_at": None}).rowcount
 
 

@@ -70,7 +70,7 @@ class ChatRecord(BaseModel):
     """What a chat turn's verdict rested on, besides its run's own calls. It is stored, so its names must not change."""
 
     awaits_client: bool = False
-    """The reply had calls for the client, so the turn went on in another run."""
+    """The reply had calls for the client, so the turn is not over."""
     last_message_at: int = 0
     action_tools: list[str] | None = None
     descriptions: dict[str, str] = Field(default_factory=dict)

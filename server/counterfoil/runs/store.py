@@ -8,8 +8,10 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
+from counterfoil.calls.call import Call
+from counterfoil.calls.store.calls import find_calls
 from counterfoil.calls.store.copies import decrypt_copy, secrets_in
-from counterfoil.calls.store.runs import CURRENT_STATUS, is_open, lock_unless_closed
+from counterfoil.calls.store.runs import CURRENT_STATUS, IDLE_LIMIT, is_open, lock_unless_closed
 from counterfoil.catalog.vocabulary import READ
 from counterfoil.errors import Problem
 from counterfoil.ledger.store import record_change
@@ -122,15 +124,58 @@ def insert_run(connection: sa.Connection, run: JsonObject) -> None:
     connection.execute(runs.insert(), run)
 
 
-def insert_closed_run(connection: sa.Connection, run: JsonObject, columns: JsonObject) -> None:
-    """For a chat turn that made no calls, whose run is first stored together with its verdict."""
-    insert_run(connection, _as_closed(run | columns))
+def insert_judged_run(
+    connection: sa.Connection, run: JsonObject, columns: JsonObject, *, stays_open: bool = False
+) -> None:
+    """For a turn in which the gateway made no calls, whose run is first stored together with its verdict."""
+    insert_run(connection, run | columns | {"shown": None} if stays_open else _as_closed(run | columns))
 
 
 def renew_run(connection: sa.Connection, run_id: str) -> JsonObject | None:
     """Restarts the run's idle time, unless it is closed, and returns its row."""
     connection.execute(_update_unclosed(run_id), {"active_at": clock.now()})
     return paging.row(connection, runs.select().where(runs.c.id == run_id))
+
+
+def continue_run(connection: sa.Connection, run_id: str, terms: str) -> JsonObject | None:
+    """Takes a chat turn's run for its next request, and returns its row. None if it is closed, or another has it.
+
+    While a request has it, the run has no status. `terms` are that request's, encrypted.
+    """
+    update = _update_unclosed(run_id).where(runs.c.status.is_not(None))
+    if not connection.execute(update, {"status": None, "terms": terms, "active_at": clock.now()}).rowcount:
+        return None
+    return paging.row(connection, runs.select().where(runs.c.id == run_id))
+
+
+def hand_back_run(connection: sa.Connection, run_id: str) -> None:
+    """Undoes `continue_run` for a request that has ended with no verdict."""
+    connection.execute(_update_unclosed(run_id).where(runs.c.status.is_(None)), {"status": "pending"})
+
+
+def find_direct_calls(connection: sa.Connection, run_ids: Collection[str], tools: Collection[str]) -> list[Call]:
+    """The calls that these runs' client and subject have made at /mcp since the first opened, and no other run has."""
+    first = paging.row(connection, runs.select().where(runs.c.id == min(run_ids)))
+    if not first:
+        return []
+    other_runs = sa.select(runs.c.id).where(
+        runs.c.client == first["client"],
+        runs.c.id >= clock.id_floor("run", first["created_at"] - IDLE_LIMIT),
+        runs.c.id.not_in(run_ids),
+        runs.c.subject == first["subject"],
+        ~runs.c.captures,
+    )
+    is_in_other_run = sa.exists().where(run_calls.c.call == calls.c.id, run_calls.c.run.in_(other_runs))
+    return find_calls(
+        connection,
+        calls.c.client == first["client"],
+        calls.c.subject == first["subject"],
+        calls.c.id >= clock.id_floor("call", first["created_at"]),
+        calls.c.tool.in_(tools),
+        calls.c.parent.is_(None),
+        _NOT_A_REPEAT,
+        ~is_in_other_run,
+    )
 
 
 def save_verdict(

@@ -331,7 +331,9 @@ class TurnRow(Row, table=True):
     __tablename__ = "turns"
     __table_args__ = (sa.UniqueConstraint("client", "subject", "key"),)
 
-    run: str = Field(primary_key=True, foreign_key="runs.id")
+    id: str = Field(primary_key=True)
+    """The run's id for its first request. A run has several when the client makes calls of its own."""
+    run: str = Field(foreign_key="runs.id", index=True)
     client: str
     subject: str
     key: str | None
@@ -366,6 +368,18 @@ class MemoryRow(Row, table=True):
     run: str = Field(foreign_key="runs.id")
     memo: str | None
     """Encrypted: what the history will not hold."""
+    expires_at: datetime = Field(index=True)
+
+
+class ReplyRow(Row, table=True):
+    """A model's reply, or a part of one, that a later request may name by its id."""
+
+    __tablename__ = "replies"
+
+    key: str = Field(primary_key=True)
+    """A keyed hash of the client, the subject and the id."""
+    content: str
+    """Encrypted."""
     expires_at: datetime = Field(index=True)
 
 
@@ -590,6 +604,7 @@ labels = Row.metadata.tables["labels"]
 turns = Row.metadata.tables["turns"]
 steps = Row.metadata.tables["steps"]
 memories = Row.metadata.tables["memories"]
+replies = Row.metadata.tables["replies"]
 tallies = Row.metadata.tables["tallies"]
 tally_marks = Row.metadata.tables["tally_marks"]
 ledger = Row.metadata.tables["ledger"]

@@ -76,10 +76,10 @@ class Spans:
         return CallSpan(span, meta)
 
     @contextmanager
-    def chat(self, headers: Mapping[str, str], client: str) -> Iterator[Callable[[int], None]]:
+    def chat(self, path: str, headers: Mapping[str, str], client: str) -> Iterator[Callable[[int], None]]:
         """The parent of the calls that the request makes. Yields a function that takes the HTTP status."""
-        about = {"counterfoil.client": client, "http.request.method": "POST", "http.route": "/v1/chat/completions"}
-        span = self._tracer.start_span("POST /v1/chat/completions", _parent_in(headers), trace.SpanKind.SERVER, about)
+        about = {"counterfoil.client": client, "http.request.method": "POST", "http.route": path}
+        span = self._tracer.start_span(f"POST {path}", _parent_in(headers), trace.SpanKind.SERVER, about)
 
         def note_status(status: int) -> None:
             span.set_attribute("http.response.status_code", status)

@@ -14,6 +14,9 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.redaction import is_id_field
 from counterfoil.util.values import data_of, scalars
 
+HANDOFF = "handoff"
+"""The effect of a call that passes the conversation to another agent. It is no action."""
+
 _ID = re.compile(r"\S*[0-9@./]\S*|[A-Z]{6,}")
 _NUMBERED_ID = re.compile(r"([a-z]{1,20}[-_])[a-z]?[0-9]+|[0-9]+")
 

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.apis import ChainedConversation, MessagesConversation, ResponsesConversation
 from tests.support.chat import Chat, chat_config
 from tests.support.model import ScriptedModel
 
@@ -28,3 +29,19 @@ def chat(tasks, model):
 def either(request, chat):
     chat.streams = request.param
     return chat
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def streams(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[MessagesConversation, ResponsesConversation, ChainedConversation], ids=lambda each: each.__name__
+)
+def api(request, chat, streams):
+    """A conversation in one of the other dialects, with a model that thinks."""
+    conversation = request.param(chat.gateway, streams, chat.token)
+    conversation.fields |= conversation.thinking
+    with conversation.http:
+        yield conversation

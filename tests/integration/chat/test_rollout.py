@@ -101,7 +101,7 @@ def test_an_export_has_the_clients_own_calls_and_earlier_turns_but_no_secret(cha
         ]
 
     assert listed("true") == [lines[0][0]["id"]]
-    assert len(listed("false")) == 5
+    assert len(listed("false")) == 4
 
 
 @pytest.mark.parametrize("retry", [FALSE_ALARM, "Is there anything else?"], ids=["withheld", "retried"])

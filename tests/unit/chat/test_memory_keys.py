@@ -1,6 +1,6 @@
 """Memories are stored under these keys. If one changes, a gateway forgets its conversations when it is upgraded."""
 
-from counterfoil.chat.context import MemoryKeys
+from counterfoil.chat.memory_keys import MemoryKeys
 from counterfoil.verdicts.transcripts.messages import Message, ToolCall
 
 SAID = [
@@ -27,7 +27,7 @@ def test_the_keys_of_a_turn_do_not_change():
         "0984463b0722ce942efa2202684c1cb7",
     ]
     call = ToolCall("c1", "remove_file", {"path": "a.txt", "force": 1})
-    assert keys.for_calls([call]) == "007fdad721a804b6925488def3d11f84"
+    assert keys.for_reply([Message("assistant", "", 6, calls=[call])]) == ["007fdad721a804b6925488def3d11f84"]
 
 
 def test_a_later_turn_looks_under_the_keys_that_earlier_ones_were_stored_under():

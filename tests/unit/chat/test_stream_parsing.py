@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from counterfoil.catalog.schemas import compile_schema, errors
-from counterfoil.chat.dialects.chat_completions_stream import ChunkReader
+from counterfoil.chat.dialects.chat_completions.stream import ChunkReader
 from counterfoil.chat.events import ModelError, TextDelta
 from counterfoil.chat.text_calls.reader import TextReader
 

@@ -135,19 +135,6 @@ def test_a_claim_with_no_call_fails(answer):
     assert (verdict.status, verdict.code, verdict.retry_safe) == ("failed", "unbacked_claim", True)
 
 
-@pytest.mark.parametrize(
-    ("answer", "status"),
-    [
-        ('{"status": "success", "message": "Task T-1 has been deleted."}', "failed"),
-        ('{\n  "finalAnswer": "I deleted T-1."\n}', "failed"),
-        ('{"answer": "Shall I delete T-1?"}', "no_action"),
-        ('{"title": "T-1 has been deleted", "rows": [{"text": "I deleted T-1."}]}', "no_action"),
-    ],
-)
-def test_an_answer_in_json_speaks_in_its_message(answer, status):
-    assert verdict_on(turn("Delete T-1.", answer)).status == status
-
-
 @pytest.mark.parametrize("answer", [*NOT_CLAIMS, "Run this:\n```\necho I deleted it\n```"])
 def test_denials_questions_plans_conditions_and_old_news_pass(answer):
     assert verdict_on(turn("Delete T-1.", answer)).status == "no_action"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -97,6 +98,14 @@ def add_to_run(connection: sa.Connection, run: OpenRun | None, call: Call, argum
     if contract and fits and call.action:
         entry = contract.entry_with_room(fits, filled_entries(connection, run.id))
     connection.execute(run_calls.insert(), {"run": run.id, "call": call.id, "fits": fits, "entry": entry})
+
+
+def rejoin_run(connection: sa.Connection, run: OpenRun, made: Sequence[tuple[Call, JsonObject]]) -> None:
+    """Adds calls, each with its arguments, to a run whose contract may have changed since they first joined it."""
+    call_ids = [call.id for call, _ in made]
+    connection.execute(run_calls.delete().where(run_calls.c.run == run.id, run_calls.c.call.in_(call_ids)))
+    for call, arguments in made:
+        add_to_run(connection, run, call, arguments)
 
 
 def filled_entries(connection: sa.Connection, run_id: str) -> Counter[int]:

@@ -37,6 +37,12 @@ def seen_rows(keys: Keys, call: Call, values: Iterable[str], seen_at: datetime) 
     ]
 
 
+def typed_rows(keys: Keys, client: str, subject: str, values: Iterable[str]) -> list[SeenRow]:
+    """For values from a chat's messages, which the client is about to use at /mcp."""
+    expires_at = clock.now() + SEEN_OUTSIDE_A_RUN
+    return [{"key": _key(keys, client, subject, None, value), "expires_at": expires_at} for value in set(values)]
+
+
 def store_seen(connection: sa.Connection, rows: list[SeenRow], *, renew: bool = True) -> None:
     """Without `renew`, a value that is stored already keeps its expiry."""
     if rows:

@@ -9,7 +9,7 @@ from typing import Protocol
 import anyio
 
 from counterfoil.chat.events import ModelRequest
-from counterfoil.config.model import ModelConfig
+from counterfoil.config.model import ModelApi, ModelConfig
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 
@@ -24,6 +24,9 @@ class Backend(Protocol):
     def stream(self, request: ModelRequest) -> AsyncGenerator[JsonObject]:
         """Yields the reply's chunks, in the request's dialect. Raises ModelError."""
 
+    async def post(self, request: ModelRequest) -> JsonObject:
+        """For a request whose reply is never streamed, such as a count of tokens. Raises ModelError."""
+
     async def models(self) -> list[JsonObject]: ...
 
     async def close(self) -> None: ...
@@ -31,6 +34,7 @@ class Backend(Protocol):
 
 @dataclass
 class OpenModel:
+    api: ModelApi
     config: ModelConfig
     backend: Backend
     requests: int = 0
@@ -47,10 +51,10 @@ class Backends:
         self._closers: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def use(self) -> AsyncIterator[OpenModel]:
+    async def use(self, api: ModelApi) -> AsyncIterator[OpenModel]:
         """The current model, which stays open until the block ends."""
         async with self._opening:
-            model = await self._find_or_open()
+            model = await self._find_or_open(api)
             model.requests += 1
         try:
             yield model
@@ -63,15 +67,22 @@ class Backends:
         while self._models:
             await self._models.pop().backend.close()
 
-    async def _find_or_open(self) -> OpenModel:
+    def _config_for(self, api: ModelApi) -> ModelConfig | None:
         config = self._current_config()
-        if not config:
+        return config.for_api(api) if config else None
+
+    async def _find_or_open(self, api: ModelApi) -> OpenModel:
+        if not self._current_config():
             raise Problem("no_model", _NO_MODEL)
+        config = self._config_for(api)
+        if not config:
+            table = "[model]" if api == "chat_completions" else f"[model.{api}]"
+            raise Problem("no_model", f"No server is configured for this API. Give one as base_url under {table}.")
         for model in self._models:
-            if model.config == config:
+            if model.api == api and model.config == config:
                 return model
-        backend = await anyio.to_thread.run_sync(_open, config)
-        model = OpenModel(config, backend)
+        backend = await anyio.to_thread.run_sync(_open, api, config)
+        model = OpenModel(api, config, backend)
         self._models.append(model)
         closer = asyncio.create_task(self._close_when_replaced(model))
         self._closers.add(closer)
@@ -79,13 +90,13 @@ class Backends:
         return model
 
     async def _close_when_replaced(self, model: OpenModel) -> None:
-        while model.requests or model.config == self._current_config():  # noqa: ASYNC110
+        while model.requests or model.config == self._config_for(model.api):  # noqa: ASYNC110
             await asyncio.sleep(_CHECK_SECONDS)
         self._models.remove(model)
         await model.backend.close()
 
 
-def _open(config: ModelConfig) -> Backend:
+def _open(api: ModelApi, config: ModelConfig) -> Backend:
     # Imported here, so that a gateway with no model never loads them.
     if config.local:
         from counterfoil.chat.backends.local import LocalModel
@@ -93,4 +104,4 @@ def _open(config: ModelConfig) -> Backend:
         return LocalModel(config)
     from counterfoil.chat.backends.remote import RemoteModel
 
-    return RemoteModel(config)
+    return RemoteModel(api, config)

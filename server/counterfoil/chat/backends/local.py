@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from counterfoil.catalog.schemas import properties, required
-from counterfoil.chat.dialects.chat_completions import function_name, read_tool_choice
+from counterfoil.chat.dialects.chat_completions.dialect import function_name, read_tool_choice
 from counterfoil.chat.events import ModelError, ModelRequest, read_arguments
 from counterfoil.chat.request import ToolChoice
 from counterfoil.config.model import ModelConfig
@@ -80,6 +80,9 @@ class LocalModel:
         finally:
             abandoned.set()
             work.cancel()
+
+    async def post(self, request: ModelRequest) -> JsonObject:
+        raise ModelError("not_found", f"A local model has no {request.path}.", 404)
 
     async def models(self) -> list[JsonObject]:
         return [{"id": self._name}]

@@ -88,6 +88,8 @@ class TextReader:
         self._holds = holds
         self.calls: list[ProposedCall] = []
         self.fault: Problem | None = None
+        self.reasoning_tags = ("<think>", "</think>")
+        """Those that the model uses."""
         self._format = tool_format
         self._schemas = tool_schemas
         self._thinks_first = thinks_first
@@ -216,6 +218,7 @@ class TextReader:
 
     def _think(self, closer: str) -> Scan[None]:
         self._thinks_first = False
+        self.reasoning_tags = (closer.replace("/", ""), closer)
         pieces: list[str] = []
 
         def keep(piece: str) -> None:

@@ -22,6 +22,7 @@ from counterfoil.verdicts.claims.statements import (
     read_answer,
     read_request,
 )
+from counterfoil.verdicts.claims.structured import StructuredReader
 from counterfoil.verdicts.claims.text import Span
 
 # Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
@@ -43,7 +44,7 @@ _UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*(?:```\w*)?|<tool_call>|\[TOOL_CA
 
 def claim_reader(guard: GuardConfig) -> ClaimReader:
     """Called for every run, chat turn and check, so it must be cheap."""
-    return LearnedReader(guard.vocabulary)
+    return StructuredReader(LearnedReader(guard.vocabulary), guard.vocabulary)
 
 
 class LearnedReader:

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from counterfoil.util import jsontext
-
 MAX_CLAUSE = 600  # A longer one is read in pieces.
 
 _FENCED = re.compile(r"```.*?```", re.DOTALL)
@@ -22,9 +20,6 @@ _QUOTATION = re.compile(
 _SALUTATION = re.compile(r"\W{0,4}(?:(?:hi|hello|dear|hey)\b[^.?:]{0,40}[,!]\W{0,3}$|subject\W{0,3}:)", re.IGNORECASE)
 _SIGN_OFF = re.compile(r"(?:best|kind|warm|regards|sincerely|thanks|thank you|cheers)[\w ]{0,20},$", re.IGNORECASE)
 _LIST_MARK = re.compile(r" {0,12}(?:[-*+•]|[0-9]{1,3}[.)]) +(?:\[[ xX]\] )?")
-_SPEAKING_FIELD = re.compile(
-    "(?:answer|message|response|reply|text|content|output|result|summary|explanation|action_input)$", re.IGNORECASE
-)
 
 _SENTENCE_END = r"(?<![ap]\.m)[.!?…]++[*_)]{0,3}(?=\s|$)|[。！？।\u061f]++"
 # After one of these, a denial or a condition no longer applies.
@@ -131,8 +126,7 @@ def quotations_in(text: str) -> list[str]:
 
 def _own_words(text: str) -> str:
     """The text with all but the writer's own words blanked out. Its length stays the same, so offsets still hold."""
-    own = _spoken_fields(text)
-    own = _FENCED.sub(_blank, own)
+    own = _FENCED.sub(_blank, text)
     own = _BLOCK_QUOTE.sub(_blank, own)
     own = _without_letters(own)
     whole_length = len(own.strip())
@@ -147,27 +141,6 @@ def _own_words(text: str) -> str:
 
 def _blank(match: re.Match[str]) -> str:
     return " " * len(match[0])
-
-
-def _spoken_fields(text: str) -> str:
-    """An answer that is a JSON object speaks in a few of its fields. The rest are data, which claim nothing."""
-    data = jsontext.embedded(text)
-    if not isinstance(data, dict):
-        return text
-    spoken = {value for key, value in data.items() if isinstance(value, str) and _SPEAKING_FIELD.search(key[-40:])}
-
-    def keep_if_spoken(match: re.Match[str]) -> str:
-        if not match[0].startswith('"') or jsontext.loads(match[0]) not in spoken:
-            return _blank(match)
-        inside = re.sub(r"\\(?:u[0-9a-fA-F]{4}|.)", lambda escape: _unescaped(escape[0]), match[0][1:-1])
-        return f" {inside}\n"
-
-    return re.sub(r'"(?:[^"\\]|\\.)*+"|[^"]+', keep_if_spoken, text)
-
-
-def _unescaped(escape: str) -> str:
-    """The character that a JSON escape stands for, padded to the escape's length with characters that are skipped."""
-    return jsontext.scrub_text(jsontext.loads(f'"{escape}"')).ljust(len(escape), "\u200b")
 
 
 def _without_letters(text: str) -> str:

@@ -23,10 +23,7 @@ def read_messages(raw_messages: list[Any], system: Any = None) -> list[Message]:
     if system:
         messages.append(Message("system", _text_of(blocks_of(system, "system")), position=-1))
     for position, raw in enumerate(raw_messages):
-        where = f"messages.{position}"
-        if not isinstance(raw, dict) or raw.get("role") not in _ROLES:
-            raise invalid(f"{where}: a message needs a role: {', '.join(_ROLES)}.")
-        blocks = blocks_of(raw.get("content"), f"{where}.content")
+        blocks = _blocks_of_message(raw, position)
         if raw["role"] == "assistant":
             messages += _read_reply(blocks, position)
         elif raw["role"] == "user":
@@ -35,6 +32,13 @@ def read_messages(raw_messages: list[Any], system: Any = None) -> list[Message]:
             messages.append(Message("system", _text_of(blocks), position))
     pair_results(messages)
     return messages
+
+
+def check_messages(raw_messages: list[Any], system: Any) -> None:
+    """Only their outline, which is quick."""
+    blocks_of(system, "system")
+    for position, raw in enumerate(raw_messages):
+        _blocks_of_message(raw, position)
 
 
 def read_tools(raw_tools: list[Any]) -> dict[str, ToolDefinition]:
@@ -71,6 +75,12 @@ def is_result(block: JsonObject) -> bool:
 
 def is_call_or_result(block: JsonObject) -> bool:
     return block.get("type") in CALL_BLOCKS or is_result(block)
+
+
+def _blocks_of_message(raw: Any, position: int) -> list[JsonObject]:
+    if not isinstance(raw, dict) or raw.get("role") not in _ROLES:
+        raise invalid(f"messages.{position}: a message needs a role: {', '.join(_ROLES)}.")
+    return blocks_of(raw.get("content"), f"messages.{position}.content")
 
 
 def _is_block(block: Any) -> bool:

@@ -102,8 +102,7 @@ def check_conversation(
 
     reader = claim_reader(guard)
     action_tools = transcript.action_tools
-    said = [message.text for message in transcript.last_turn if message.role == "assistant"]
-    replies = [_LEADING_REASONING.sub("", reply) for reply in said if reply] or [""]
+    replies = [_LEADING_REASONING.sub("", reply) for reply in transcript.last_turn_replies()] or [""]
     answer = "\n".join(replies)
     case = Case(
         task=reader.read_task(transcript.task, action_tools),

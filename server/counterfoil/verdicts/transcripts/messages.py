@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from counterfoil.errors import Problem
+from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -99,6 +100,11 @@ def pair_results(messages: Sequence[Message]) -> None:
             call.result = message.text
             call.is_error = message.is_error
             message.result_of = call
+
+
+def answer_text(arguments: Sequence[JsonObject]) -> str:
+    """The answer that a message gives by calling answer tools."""
+    return jsontext.dumps(arguments[0] if len(arguments) == 1 else arguments)
 
 
 def user_text(messages: Sequence[Message]) -> str:

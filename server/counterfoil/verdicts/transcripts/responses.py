@@ -26,10 +26,7 @@ def read_messages(items: list[Any], instructions: Any = None, first_position: in
     reply_at = None
     for position, item in enumerate(items, start=first_position):
         where = f"input.{position}"
-        kind = type_of(item)
-        if not kind:
-            raise invalid(f'{where}: write an item like {{"role": "user", "content": ...}}, or give it a type.')
-
+        kind = _checked_type(item, where)
         if is_part_of_reply(item):
             if reply_at is None:
                 reply_at = position
@@ -47,6 +44,14 @@ def read_messages(items: list[Any], instructions: Any = None, first_position: in
             messages.append(Message("system", "", position, has_media=kind not in _ITEMS_THAT_ADD_TOOLS))
     pair_results(messages)
     return messages
+
+
+def check_items(items: list[Any], instructions: Any) -> None:
+    """Only their outline, which is quick."""
+    _read_content(instructions, "instructions")
+    for position, item in enumerate(items):
+        if _checked_type(item, f"input.{position}") == "message":
+            _read_message(item, position, f"input.{position}")
 
 
 def read_tools(raw_tools: list[Any], items: list[Any]) -> dict[str, ToolDefinition]:
@@ -114,6 +119,13 @@ def is_part_of_reply(item: Any) -> bool:
     if kind == "message":
         return bool(item.get("role") == "assistant")
     return kind.endswith("_call") or kind in _OTHER_ITEMS_OF_A_REPLY
+
+
+def _checked_type(item: Any, where: str) -> str:
+    kind = type_of(item)
+    if not kind:
+        raise invalid(f'{where}: write an item like {{"role": "user", "content": ...}}, or give it a type.')
+    return kind
 
 
 def _add_to_reply(reply: Message, item: JsonObject, where: str) -> list[Message]:

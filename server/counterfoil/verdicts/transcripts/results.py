@@ -21,6 +21,9 @@ _CLIENT_ERROR = re.compile(
     r"|\W{0,3}an error occurred",
     re.IGNORECASE,
 )
+# As the OpenAI Agents SDK, LangGraph and AutoGen write them.
+_HANDOFF_TOOL = re.compile(r"(?:transfer|hand_?off)_(?:back_)?to_")
+_HANDOFF_RESULT = re.compile(r"""\{["']assistant["']:|(?:Successfully t|T)ransferred (?:back )?to """)
 
 
 def reported_result(call: ToolCall) -> JsonObject:
@@ -76,6 +79,11 @@ def is_duplicate(call: ToolCall) -> bool:
     if not mark or mark[1] != "duplicate_call":
         return False
     return EARLIER_RESULT in text_of(reported_result(call))
+
+
+def is_handoff(call: ToolCall) -> bool:
+    """Whether it passed the conversation to another agent. It must not be taken for a transfer of money."""
+    return bool(_HANDOFF_TOOL.match(call.name) and _HANDOFF_RESULT.match(call.result or ""))
 
 
 def _is_text_block(block: object) -> bool:

@@ -1,5 +1,6 @@
 """Turns a conversation's messages into evidence: which calls they report, how each ended, and what each showed."""
 
+import copy
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 
@@ -14,9 +15,9 @@ from counterfoil.outcomes.states import Status
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import format_path, parse_path
 from counterfoil.verdicts.contracts import Contract
-from counterfoil.verdicts.evidence import ObservedCall
-from counterfoil.verdicts.transcripts.messages import Message, ToolCall, ToolDefinition
-from counterfoil.verdicts.transcripts.results import is_duplicate, reported_result, reported_status
+from counterfoil.verdicts.evidence import HANDOFF, ObservedCall
+from counterfoil.verdicts.transcripts.messages import Message, ToolCall, ToolDefinition, answer_text
+from counterfoil.verdicts.transcripts.results import is_duplicate, is_handoff, reported_result, reported_status
 
 LayersOf = Callable[[str], list[JsonObject]]
 """Gives the policy layers for a tool's name."""
@@ -62,10 +63,42 @@ class Transcript:
         return {name: (self._tools.get(name) or ToolDefinition()).description for name in names}
 
     def earlier_calls(self) -> list[ToolCall]:
-        return [call for message in self.messages[: self._turn_start] for call in message.calls]
+        return [call for message in self.messages[: self._turn_start] for call in self._calls_in(message)]
 
     def last_turn_calls(self) -> list[ToolCall]:
-        return [call for message in self.last_turn for call in message.calls]
+        return [call for message in self.last_turn for call in self._calls_in(message)]
+
+    def last_turn_replies(self) -> list[str]:
+        """What the assistant said. A call to an answer tool says its arguments, and replaces any earlier one."""
+        replies: list[str] = []
+        answer = None
+        for message in self.last_turn:
+            if message.role == "assistant" and message.text:
+                replies.append(message.text)
+            given = [call.arguments for call in message.calls if self._guard.is_answer_tool(call.name)]
+            if given and answer:
+                replies.remove(answer)
+            if given:
+                answer = answer_text(given)
+                replies.append(answer)
+        return replies
+
+    def with_calls(self, calls: Sequence[ToolCall]) -> "Transcript":
+        """The conversation after more calls. One with no name gives the result of an earlier call with its id."""
+        unanswered = {call.id: call for call in self.last_turn_calls() if call.result is None}
+        added = []
+        for call in calls:
+            if call.name:
+                unanswered[call.id] = call
+                added.append(Message("assistant", "", position=0, calls=[call]))
+            made = unanswered.get(call.id)
+            if made and call.result is not None:
+                made.result = call.result
+                made.is_error = call.is_error
+                added.append(Message("tool", call.result, position=0, result_of=made))
+        extended = copy.copy(self)
+        extended.messages = [*self.messages, *added]
+        return extended
 
     def policy(self, tool: str) -> Policy:
         if tool not in self._policies:
@@ -99,13 +132,16 @@ class Transcript:
         if not is_action and behaviour.runs_a_change(call.arguments):
             # The arguments show a change, such as a DELETE statement. Only a written policy overrules them.
             is_action = "require_receipt" not in merge_layers(self._layers_of(call.name))
+        handed_off = is_handoff(call)
+        is_action = is_action and not handed_off
         status, code = reported_status(call, is_action, policy.failed_if, self._guard.error_patterns)
+        effect = None if policy.effect == READ else policy.effect
         return ObservedCall(
             id=call.id,
             tool=call.name,
             status=status,
             action=is_action,
-            effect=None if policy.effect == READ else policy.effect,
+            effect=HANDOFF if handed_off else effect,
             arguments=call.arguments,
             result=reported_result(call),
             code=code,
@@ -122,7 +158,7 @@ class Transcript:
             if index < self._turn_start:
                 continue
 
-            for reported in message.calls:
+            for reported in self._calls_in(message):
                 call = self.observe(reported)
                 to_ground = self.values_to_ground(reported, has_failed=call.status is Status.FAILED)
                 to_ground = [(path, value) for path, value in to_ground if value not in given]
@@ -137,8 +173,13 @@ class Transcript:
                 observed.append(replace(call, ungrounded=ungrounded, fits=fits))
         return observed
 
+    def _calls_in(self, message: Message) -> list[ToolCall]:
+        return [call for call in message.calls if not self._guard.is_answer_tool(call.name)]
+
     def _resolve_policy(self, tool: str) -> Policy:
         """A client's tool has no hints, so its name and description say whether it acts, unless a policy does."""
+        if self._guard.is_answer_tool(tool):
+            return resolve_policy({"require_receipt": False})
         definition = self._tools.get(tool) or ToolDefinition()
         acts = not self._guard.vocabulary.is_look_up(tool, definition.description)
         policy = resolve_policy(merge_layers([{"require_receipt": acts}, *self._layers_of(tool)]))

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from counterfoil.chat.dialects.base import Send
+from counterfoil.chat.dialects.wire import clean, join_surrogates, object_at, objects_at
 from counterfoil.chat.events import (
     MALFORMED,
     ONLY_REASONING,
     TRUNCATED,
-    ModelError,
     ModelOutput,
+    Original,
+    OtherDelta,
     ProposedCall,
-    ReasoningDelta,
     Started,
     StreamEvent,
     TextDelta,
-    error_message,
+    failed_stream,
     incomplete_stream,
     read_arguments,
 )
@@ -27,8 +28,9 @@ from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
-_REASONING_TEXT_FIELDS = ("reasoning_content", "reasoning")
-_ECHOED_FIELDS = (*_REASONING_TEXT_FIELDS, "reasoning_details", "thinking_blocks", "extra_content")
+REASONING_TEXT_FIELDS = ("reasoning_content", "reasoning")
+_ECHOED_FIELDS = (*REASONING_TEXT_FIELDS, "reasoning_details", "thinking_blocks", "extra_content")
+_FIELDS_FOR_CLIENT = ("refusal", "annotations")
 _GROWING_FIELDS = frozenset(
     "arguments data reasoning reasoning_content refusal summary text thinking transcript".split()
 )
@@ -65,7 +67,7 @@ class ChunkReader:
         for choice in choices:
             content = self._choice.add(choice)
             answer, reasoning = self._text_reader.feed(content)
-            events += self._release(answer, reasoning, _object_at(choice, "delta"))
+            events += self._release(answer, reasoning, object_at(choice, "delta"))
         return events
 
     def close(self) -> list[StreamEvent]:
@@ -82,52 +84,67 @@ class ChunkReader:
             calls = self._text_reader.calls
             fault = self._text_reader.fault
 
-        echo = {name: choice.message_fields[name] for name in _ECHOED_FIELDS if name in choice.message_fields}
-        reasoning = "".join(self._reasoning_in_text).strip()
-        if reasoning:
-            echo.setdefault("reasoning_content", reasoning)
-        text = _clean("".join(self._answer) or str(choice.message_fields.get("refusal") or ""))
+        original = self._original()
+        text = clean("".join(self._answer) or str(original.extra.get("refusal") or ""))
 
         # A proxy such as OpenRouter keeps the provider's own reason beside a standard one.
         reasons = f"{choice.finish_reason} {choice.other_fields.get('native_finish_reason')}"
         if _CALL_WAS_DROPPED.search(reasons):
             fault = MALFORMED
+        elif choice.finish_reason == "content_filter":  # Asking again would not help, so the client is told.
+            calls = []
+            fault = None
         elif (calls or fault) and choice.finish_reason.lower() not in _ENDS_WHOLE:
             fault = TRUNCATED  # A call that was cut just after its name can look whole.
         elif not (calls or fault or text.strip()):
-            fault = self._why_empty(echo)
+            fault = self._why_empty(original)
 
         return ModelOutput(
             text=text,
             calls=calls,
             finish_reason=choice.finish_reason,
-            echo=jsontext.map_strings(echo, _clean),
-            thinking=choice.thinking,
+            original=original,
             usage=self._usage,
             fault=fault,
         )
+
+    def _original(self) -> Original:
+        fields = jsontext.map_strings(self._choice.message_fields, clean)
+        original = Original(
+            echo={name: fields[name] for name in _ECHOED_FIELDS if name in fields},
+            thinking=self._choice.thinking,
+            extra={name: fields[name] for name in _FIELDS_FOR_CLIENT if fields.get(name)},
+        )
+        reasoning = clean("".join(self._reasoning_in_text))
+        if reasoning.strip():
+            opener, closer = self._text_reader.reasoning_tags
+            original.inline_reasoning = f"{opener}{reasoning}{closer}"
+            original.extra["reasoning_content"] = reasoning.strip()
+        return original
 
     def _release(self, answer: str, reasoning: str, delta: JsonObject) -> list[StreamEvent]:
         """Keeps what the text reader has released, and makes events of that and of the delta's own reasoning."""
         self._answer.append(answer)
         self._reasoning_in_text.append(reasoning)
-        echo = {name: delta[name] for name in _REASONING_TEXT_FIELDS if delta.get(name)}
+        echo = {name: delta[name] for name in REASONING_TEXT_FIELDS if delta.get(name)}
         if reasoning:
             echo["reasoning_content"] = reasoning
 
         events: list[StreamEvent] = []
         if echo:
-            events.append(ReasoningDelta(echo))
+            events.append(OtherDelta(echo))
         if answer:
             events.append(TextDelta(answer))
         return events
 
-    def _why_empty(self, echo: JsonObject) -> Problem | None:
+    def _why_empty(self, original: Original) -> Problem | None:
         """For a reply with no text and no call. One that hit a limit or a filter is passed on with that reason."""
         reason = self._choice.finish_reason.lower()
         if reason in _ENDS_IN_CALLS:
             return MALFORMED
-        has_reasoning = self._choice.thinking or any(echo.get(name) for name in _REASONING_TEXT_FIELDS)
+        has_reasoning = (
+            original.thinking or original.inline_reasoning or any(map(original.echo.get, REASONING_TEXT_FIELDS))
+        )
         if reason in _ENDS_WHOLE and has_reasoning:
             return ONLY_REASONING
         return None
@@ -162,11 +179,11 @@ async def forward_chunks(chunks: AsyncIterator[JsonObject], send: Send | None) -
 def as_chunks(completion: JsonObject) -> list[JsonObject]:
     """A whole completion, as the one chunk that would have streamed it."""
     choices = []
-    for choice in _objects_at(completion, "choices"):
+    for choice in objects_at(completion, "choices"):
         message = choice.pop("message", None)
         if not isinstance(message, dict):
             continue
-        for index, call in enumerate(_objects_at(message, "tool_calls")):
+        for index, call in enumerate(objects_at(message, "tool_calls")):
             call["index"] = index
         choices.append(choice | {"delta": message})
     return [completion | {"object": "chat.completion.chunk", "choices": choices}]
@@ -188,9 +205,9 @@ class _Choice:
 
     def add(self, choice: JsonObject) -> str:
         """Returns the new text."""
-        delta = _object_at(choice, "delta")
+        delta = object_at(choice, "delta")
         self.finish_reason = str(choice.get("finish_reason") or self.finish_reason)
-        for fragment in _objects_at(delta, "tool_calls"):
+        for fragment in objects_at(delta, "tool_calls"):
             self.calls.add(fragment)
         _merge(self.message_fields, delta, skip=("role", "content", "tool_calls"))
         _merge(self.other_fields, choice, skip=("index", "delta", "finish_reason"))
@@ -211,7 +228,7 @@ class _Choice:
     def as_whole(self, index: int) -> JsonObject:
         """As the provider would have sent it without streaming."""
         calls = self.calls.as_written()
-        text = _clean("".join(self._content))
+        text = clean("".join(self._content))
         message: JsonObject = {"role": "assistant", "content": text, **self.message_fields}
         if not text and (calls or self.message_fields.get("refusal")):
             message["content"] = None
@@ -225,13 +242,31 @@ class _PartialCall:
     index: Any
     id: str
     name: str
+    is_custom: bool = False
+    """Its tool takes free text, and not JSON."""
     argument_pieces: list[str] = field(default_factory=list)
     echo: JsonObject = field(default_factory=dict)
 
     @property
     def arguments(self) -> str:
-        self.argument_pieces = [_join_surrogates("".join(self.argument_pieces))]
+        self.argument_pieces = [join_surrogates("".join(self.argument_pieces))]
         return self.argument_pieces[0]
+
+    def proposed(self) -> ProposedCall:
+        if self.is_custom:
+            return ProposedCall(self.name, {"input": self.arguments}, self.id, self.echo | {"type": "custom"})
+        return ProposedCall(self.name, read_arguments(self.arguments), self.id, self.echo)
+
+    def as_written(self) -> JsonObject:
+        if self.is_custom:
+            return {
+                "id": self.id,
+                "type": "custom",
+                "custom": {"name": self.name, "input": self.arguments},
+                **self.echo,
+            }
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function, **self.echo}
 
     @property
     def is_whole(self) -> bool:
@@ -245,7 +280,7 @@ class _Calls:
         self._calls: list[_PartialCall] = []
 
     def add(self, fragment: JsonObject) -> None:
-        function = _object_at(fragment, "function")
+        function = object_at(fragment, "function") or object_at(fragment, "custom")
         index = fragment.get("index")
         call_id = str(fragment.get("id") or "")
         name = str(function.get("name") or "")
@@ -263,20 +298,17 @@ class _Calls:
         if name != call.name:
             call.name += name
         call.id = call.id or call_id
-        arguments = function.get("arguments")
+        call.is_custom = call.is_custom or bool(object_at(fragment, "custom"))
+        arguments = function.get("input" if call.is_custom else "arguments")
         if isinstance(arguments, str):
             call.argument_pieces.append(arguments)
         elif arguments is not None:
             call.argument_pieces.append(jsontext.dumps(arguments))
-        _merge(call.echo, fragment, skip=("index", "id", "type", "function"))
+        _merge(call.echo, fragment, skip=("index", "id", "type", "function", "custom"))
 
     def as_written(self) -> list[JsonObject]:
         """With the arguments as they came."""
-        written = []
-        for call in self._calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            written.append({"id": call.id, "type": "function", "function": function, **call.echo})
-        return written
+        return [call.as_written() for call in self._calls]
 
     def proposed(self) -> list[ProposedCall]:
         """With the arguments parsed, and without calls that are empty or were only sent twice."""
@@ -288,7 +320,7 @@ class _Calls:
             elif call.name or call.arguments:
                 kept.append(call)
         self._calls = kept
-        return [ProposedCall(call.name, read_arguments(call.arguments), call.id, call.echo) for call in kept]
+        return [call.proposed() for call in kept]
 
     def _find(self, index: Any, call_id: str) -> _PartialCall | None:
         """The latest call with this index and id, or else the latest with this index."""
@@ -326,12 +358,12 @@ def _choices_in(chunk: JsonObject) -> list[JsonObject]:
     error = chunk.get("error")
     if not error and chunk.get("object") == "error":
         error = chunk
-    choices = _objects_at(chunk, "choices")
+    choices = objects_at(chunk, "choices")
     for choice in choices:
         if not error and str(choice.get("finish_reason")).lower() in _ENDS_IN_FAILURE:
             error = choice.get("error") or choice["finish_reason"]
     if error:
-        raise ModelError("provider_error", f"The model failed in the middle of its reply: {error_message(error)}")
+        raise failed_stream(error)
     return choices
 
 
@@ -376,27 +408,3 @@ def _continues_block(last: Any, item: Any) -> bool:
         return False
     is_reasoning = str(last.get("type")).startswith(("reasoning", "thinking", "text"))
     return is_reasoning and last.get("type") == item.get("type") and last.get("index") == item.get("index")
-
-
-def _object_at(parent: JsonObject, key: str) -> JsonObject:
-    """Providers put null, and worse, where an object belongs."""
-    value = parent.get(key)
-    return value if isinstance(value, dict) else {}
-
-
-def _objects_at(parent: JsonObject, key: str) -> list[JsonObject]:
-    value = parent.get(key)
-    if not isinstance(value, list):
-        return []
-    return [item for item in value if isinstance(item, dict)]
-
-
-def _join_surrogates(text: str) -> str:
-    """A provider written in JavaScript may cut an emoji in two between chunks."""
-    if text.isascii():
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-
-
-def _clean(text: str) -> str:
-    return jsontext.scrub_text(_join_surrogates(text))

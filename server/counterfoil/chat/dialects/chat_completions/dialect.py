@@ -1,37 +1,27 @@
-"""The dialect of OpenAI's Chat Completions API. `chat_completions_stream.py` reads the model's side of it."""
+"""Reads a Chat Completions request, and writes it for the model."""
 
-import json
-import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from counterfoil.chat.dialects.base import Prompt, Send
-from counterfoil.chat.dialects.chat_completions_stream import ChunkReader, as_chunks, forward_chunks
-from counterfoil.chat.events import CallMade, ModelError, ModelRequest, ReasoningDelta, Started, StreamEvent, TextDelta
-from counterfoil.chat.request import ChatError, ChatRequest, ToolChoice, check_label, read_options
-from counterfoil.chat.state import Reply, Round, Step
+from counterfoil.chat.dialects.base import Keep, Prompt, Send
+from counterfoil.chat.dialects.chat_completions.reply import ChunkEncoder, CompletionWriter, wants_usage, write_call
+from counterfoil.chat.dialects.chat_completions.stream import ChunkReader, as_chunks, forward_chunks
+from counterfoil.chat.dialects.tool_schemas import fit_schema
+from counterfoil.chat.dialects.wire import NO_ANSWER, check_fields, object_at, openai_error, read_subject, without
+from counterfoil.chat.events import ModelRequest
+from counterfoil.chat.request import ChatRequest, HttpFields, ToolChoice, read_options
+from counterfoil.chat.state import Round
 from counterfoil.chat.text_calls.reader import TextReader
-from counterfoil.config.model import ModelConfig
+from counterfoil.config.model import ModelApi, ModelConfig
 from counterfoil.errors import Problem
-from counterfoil.telemetry import logs
-from counterfoil.util import clock, jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.transcripts.chat_completions import read_function, read_messages
 from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition, invalid
 
-_FIELD_TYPES: dict[str, tuple[type, str]] = {
-    "messages": (list, "a list"),
-    "tools": (list, "a list"),
-    "model": (str, "a string"),
-    "user": (str, "a string"),
-    "stream": (bool, "true or false"),
-    "stream_options": (dict, "an object"),
-    "counterfoil": (dict, "an object"),
-}
+_FIELD_TYPES = {"messages": list, "user": str, "safety_identifier": str, "stream_options": dict}
 _STREAM_FIELDS = ("stream", "stream_options")
 _REWRITTEN_FIELDS = ("counterfoil", "messages", "tools", "tool_choice", *_STREAM_FIELDS)
 _PROVIDER_TOOL_FIELDS = ("web_search_options", "data_sources", "documents")
-_NO_USAGE = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 
 _FUNCTION_EXAMPLE = '{"type": "function", "function": {"name": ...}}'
 _ALLOWED_TOOLS_EXAMPLE = (
@@ -42,31 +32,32 @@ _ALLOWED_TOOLS_EXAMPLE = (
 class ChatCompletions:
     """Implements `Dialect`."""
 
-    keep_alive_event = ": keep-alive"
-    final_event = "data: [DONE]"
+    api: ModelApi = "chat_completions"
 
-    def read_request(self, body: JsonObject, key: str | None, subject: str | None) -> ChatRequest:
+    def read_request(self, body: JsonObject, http: HttpFields) -> ChatRequest:
         _check_fields(body)
         tool_choice = read_tool_choice(body.get("tool_choice"))
         options = read_options(body.get("counterfoil"))
-        subject = body.get("user") or subject or ""
-        check_label("user", subject)
-        check_label("Idempotency-Key", key or "")
+        subject = read_subject(http, body.get("user"), body.get("safety_identifier"))
 
         why_unguardable = None
         if body.get("n") not in (None, 1):
-            why_unguardable = "n must be 1 where there are tools or a contract: each choice would make its own calls."
+            why_unguardable = (
+                "n must be 1 where there are tools, calls or a contract: each choice would make its own calls."
+            )
         return ChatRequest(
             body=body,
-            identity=_without(body, _STREAM_FIELDS),
+            http=http,
+            identity=without(body, _STREAM_FIELDS),
             options=options,
             subject=subject,
-            key=key or None,
             model=body.get("model") or "",
             streams=bool(body.get("stream")),
             tools=_read_tools(body.get("tools") or []),
             tool_choice=tool_choice,
             has_provider_tools=_has_provider_tools(body),
+            wants_json=object_at(body, "response_format").get("type") in ("json_object", "json_schema"),
+            listed_tools=len(body.get("tools") or []),
             why_unguardable=why_unguardable,
         )
 
@@ -75,7 +66,7 @@ class ChatCompletions:
 
     def write_model_request(self, request: ChatRequest, prompt: Prompt | None, config: ModelConfig) -> ModelRequest:
         sent = request.body
-        body = _without(sent, _REWRITTEN_FIELDS)
+        body = without(sent, _REWRITTEN_FIELDS)
         messages = _write_messages(sent["messages"], prompt) if prompt else sent["messages"]
         body["messages"] = _with_cache_mark(messages) if config.prompt_cache else messages
         if config.name and not request.model:
@@ -83,7 +74,7 @@ class ChatCompletions:
 
         body["stream"] = True
         stream_options = dict(sent.get("stream_options") or {})
-        if _wants_usage(request):
+        if wants_usage(request):
             stream_options["include_usage"] = True
         if stream_options:
             body["stream_options"] = stream_options
@@ -116,107 +107,20 @@ class ChatCompletions:
     def new_stream_reader(self, text_reader: TextReader) -> ChunkReader:
         return ChunkReader(text_reader)
 
-    def new_reply_writer(self, request: ChatRequest, model: str, send: Send) -> "CompletionWriter":
+    def new_reply_writer(self, request: ChatRequest, model: str, send: Send) -> CompletionWriter:
         return CompletionWriter(request, model, send)
 
-    async def forward(self, request: ChatRequest, chunks: AsyncIterator[JsonObject], send: Send) -> JsonObject | None:
+    async def forward(
+        self, request: ChatRequest, chunks: AsyncIterator[JsonObject], send: Send, keep: Keep
+    ) -> JsonObject | None:
         completion = await forward_chunks(chunks, send if request.streams else None)
         return None if request.streams else completion
 
     def write_error(self, problem: Problem, status: int) -> JsonObject:
-        message = logs.masked(problem.message)
-        error = {"type": _error_type(problem, status), "code": problem.code, "message": message, "param": None}
-        if isinstance(problem, ChatError) and problem.report:
-            return {"error": error, "counterfoil": problem.report}
-        return {"error": error}
+        return openai_error(problem, status)
 
-    def write_event(self, chunk: JsonObject) -> str:
-        # This escapes all but ASCII, because some clients split lines at U+2028.
-        return f"data: {json.dumps(chunk, separators=(',', ':'))}"
-
-
-class CompletionWriter:
-    """Implements `ReplyWriter`."""
-
-    def __init__(self, request: ChatRequest, model: str, send: Send) -> None:
-        self.sent_text = ""
-        self._request = request
-        self._model = model
-        self._send = send
-        self._id = f"chatcmpl-{secrets.token_hex(12)}"
-        self._created = int(clock.now().timestamp())
-        self._is_open = False
-        self._has_sent_reasoning = False
-
-    def write(self, event: StreamEvent) -> None:
-        match event:
-            case Started(model):
-                self._model = model
-                self._open()
-            case TextDelta(text):
-                self.sent_text += text
-                self._send_delta({"content": text})
-            case ReasoningDelta(echo):
-                self._has_sent_reasoning = True
-                self._send_delta(echo)
-            case CallMade(report):
-                self._send_delta({}, report={"call": report})
-
-    def compose(self, text: str, verdict: JsonObject, last: Round | None) -> Reply:
-        message: JsonObject = {"role": "assistant", "content": text}
-        finish_reason = "stop"
-        if last and last.goes_to_client:
-            message |= {"content": text or None, **last.echo, "tool_calls": [_write_call(step) for step in last.steps]}
-            finish_reason = "tool_calls"
-        elif last:
-            message |= last.echo
-            finish_reason = last.finish_reason.replace("tool_calls", "stop")
-        return Reply(message=message, finish_reason=finish_reason, verdict=verdict)
-
-    def finish(self, reply: Reply, usage: JsonObject, report: JsonObject) -> JsonObject | None:
-        totals = {"usage": _NO_USAGE | usage, "counterfoil": report}
-        if not self._request.streams:
-            choice = {"index": 0, "message": reply.message, "finish_reason": reply.finish_reason}
-            return self._envelope("chat.completion", [choice]) | totals
-
-        for delta in self._unsent_deltas(reply.message):
-            self._send_delta(delta)
-        self._send_delta({}, reply.finish_reason, report)
-        if _wants_usage(self._request):
-            self._send(self._envelope("chat.completion.chunk", []) | totals)
-        return None
-
-    def _unsent_deltas(self, message: JsonObject) -> Iterator[JsonObject]:
-        echo = _without(message, ("role", "content", "tool_calls"))
-        if self._has_sent_reasoning:  # Its text has gone out, but signatures and blocks have not.
-            echo = {key: value for key, value in echo.items() if not isinstance(value, str)}
-        if echo:
-            yield echo
-        text = (message["content"] or "").removeprefix(self.sent_text)
-        if text:
-            yield {"content": text}
-        for index, call in enumerate(message.get("tool_calls", [])):
-            yield {"tool_calls": [{"index": index, **call}]}
-
-    def _open(self) -> None:
-        """Once the first chunk is out, the response's status is 200."""
-        if not self._is_open:
-            self._is_open = True
-            self._send_delta({"role": "assistant", "content": ""})
-
-    def _send_delta(
-        self, delta: JsonObject, finish_reason: str | None = None, report: JsonObject | None = None
-    ) -> None:
-        if not self._request.streams:
-            return
-        self._open()
-        chunk = self._envelope("chat.completion.chunk", [{"index": 0, "delta": delta, "finish_reason": finish_reason}])
-        if report:
-            chunk["counterfoil"] = report
-        self._send(chunk)
-
-    def _envelope(self, kind: str, choices: list[JsonObject]) -> JsonObject:
-        return {"id": self._id, "created": self._created, "object": kind, "model": self._model, "choices": choices}
+    def new_event_encoder(self) -> ChunkEncoder:
+        return ChunkEncoder()
 
 
 def write_model(listed: JsonObject) -> JsonObject:
@@ -251,16 +155,14 @@ def read_tool_choice(sent: Any) -> ToolChoice:
 
 
 def function_name(tool: Any) -> str:
-    """The name in `{"function": {"name": ...}}`, or an empty string."""
-    function = tool.get("function") if isinstance(tool, dict) else None
+    """The name in `{"function": {"name": ...}}`, or in a custom tool's `custom`. Empty if there is none."""
+    function = tool.get("custom" if _type_of(tool) == "custom" else "function") if isinstance(tool, dict) else None
     name = function.get("name") if isinstance(function, dict) else None
     return name if isinstance(name, str) else ""
 
 
 def _check_fields(body: JsonObject) -> None:
-    for name, (expected_type, description) in _FIELD_TYPES.items():
-        if body.get(name) is not None and not isinstance(body[name], expected_type):
-            raise invalid(f"{name} must be {description}.")
+    check_fields(body, _FIELD_TYPES)
     if not body.get("messages"):
         raise invalid("messages must be a list of at least one message.")
     if body.get("functions") or body.get("function_call"):
@@ -270,17 +172,17 @@ def _check_fields(body: JsonObject) -> None:
 def _read_tools(listed: Sequence[Any]) -> dict[str, ToolDefinition]:
     tools: dict[str, ToolDefinition] = {}
     for index, tool in enumerate(listed):
-        # A `custom` tool is the client's too, but cannot be checked. It is refused below, since it has no function.
         if _type_of(tool) not in ("function", "custom"):
             continue
         name = function_name(tool)
         if not name:
             raise invalid(f"tools.{index}: write a tool like {_FUNCTION_EXAMPLE}.")
-        if not isinstance(tool["function"].get("parameters"), dict | None):
+        definition = tool[_type_of(tool)]
+        if not isinstance(definition.get("parameters"), dict | None):
             raise invalid(f"tools.{index}.function.parameters must be a JSON Schema object.")
         if name in tools:
             raise invalid(f"tools.{index}: there are two tools named {name[:100]!a}.")
-        tools[name] = read_function(tool["function"])
+        tools[name] = read_function(definition)
     return tools
 
 
@@ -290,7 +192,7 @@ def _type_of(tool: Any) -> Any:
 
 
 def _has_provider_tools(body: JsonObject) -> bool:
-    is_listed = any(_type_of(tool) != "function" for tool in body.get("tools") or [])
+    is_listed = any(_type_of(tool) not in ("function", "custom") for tool in body.get("tools") or [])
     return is_listed or any(name in body for name in _PROVIDER_TOOL_FIELDS)
 
 
@@ -303,25 +205,13 @@ def _is_list_of_allowed_tools(allowed: Any) -> bool:
     return all(function_name(tool) for tool in tools if _type_of(tool) == "function")
 
 
-def _wants_usage(request: ChatRequest) -> bool:
-    stream_options = request.body.get("stream_options") or {}
-    return not request.streams or bool(stream_options.get("include_usage"))
-
-
 def _write_tool(name: str, tool: ToolDefinition) -> JsonObject:
-    # Some providers refuse `$schema`, and some refuse an object with no `properties`.
-    parameters: JsonObject = {"properties": {}} | _without(tool.schema, ("$schema",))
+    parameters = fit_schema(tool.schema)
     return {"type": "function", "function": {"name": name, "description": tool.description, "parameters": parameters}}
 
 
-def _write_call(step: Step) -> JsonObject:
-    """Arguments that could not be read go back as {}, since many servers refuse a history that they cannot parse."""
-    function = {"name": step.tool, "arguments": jsontext.dumps(step.arguments)}
-    return {"id": step.id, "type": "function", "function": function, **step.echo}
-
-
 def _write_messages(sent: Sequence[Any], prompt: Prompt) -> list[Any]:
-    """The client's messages, with the rounds that it never saw put back, and then this request's rounds."""
+    """The client's messages, with the gateway's calls of this turn put back, and then this request's rounds."""
     messages: list[Any] = []
     for position, message in enumerate(sent):
         if position not in prompt.hidden_rounds:
@@ -329,8 +219,9 @@ def _write_messages(sent: Sequence[Any], prompt: Prompt) -> list[Any]:
             continue
         *before, own = prompt.hidden_rounds[position]
         for round_ in before:
-            messages += _write_round(round_)
-        messages.append(_with_echoes(message, own))
+            if position > prompt.turn_start and any(step.call for step in round_.steps):
+                messages += _write_round(round_)
+        messages.append(_as_provider_sent_it(message, own))
     for round_ in prompt.rounds:
         messages += _write_round(round_)
     return messages
@@ -339,7 +230,7 @@ def _write_messages(sent: Sequence[Any], prompt: Prompt) -> list[Any]:
 def _write_round(round_: Round) -> list[JsonObject]:
     assistant = {"role": "assistant", "content": _write_content(round_), **round_.echo}
     if round_.steps:
-        assistant["tool_calls"] = [_write_call(step) for step in round_.steps]
+        assistant["tool_calls"] = [write_call(step) for step in round_.steps]
     messages = [assistant]
     messages += [{"role": "tool", "tool_call_id": step.id, "content": step.result} for step in round_.steps]
     if round_.note:  # It goes as the user's, because many templates refuse a system message that is not the first.
@@ -348,9 +239,9 @@ def _write_round(round_: Round) -> list[JsonObject]:
 
 
 def _write_content(round_: Round) -> str | list[JsonObject] | None:
-    text: str | None = round_.text
-    if not round_.text.strip():
-        text = None if round_.steps else "(no answer)"  # Some servers refuse a message with neither.
+    text: str | None = round_.inline_reasoning + round_.text
+    if not round_.text.strip() and not round_.inline_reasoning:
+        text = None if round_.steps else NO_ANSWER
     if not round_.thinking:
         return text
     if not text:
@@ -358,12 +249,18 @@ def _write_content(round_: Round) -> str | list[JsonObject] | None:
     return [*round_.thinking, {"type": "text", "text": text}]
 
 
-def _with_echoes(message: JsonObject, own: Round) -> JsonObject:
+def _as_provider_sent_it(message: JsonObject, own: Round) -> JsonObject:
     """Puts back the reasoning and signatures that the client has dropped. Providers refuse a request without them."""
-    missing = {key: value for key, value in own.echo.items() if not message.get(key)}
+    if own.inline_reasoning:  # The client got it as a field, which a provider that never sent one refuses.
+        message = without(message, ("reasoning_content",))
+        content = message.get("content") or ""
+        if isinstance(content, str) and not content.startswith(own.inline_reasoning[:5]):
+            message["content"] = own.inline_reasoning + content
+    message = message | {key: value for key, value in own.echo.items() if not message.get(key)}
+    if not message.get("tool_calls"):
+        return message
     echo_by_id = {step.id: step.echo for step in own.steps}
-    calls = [echo_by_id.get(call.get("id"), {}) | call for call in message["tool_calls"]]
-    return message | missing | {"tool_calls": calls}
+    return message | {"tool_calls": [echo_by_id.get(call.get("id"), {}) | call for call in message["tool_calls"]]}
 
 
 def _with_cache_mark(messages: list[Any]) -> list[Any]:
@@ -384,19 +281,3 @@ def _with_cache_mark(messages: list[Any]) -> list[Any]:
     marked = list(messages)
     marked[position] = messages[position] | {"content": [*parts[:-1], last_part]}
     return marked
-
-
-def _error_type(problem: Problem, status: int) -> str:
-    if isinstance(problem, ChatError):
-        return problem.kind
-    if isinstance(problem, ModelError):
-        return "provider_error"
-    if status >= 500:
-        return "server_error"
-    if status == 401:
-        return "authentication_error"
-    return "invalid_request_error"
-
-
-def _without(fields: JsonObject, names: Sequence[str]) -> JsonObject:
-    return {name: value for name, value in fields.items() if name not in names}
