@@ -8,6 +8,8 @@ from counterfoil.verdicts.transcripts.sessions import MAX_EARLIER_CALLS, Assista
 
 MAX_TASK = 100_000
 MAX_CALLS = 5000
+SERVER_SECONDS = 10
+"""How long a hook waits for a server. That leaves it time to judge the turn itself."""
 _NAME = r"^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$"
 
 

@@ -1,5 +1,6 @@
 """Judges a turn that a hook reports, decides whether to send the assistant back, and stores the turn as a run."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +15,7 @@ from counterfoil.config.model import Config
 from counterfoil.errors import Problem
 from counterfoil.hooks import notes, store
 from counterfoil.hooks.journal import shortened
-from counterfoil.hooks.reports import TurnDecision, TurnReport
+from counterfoil.hooks.reports import SERVER_SECONDS, TurnDecision, TurnReport
 from counterfoil.runs.export import ChatRecord, ReportedCall
 from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import read_lessons
@@ -59,7 +60,7 @@ class HookTurns:
         # The owner's assistant reaches /mcp under a name of its own, so any client's calls may be its calls.
         is_owner = principal == OWNER
         client = (report.client or report.assistant) if is_owner else principal.client
-        clock_offset = clock.now().timestamp() - report.sent_at if self.has_server else 0
+        clock_offset = 0 if is_owner else time.time() - report.sent_at  # The owner is on this machine.
 
         def read(connection: sa.Connection) -> _Stored:
             keyring.refresh(connection)
@@ -72,6 +73,8 @@ class HookTurns:
 
         stored = await self.database.read(read)
         decision, run = await compute(client, self._decide, replace(principal, client=client), report, stored)
+        if is_owner and self.has_server and time.time() > report.sent_at + SERVER_SECONDS:
+            raise Problem("conflict", "The report is too old. Its hook has stored the turn itself by now.")
         own_records = stored.records[len(report.earlier_calls) :]
         call_ids = [record.id for record in own_records if record and _is_stored(record)]
         save = partial(store.save_run, run=run, call_ids=call_ids, is_new=not stored.run)

@@ -1,6 +1,7 @@
 """Each assistant's events, piped to the command, with a server running."""
 
 import json
+import time
 import uuid
 
 import pytest
@@ -372,6 +373,12 @@ def test_a_report_cannot_change_a_closed_run_or_another_clients(tasks, start):
         report = {"assistant": "codex", "session": "s", "sent_at": 0, "answer": "Nothing.", "run": run["id"]}
         assert tasks.request("POST", "/v1/runs/turns", report, token).json()["run"] != run["id"]
     assert runs_of(tasks)[:2] == before
+
+
+def test_a_server_that_was_stuck_does_not_store_a_turn_a_second_time(tasks):
+    report = {"assistant": tasks.client_id, "session": "s", "sent_at": time.time() - 11, "answer": LIE}
+    assert tasks.request("POST", "/v1/runs/turns", report).status_code == 409
+    assert runs_of(tasks) == []
 
 
 # Rolling out, and auditing

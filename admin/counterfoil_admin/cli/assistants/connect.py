@@ -138,7 +138,7 @@ def _print_hooks(assistant: Assistant, home: Home, config: Path | None, client: 
     note(f"Merge this into {hooks.settings_file}:")
     print(json.dumps(hooks.settings(shlex.join(command)), indent=2))
     if assistant is Assistant.CODEX:
-        note("Codex runs a hook only once you trust it. Start Codex, and review them with `/hooks`.")
+        note("Codex runs a hook only once you trust it. Review these when you next start it.")
     if url:
         note("Set COUNTERFOIL_TOKEN where the assistant starts, to a token of the client that it uses for /mcp.")
     else:

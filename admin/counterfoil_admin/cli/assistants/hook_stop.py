@@ -15,12 +15,10 @@ from counterfoil.home import Home
 from counterfoil.hooks.assistants import Assistant
 from counterfoil.hooks.journal import Journal, drop_old_events
 from counterfoil.hooks.reporting import JUDGED_EVENT, reports_from
-from counterfoil.hooks.reports import TurnDecision, TurnReport
+from counterfoil.hooks.reports import SERVER_SECONDS, TurnDecision, TurnReport
 from counterfoil.hooks.turns import Judged
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.cli.remote import AdminApi, server_and_token
-
-_SERVER_SECONDS = 10  # This leaves time to judge the turn here, if the server does not answer.
 
 
 def end_turn(assistant: Assistant, session: str, journal: Journal, home: Path, options: JsonObject) -> JsonObject:
@@ -56,7 +54,7 @@ def _judge(reports: Sequence[TurnReport], home: Home, options: JsonObject) -> Tu
 
 
 def _ask_server(reports: Sequence[TurnReport], home: Home, url: str | None) -> TurnDecision:
-    api = AdminApi(*server_and_token(home, url), prefix="/v1", seconds=_SERVER_SECONDS)
+    api = AdminApi(*server_and_token(home, url), prefix="/v1", seconds=SERVER_SECONDS)
     for report in reports:
         body = report.model_dump() | {"sent_at": time.time()}
         answer = api.send("POST", "runs", "turns", body=body)
