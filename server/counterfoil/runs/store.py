@@ -173,7 +173,7 @@ def find_direct_calls(connection: sa.Connection, run_ids: Collection[str], tools
         calls.c.id >= clock.id_floor("call", first["created_at"]),
         calls.c.tool.in_(tools),
         calls.c.parent.is_(None),
-        _NOT_A_REPEAT,
+        NOT_A_REPEAT,
         ~is_in_other_run,
     )
 
