@@ -17,7 +17,11 @@ from counterfoil_admin.cli.terminal import HomeOption, JsonOption, cell, group, 
 config = group("Check a config file.")
 
 # What `config check` shows of a source, by its kind. Every other kind is reached over HTTP.
-_SHOWN_FIELDS = {"stdio": {"command", "args", "env"}, "python": {"python"}}
+_SHOWN_FIELDS = {
+    "stdio": {"command", "args", "env"},
+    "python": {"python"},
+    "openapi": {"openapi", "base_url", "headers", "query"},
+}
 _SHOWN_HTTP_FIELDS = {"url", "headers"}
 
 
@@ -72,8 +76,13 @@ def check_config(
 
 
 def _target(entry: JsonObject) -> str:
-    """A source's URL, Python module or command line."""
-    return entry.get("url") or entry.get("python") or shlex.join([entry["command"], *entry["args"]])
+    """A source's URL, OpenAPI document, Python module or command line."""
+    return (
+        entry.get("url")
+        or entry.get("openapi")
+        or entry.get("python")
+        or shlex.join([entry["command"], *entry["args"]])
+    )
 
 
 def backup(

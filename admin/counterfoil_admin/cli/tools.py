@@ -119,7 +119,11 @@ def accept(name: ToolArgument, as_json: JsonOption = False, home: HomeOption = N
 @sources.command("list")
 def list_sources(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """List sources, with each one's state and last error."""
-    print_list(admin_api(home, url).collect("sources"), _SOURCE_COLUMNS, as_json, "The config names no sources.")
+    page = admin_api(home, url).collect("sources")
+    print_list(page, _SOURCE_COLUMNS, as_json, "The config names no sources.")
+    for source in page["items"]:
+        for skipped in source["skipped"]:
+            note(f"Warning: {source['name']} cannot serve {skipped}.")
 
 
 @sources.command()

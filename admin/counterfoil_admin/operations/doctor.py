@@ -144,6 +144,9 @@ async def _check_gateway(
             if source.state == "up":
                 count = sum(tool.source == source.name for tool in tools)
                 findings.append(Finding("ok", f"source {source.name}", f"It is up, with {count} tools."))
+                findings += [
+                    Finding("warning", f"source {source.name}", f"It cannot serve {each}.") for each in source.skipped
+                ]
             else:
                 findings.append(Finding("failed", f"source {source.name}", f"It is down: {source.last_error}."))
         for tool in tools:

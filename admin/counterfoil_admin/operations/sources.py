@@ -20,6 +20,7 @@ class SourceView(View):
     last_error: str | None
     restarts: int
     tools: int
+    skipped: list[str] = Field(description="A REST API's operations that cannot be served, each with the reason.")
 
 
 class ReloadedView(Page[SourceView]):
@@ -70,6 +71,7 @@ def _page(node: Node, query: Paging) -> Page[SourceView]:
             last_error=source.last_error,
             restarts=source.restarts,
             tools=sum(tool.source == source.name for tool in node.catalog.all()),
+            skipped=list(source.skipped),
         )
 
     return page_of({source.name: source for source in node.sources.all()}, query, view)

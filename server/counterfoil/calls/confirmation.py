@@ -4,7 +4,7 @@ from typing import Any
 
 from counterfoil.calls.call import Call
 from counterfoil.calls.masking import Masker
-from counterfoil.calls.result import CallResult, outcome_unknown
+from counterfoil.calls.result import CallResult, http_status_of, outcome_unknown
 from counterfoil.catalog.policy import Confirm, Preview
 from counterfoil.errors import Problem
 from counterfoil.grounding.not_found import says_not_found
@@ -24,7 +24,12 @@ def read_back_arguments(rule: Confirm | Preview, arguments: JsonObject, output: 
 
 
 def needs_read_back(rule: Confirm, output: JsonObject) -> bool:
-    """False after an error, if only a successful output could have said which record to read."""
+    """False after an error, if only a successful output could have said which record to read.
+
+    Also false after an HTTP error, which is certain. A record that was never there would read back as deleted.
+    """
+    if (http_status_of(output) or 0) >= 300:
+        return False
     uses_output = any(_refers_to(expression, "result") for expression in rule.arguments.values())
     return not (output["isError"] and uses_output)
 
@@ -59,20 +64,25 @@ def conclude(
 
 
 def _reports_breakdown(rule: Confirm, read_back: JsonObject) -> bool:
-    """Whether the read-back reports a timeout or a crash behind the source."""
+    """Whether the read-back reports a timeout or a crash behind the source, or says nothing of the record."""
+    status = http_status_of(read_back)
+    if status and read_back["isError"]:
+        return status >= 500 or (status not in (404, 410) and not _refers_to(rule.that, "check_status"))
     return bool(read_back["isError"]) and read_outcome(read_back, rule.tool or "", {}) is Status.UNKNOWN
 
 
 def _shows_effect(rule: Confirm, data: JsonObject, read_back: JsonObject | None) -> bool:
     def holds_for(check: Any, check_failed: bool = False) -> bool:
-        return holds(rule.that, data | {"check": check, "check_failed": check_failed})
+        status = http_status_of(read_back or {})
+        return holds(rule.that, data | {"check": check, "check_failed": check_failed, "check_status": status})
 
     if read_back is None:
         return holds_for(None)
     if not holds_for(data_of(read_back), read_back["isError"]):
         return False
     if read_back["isError"]:
-        return _refers_to(rule.that, "check_failed")
+        names_status = http_status_of(read_back) and _refers_to(rule.that, "check_status")
+        return bool(names_status) or _refers_to(rule.that, "check_failed")
     # `check.status != 'open'` also holds for anything that is not the record, such as an error in the body.
     holds_for_anything = holds_for(None) or holds_for("")
     return not holds_for_anything or _is_the_record(rule, data, read_back)

@@ -12,17 +12,33 @@ import anyio
 from counterfoil.auth.principal import Principal
 from counterfoil.calls import confirmation
 from counterfoil.calls.call import TRACE_CONTEXT, Call, CallRequest, PreparedCall, locks_for
-from counterfoil.calls.result import CallResult, as_delivered, outcome_unknown, source_unavailable
+from counterfoil.calls.result import (
+    HTTP_STATUS,
+    CallResult,
+    as_delivered,
+    http_status_of,
+    outcome_unknown,
+    source_unavailable,
+)
 from counterfoil.calls.store.calls import find_call, set_status
-from counterfoil.catalog.arguments import as_advertised
+from counterfoil.catalog.arguments import as_advertised, invalid_arguments
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.policy import Confirm, Preview
 from counterfoil.catalog.tool import Tool
 from counterfoil.config.model import Config
 from counterfoil.errors import StorageError
-from counterfoil.outcomes.reader import read_outcome
+from counterfoil.outcomes.reader import read_outcome, status_of_http
 from counterfoil.outcomes.states import UNDER_WAY, Event, Status, advance
-from counterfoil.sources.base import Caller, Dispatch, NoAnswer, NotSent, Unanswered, through_rounds
+from counterfoil.sources.base import (
+    Caller,
+    Dispatch,
+    HttpResult,
+    NoAnswer,
+    NotSent,
+    Unanswered,
+    UnsendableArguments,
+    through_rounds,
+)
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util import clock, jsontext
@@ -88,11 +104,17 @@ class Executor:
         call = prepared.call
         try:
             output = await self._send_rounds(prepared)
-            return SourceReply(as_delivered(output, prepared.request.objects_only))
+            delivered = as_delivered(output, prepared.request.objects_only)
+            if isinstance(output, HttpResult):
+                call.add_step("http", status=str(output.status))
+                delivered["_meta"] = {HTTP_STATUS: output.status}
+            return SourceReply(delivered)
         except Unanswered as reason:
             call.delivered = True  # A retry should be sent afresh, and not be given this error as a replay.
             output = error_result(f"{call.tool} did not finish: it asked for input, but {reason}.")
             return SourceReply(output, is_unanswered=True)
+        except UnsendableArguments as fault:
+            call.advance(Event.REFUSE, invalid_arguments(str(fault)))
         except NotSent as fault:
             call.advance(Event.REFUSE, source_unavailable(call, str(fault)))
         except NoAnswer as fault:
@@ -112,7 +134,9 @@ class Executor:
         reported = await self._read_outcome(prepared, reply)
         output["isError"] = reported is not Status.SUCCEEDED
         if reported is Status.UNKNOWN:
-            call.advance(Event.LOSE, outcome_unknown(call, "its source's error may have come after the effect"))
+            status = http_status_of(output)
+            error = f"its source's HTTP {status}" if was_flagged and status else "its source's error"
+            call.advance(Event.LOSE, outcome_unknown(call, f"{error} may have come after the effect"))
             return Ending(output)
 
         rule = prepared.tool.policy.confirm
@@ -149,6 +173,8 @@ class Executor:
             round={"inputResponses": request.responses} if request.responses else {},
             last_check=partial(self._check_still_ours, call, call.last_step_at) if call.action else None,
             party=(call.client, call.subject),
+            call_id=call.id,
+            key=call.idempotency_key,
         )
         is_first = True
 
@@ -196,6 +222,9 @@ class Executor:
         output = reply.output
         if reply.is_unanswered or not prepared.call.has_effect:
             return Status.FAILED if output["isError"] else Status.SUCCEEDED
+        by_status = status_of_http(http_status_of(output))
+        if by_status:
+            return by_status
         tool = prepared.tool
         error_patterns = self._config().guard.error_patterns
         read = partial(read_outcome, output, tool.name, prepared.arguments, tool.policy.failed_if, error_patterns)

@@ -16,6 +16,7 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import error_result, text_of
 
 MAX_EARLIER_OUTPUT = 20_000
+HTTP_STATUS = "counterfoil/http-status"
 _RESERVED_META = ("counterfoil/", "io.modelcontextprotocol/")
 
 
@@ -101,6 +102,12 @@ def as_delivered(output: JsonObject, objects_only: bool) -> JsonObject:
         text = jsontext.dumps(delivered.pop("structuredContent"))
         delivered["content"] = delivered["content"] or [{"type": "text", "text": text}]
     return delivered
+
+
+def http_status_of(output: JsonObject) -> int | None:
+    """For an output that `as_delivered` has cleaned, so that its source cannot have written this."""
+    status: int | None = output.get("_meta", {}).get(HTTP_STATUS)
+    return status
 
 
 def foreign_meta(meta: JsonObject | None) -> JsonObject:

@@ -102,13 +102,13 @@ def to_source(
     # This raises first, since "that parameter has been renamed" explains more than the schema's errors do.
     source_arguments: JsonObject = _undo_edits(arguments, edit, ())
     if errors:
-        raise _invalid("; ".join(errors))
+        raise invalid_arguments("; ".join(errors))
 
     # Not every schema can be edited exactly, so the outcome is checked against the source's own too.
     if source_validator:
         errors = schemas.errors(source_validator, source_arguments)
         if errors:
-            raise _invalid(f"with the gateway's renames undone and its values added, {'; '.join(errors)}")
+            raise invalid_arguments(f"with the gateway's renames undone and its values added, {'; '.join(errors)}")
     return source_arguments
 
 
@@ -139,12 +139,12 @@ def _check_can_be_sent(arguments: JsonObject) -> None:
     try:
         _STRICT_JSON.encode(arguments).encode()
     except UnicodeEncodeError:
-        raise _invalid(jsontext.LONE_SURROGATE) from None
+        raise invalid_arguments(jsontext.LONE_SURROGATE) from None
     except ValueError:
-        raise _invalid("a number is NaN or too large for JSON") from None
+        raise invalid_arguments("a number is NaN or too large for JSON") from None
 
 
-def _invalid(reason: str) -> Refusal:
+def invalid_arguments(reason: str) -> Refusal:
     return Refusal("invalid_arguments", f"Invalid arguments: {reason}. Nothing was sent. Correct them and call again.")
 
 
@@ -175,7 +175,7 @@ def _undo_edits(value: Any, edit: Edit, path: ParameterPath) -> Any:
     if item_edit and isinstance(value, list):
         return [_undo_edits(item, item_edit, (*path, EACH)) for item in value]
     if item_edit and item_edit.holds_fixed and value is not None:
-        raise _invalid(f"'{format_path(path)}' must be an array")
+        raise invalid_arguments(f"'{format_path(path)}' must be an array")
 
     if isinstance(value, dict):
         return _undo_edits_of_object(value, edit, path)
@@ -183,7 +183,7 @@ def _undo_edits(value: Any, edit: Edit, path: ParameterPath) -> Any:
         return value
     if value is None:
         return _undo_edits_of_object({}, edit, path)
-    raise _invalid(f"'{format_path(path)}' must be an object")
+    raise invalid_arguments(f"'{format_path(path)}' must be an object")
 
 
 def _undo_edits_of_object(value: JsonObject, edit: Edit, path: ParameterPath) -> JsonObject:
@@ -194,9 +194,9 @@ def _undo_edits_of_object(value: JsonObject, edit: Edit, path: ParameterPath) ->
         child = edit.child(source_name)
         child_path = (*path, name)
         if child.is_fixed:
-            raise _invalid(f"'{format_path(child_path)}' is set by the gateway, so leave it out")
+            raise invalid_arguments(f"'{format_path(child_path)}' is set by the gateway, so leave it out")
         if child.name and name not in source_names:
-            raise _invalid(f"'{format_path(child_path)}' is now called '{child.name}', so use that name alone")
+            raise invalid_arguments(f"'{format_path(child_path)}' is now called '{child.name}', so use that name alone")
         restored[source_name] = _undo_edits(item, child, child_path)
     return _supply_values(restored, edit)
 

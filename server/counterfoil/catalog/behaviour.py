@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -42,6 +43,30 @@ _DATABASE = re.compile(r"\b(?:db|database|query)\b")
 _FREE_TEXT_PARAMETERS = frozenset("args code input q queries query text".split())
 _READING_STATEMENT = re.compile(r"\s*(?:select|show|describe|explain|ls|cat|grep|pwd)\b[^;&|>]*;?\s*", re.IGNORECASE)
 OPERATION_PARAMETERS = frozenset({"action", "http_method", "method", "op", "operation"})
+REST_KEY = "counterfoil/rest"
+
+
+@dataclass(frozen=True)
+class RestFacts:
+    """What a REST source notes in a tool's definition about its operation. Policies are drafted from it."""
+
+    method: str
+    path: str
+    """With the tool's arguments between braces."""
+    deleted_if: dict[str, Any] = field(default_factory=dict)
+    """For a GET: each field that marks the record as deleted, with the value that does so."""
+
+    def as_json(self) -> JsonObject:
+        return {name: value for name, value in vars(self).items() if value}
+
+
+def rest_facts(definition: JsonObject) -> RestFacts | None:
+    """None for a tool of another kind of source. One behind another gateway has them too."""
+    noted = definition.get("_meta", {}).get(REST_KEY)
+    if not isinstance(noted, dict) or not all(isinstance(noted.get(name), str) for name in ("method", "path")):
+        return None
+    deleted_if = noted.get("deleted_if")
+    return RestFacts(noted["method"], noted["path"], deleted_if if isinstance(deleted_if, dict) else {})
 
 
 def may_be_read_only(definition: JsonObject) -> bool:

@@ -60,7 +60,7 @@ def _expression(*roots: str) -> AfterValidator:
 
 
 class Confirm(Input):
-    that: Annotated[str, _expression("arguments", "result", "check", "check_failed")] = Field(
+    that: Annotated[str, _expression("arguments", "result", "check", "check_failed", "check_status")] = Field(
         description="JMESPath that must hold for the call to count as succeeded."
     )
     tool: str | None = Field(default=None, description="A look-up that reads the record back. Its result is `check`.")
@@ -71,11 +71,13 @@ class Confirm(Input):
     @model_validator(mode="after")
     def _check_read_back(self) -> Self:
         read = {name for name, *_ in references(self.that)}
-        reads_back = bool(read & {"check", "check_failed"})
+        reads_back = bool(read & {"check", "check_failed", "check_status"})
         if not self.tool and (reads_back or self.arguments):
             raise ValueError("name the look-up that reads the record back in `tool`")
         if self.tool and not reads_back:
-            raise ValueError("`that` must look at `check` or `check_failed`, or the read-back decides nothing")
+            raise ValueError(
+                "`that` must look at `check`, `check_failed` or `check_status`, or the read-back decides nothing"
+            )
         if not reads_back and "result" not in read:
             raise ValueError("`that` must look at `result`, or it confirms nothing")
         return self

@@ -192,6 +192,8 @@ def _with_absolute_paths(source: SourceConfig, folder: Path) -> SourceConfig:
         update["command"] = str(within(folder, source.command))
     if source.python and source.python.endswith(".py"):
         update["python"] = str(within(folder, source.python))
+    if source.openapi and not source.has_openapi_url:
+        update["openapi"] = str(within(folder, source.openapi))
     return source.model_copy(update=update)
 
 
@@ -223,8 +225,9 @@ def _secrets_of_source(source: SourceConfig) -> set[str]:
     found = set()
     if source.oauth:
         found.add(source.oauth.client_secret.strip())
-    named_values = [*source.env.items(), *source.headers.items(), *pairwise(source.args)]
-    for text in (source.url or "", *source.args, *source.env.values(), *source.headers.values()):
+    named_values = [*source.env.items(), *source.headers.items(), *source.query.items(), *pairwise(source.args)]
+    addresses = [source.url or "", source.openapi or "", source.base_url or ""]
+    for text in (*addresses, *source.args, *source.env.values(), *source.headers.values()):
         named_values += _PAIR.findall(text)
         with suppress(ValueError):
             url = urlsplit(text)

@@ -23,14 +23,13 @@ from counterfoil.util.values import is_glob
 
 SCOPE_NAME = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _UNITS = {"GiB": 1024**3, "MiB": 1024**2, "KiB": 1024, "B": 1}
-# The keys that only one kind of source may have, and the key that sets that kind.
-_KIND_OF_KEY = {
-    "args": "command",
-    "env": "command",
-    "cwd": "command",
-    "headers": "url",
-    "transport": "url",
-    "oauth": "url",
+_KIND_KEYS = ("command", "url", "openapi", "python")
+# The keys that only some kinds of source may have, and the keys that set those kinds.
+_KINDS_OF_KEY = {
+    **dict.fromkeys(("args", "env", "cwd"), ("command",)),
+    **dict.fromkeys(("headers", "oauth"), ("url", "openapi")),
+    **dict.fromkeys(("base_url", "query", "include", "exclude", "allow_slashes"), ("openapi",)),
+    "transport": ("url",),
 }
 
 
@@ -114,6 +113,7 @@ class ClientCredentials(Input):
     client_id: Text
     client_secret: Text = Field(min_length=1, repr=False)
     issuer: Url | None = None
+    token_url: Url | None = None
     scope: str = ""
 
 
@@ -139,6 +139,12 @@ class SourceConfig(Input):
     headers: Headers = Field(default_factory=dict, repr=False)
     transport: Literal["http", "sse"] | None = None
     python: Text | None = None
+    openapi: Text | None = Field(default=None, repr=False)
+    base_url: Url | None = Field(default=None, repr=False)
+    query: dict[str, Text] = Field(default_factory=dict, repr=False)
+    include: list[str] | None = None
+    exclude: list[str] = Field(default_factory=list)
+    allow_slashes: list[str] = Field(default_factory=list)
     oauth: ClientCredentials | None = None
     protocol: Literal["auto", "legacy", "single", "both"] = "auto"
     questions: bool = True
@@ -149,12 +155,19 @@ class SourceConfig(Input):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [key for key in ("command", "url", "python") if getattr(self, key)]
+        kinds = [key for key in _KIND_KEYS if getattr(self, key)]
         if len(kinds) != 1:
-            raise ValueError(f"a source needs exactly one of command, url or python; this has {len(kinds) or 'none'}")
-        for key, kind in _KIND_OF_KEY.items():
-            if getattr(self, key) and kind != kinds[0]:
-                raise ValueError(f"'{key}' goes with '{kind}', not with '{kinds[0]}'")
+            count = len(kinds) or "none"
+            raise ValueError(f"a source needs exactly one of command, url, openapi or python; this has {count}")
+        for key, allowed in _KINDS_OF_KEY.items():
+            if getattr(self, key) and kinds[0] not in allowed:
+                raise ValueError(f"'{key}' goes with {' or '.join(map(repr, allowed))}, not with '{kinds[0]}'")
+        if self.has_openapi_url:
+            _check_url(self.openapi or "")
+        if self.oauth and self.oauth.token_url and not self.openapi:
+            raise ValueError("'oauth.token_url' goes with 'openapi'; an MCP server's is found from its `issuer`")
+        if self.oauth and self.oauth.issuer and self.openapi:
+            raise ValueError("'oauth.issuer' goes with 'url'; for a REST API, set `oauth.token_url`")
         return self
 
     @field_validator("prefix")
@@ -165,7 +178,13 @@ class SourceConfig(Input):
         return prefix
 
     @property
-    def kind(self) -> Literal["stdio", "http", "sse", "python"]:
+    def has_openapi_url(self) -> bool:
+        return bool(self.openapi and "://" in self.openapi)
+
+    @property
+    def kind(self) -> Literal["stdio", "http", "sse", "openapi", "python"]:
+        if self.openapi:
+            return "openapi"
         if not self.url:
             return "stdio" if self.command else "python"
         if self.transport:

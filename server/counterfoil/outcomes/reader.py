@@ -73,6 +73,14 @@ def read_outcome(
     return Status.SUCCEEDED
 
 
+def status_of_http(status: int | None) -> Status | None:
+    """For an action at a REST API. None if its body must be read."""
+    if status is None or 200 <= status < 300:
+        return None
+    # 307 and 308 ask for the request to be made elsewhere. Another redirect often follows the effect.
+    return Status.FAILED if 400 <= status < 500 or status in (307, 308) else Status.UNKNOWN
+
+
 @dataclass(frozen=True)
 class _Reader:
     tool: str

@@ -1,7 +1,7 @@
 """What the gateway needs from a source, whatever its kind, and what a source may ask of the caller."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
 
@@ -30,6 +30,10 @@ class NotSent(SourceFault):
     """The source certainly did not run the call, so the call is refused and may be tried again."""
 
 
+class UnsendableArguments(NotSent):
+    """They fit the tool's schema, but cannot be written as a request. Trying again would not help."""
+
+
 class NoAnswer(SourceFault):
     """The call was sent and may have had its effect, so its outcome is unknown."""
 
@@ -44,6 +48,14 @@ class PartialListing(SourceFault):
     def __init__(self, reason: str, offers: list[Offer]) -> None:
         super().__init__(reason)
         self.offers = offers
+
+
+class HttpResult(JsonObject):
+    """A result that was an HTTP answer. It is a class so that no other kind of source can claim a status."""
+
+    def __init__(self, status: int, **fields: object) -> None:
+        super().__init__(fields)
+        self.status = status
 
 
 class Unanswered(Exception):
@@ -89,6 +101,9 @@ class Dispatch:
     """The supervisor awaits this just before it sends. It may raise NotSent."""
     party: tuple[str, str] | None = None
     """The client and subject, for a call that has no `caller`."""
+    call_id: str = ""
+    key: str | None = None
+    """The caller's idempotency key."""
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,10 @@ class Connection(ABC):
 
     ended: str | None = None
     """Why the connection is of no more use, once that is known."""
+    is_polled = True
+    """Whether the supervisor lists the tools now and then. If not, it does so only at a reload."""
+    skipped: Sequence[str] = ()
+    """What the source has and cannot offer as a tool, each with the reason."""
 
     @abstractmethod
     async def list_tools(self) -> list[Offer]:

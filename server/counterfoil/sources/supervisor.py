@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -105,6 +105,10 @@ class Source:
             return await connection.request(replace(request, caller=caller))
 
         return await self._send(send, request.caller, timeout_seconds, is_listing=not request.caller)
+
+    @property
+    def skipped(self) -> Sequence[str]:
+        return self._connection.skipped if self._connection else ()
 
     def supports(self, capability: str) -> bool:
         return bool(self._connection and self._connection.supports(capability))
@@ -257,7 +261,7 @@ class Source:
     async def _check_until_lost(self, connection: Connection) -> str:
         """Lists the tools now and then. Returns why the connection is of no more use."""
         while True:
-            with anyio.move_on_after(HEALTH_CHECK_SECONDS):
+            with anyio.move_on_after(HEALTH_CHECK_SECONDS if connection.is_polled else None):
                 await self._check_wanted.wait()
             self._check_wanted.clear()
             try:

@@ -69,7 +69,7 @@ def test_conveniences(tmp_path):
         ("c.toml", '[source.a]\ncommand = "x"', "unknown key 'source'. Did you mean 'sources'?"),
         ("c.toml", '[sources.a]\ncomand = "x"', "sources.a: unknown key 'comand'. Did you mean 'command'?"),
         ("c.toml", "[tools.t]\nenable = false", "tools.t: unknown key 'enable'. Did you mean 'enabled'?"),
-        ("c.toml", '[sources.a]\nargs = ["x"]', "exactly one of command, url or python"),
+        ("c.toml", '[sources.a]\nargs = ["x"]', "exactly one of command, url, openapi or python"),
         ("c.toml", '[sources.a]\ncommand = "x"\nheaders = { a = "b" }', "'headers' goes with 'url'"),
         ("c.toml", '[sources.a]\nurl = "localhost:9/mcp"', "starts with http://"),
         (

@@ -1,0 +1,62 @@
+"""Turns an HTTP answer into a tool's result. It is never checked against the document, which is often out of date."""
+
+import base64
+from collections.abc import Iterable
+
+import httpx2
+
+from counterfoil.sources.base import HttpResult
+from counterfoil.util import jsontext
+from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.redaction import MASK
+
+MAX_BYTES = 16 * 1024**2
+MAX_ERROR_TEXT = 10_000
+
+_TEXT_TYPES = ("text/", "json", "xml", "yaml", "javascript", "x-www-form-urlencoded")
+
+
+def read_response(response: httpx2.Response, body: bytes, secrets: Iterable[str]) -> HttpResult:
+    """`secrets` are the credentials that were sent. An API may repeat one, as in a link to the next page."""
+    status = response.status_code
+    media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    is_text = not body or any(part in media_type for part in _TEXT_TYPES) or (not media_type and b"\0" not in body)
+    if response.is_success and not is_text:
+        return HttpResult(status, content=[_binary_block(body, media_type)], isError=False)
+
+    text = jsontext.scrub_wire(body).decode() if "json" in media_type else _decoded(response, body)
+    if not response.is_success:
+        text = f"{_status_line(response)}\n{text[:MAX_ERROR_TEXT] if is_text else ''}".strip()
+    elif not text.strip():
+        text = _status_line(response)
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+
+    result = HttpResult(status, content=[{"type": "text", "text": text}], isError=not response.is_success)
+    data = None if jsontext.escapes_lone_surrogate(text) else jsontext.embedded(text)
+    if isinstance(data, dict):
+        result["structuredContent"] = data
+    return result
+
+
+def _status_line(response: httpx2.Response) -> str:
+    line = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
+    location = response.headers.get("location")
+    if not location:
+        return line
+    not_followed = ". The gateway follows no redirect" if response.is_redirect else ""
+    return f"{line}{not_followed}. Location: {location[:2000]}"
+
+
+def _decoded(response: httpx2.Response, body: bytes) -> str:
+    decoded = httpx2.Response(200, headers={"content-type": response.headers.get("content-type", "")}, content=body)
+    return jsontext.scrub_text(decoded.text)
+
+
+def _binary_block(body: bytes, media_type: str) -> JsonObject:
+    data = base64.b64encode(body).decode()
+    kind = media_type.partition("/")[0]
+    if kind in ("image", "audio"):
+        return {"type": kind, "data": data, "mimeType": media_type}
+    resource = {"uri": "counterfoil:answer", "mimeType": media_type or "application/octet-stream", "blob": data}
+    return {"type": "resource", "resource": resource}
