@@ -1,6 +1,6 @@
 """Expected errors. Each has a stable code, and a message that names the cause and the next step."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -49,3 +49,9 @@ def suggest(word: str, known: Iterable[str], *, or_list: bool = False, cutoff: f
     if or_list and choices:
         return f" Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
     return ""
+
+
+def listed(names: Sequence[str], most: int = 20) -> str:
+    """For a message, which must stay short however many there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

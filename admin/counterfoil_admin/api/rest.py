@@ -90,6 +90,7 @@ ENDPOINTS = [
     Endpoint("POST", "/v1/check", runs.check_messages),
     Endpoint("GET", "/admin/v1/tools", tools.list_tools),
     Endpoint("GET", "/admin/v1/tools/{name}", tools.get_tool),
+    Endpoint("GET", "/admin/v1/tools/{name}/draft", tools.draft_policy),
     Endpoint("PATCH", "/admin/v1/tools/{name}", tools.patch_tool),
     Endpoint("POST", "/admin/v1/tools/{name}/enable", tools.enable_tool),
     Endpoint("POST", "/admin/v1/tools/{name}/disable", tools.disable_tool),

@@ -14,6 +14,7 @@ from counterfoil_admin.cli.terminal import group, note
 
 app = group("An MCP gateway that keeps a signed receipt for every action an AI agent takes.")
 app.pretty_exceptions_enable = False
+app.command()(maintenance.init)
 app.command()(serve.serve)
 app.command()(demo.demo)
 app.command()(access.console)

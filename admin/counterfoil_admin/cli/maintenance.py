@@ -25,6 +25,43 @@ _SHOWN_FIELDS = {
 _SHOWN_HTTP_FIELDS = {"url", "headers"}
 
 
+def init(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[FILE_OR_URL]...",
+            help="OpenAPI documents, MCP servers' URLs or assistants' MCP configs. Default: those in this folder.",
+        ),
+    ] = None,
+    output: Annotated[Path, typer.Option(metavar="FILE", help="It must not exist yet.")] = Path("counterfoil.toml"),
+    header: Annotated[
+        list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For the source. Write a secret as '${VARIABLE}'.")
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(metavar="URL", help="Where a REST API is served.")] = None,
+    home: HomeOption = None,
+) -> None:
+    """Write a config for your APIs and MCP servers, with drafted policies.
+
+    Each source is started and asked for its tools. No tool is called, and no file is overwritten.
+    """
+    from counterfoil_admin.setup import init as setup
+
+    headers = {}
+    for text in header or ():
+        name, colon, value = text.partition(":")
+        if not colon:
+            raise Problem("invalid_option", "Write a header as 'Name: value'.")
+        headers[name.strip()] = value.strip()
+    print(setup.init(sources or [], output, headers, base_url))
+
+    words = ["counterfoil", "serve"]
+    if output.absolute() != Path("counterfoil.toml").absolute():
+        words += ["--config", str(output)]
+    if home:
+        words += ["--home", str(home)]
+    print(f"\nNext, read the file, and then run:\n  {shlex.join(words)}")
+
+
 def doctor(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ./counterfoil.toml.")] = None,
     as_json: JsonOption = False,
@@ -34,7 +71,7 @@ def doctor(
 
     Each source is started and asked for its tools. Nothing is called or changed. Exits 1 if a check fails.
     """
-    from counterfoil_admin.operations.doctor import diagnose
+    from counterfoil_admin.setup.doctor import diagnose
 
     findings, suggested = diagnose(Home.locate(home), config)
     if as_json:

@@ -26,11 +26,13 @@ sources = group("See and reload the servers behind the gateway.")
 
 ToolArgument = Annotated[str, typer.Argument(metavar="TOOL")]
 
+_GUARDS = ("grounded", "confirm", "require_approval")
 _TOOL_COLUMNS: Columns = {
     "name": "name",
     "source": "source",
     "enabled": "enabled",
     "receipt": "require_receipt",
+    "guards": lambda tool: "unguarded" if tool["unguarded"] else ", ".join(filter(tool.get, _GUARDS)),
     "renamed": lambda tool: ", ".join(f"{old} > {new}" for old, new in tool["rename"].items()),
     "problems": lambda tool: " ".join(tool["problems"]),
 }

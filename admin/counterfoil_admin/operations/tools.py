@@ -9,6 +9,7 @@ from pydantic import Field
 
 from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
+from counterfoil.drafts.policies import draft_for
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
@@ -43,7 +44,14 @@ class ToolView(View):
         description="Those that would loosen its protection, and are ignored until they are accepted."
     )
     on_hold: bool = Field(description="Calls are refused until an admin acts; `problems` says why.")
+    unguarded: bool = Field(description="It is destructive, and has none of `grounded`, `confirm` and approval.")
     problems: list[str]
+
+
+class DraftView(View):
+    tool: str
+    policy: dict[str, Any] = Field(description="Fields that its policy lacks, ready to be sent as a patch.")
+    gaps: list[str] = Field(description="What could not be worked out, and why.")
 
 
 class ToolQuery(Paging):
@@ -79,6 +87,14 @@ async def list_tools(context: Context, query: ToolQuery) -> Page[ToolView]:
 async def get_tool(context: Context, name: str) -> ToolView:
     """Read one tool."""
     return _view(context, await _find(context, name))
+
+
+@operation("tools:read")
+async def draft_policy(context: Context, name: str) -> DraftView:
+    """Draft guards for a tool, as `counterfoil init` would. Nothing is changed."""
+    tool = await _find(context, name)
+    draft = draft_for(tool, context.node.catalog.all())
+    return DraftView(tool=name, policy=draft.fields, gaps=draft.gaps)
 
 
 @operation("tools:read")
@@ -200,6 +216,7 @@ def _view(context: Context, tool: Tool) -> ToolView:
         origins={field: _origin(tool, field) for field in Policy.model_fields},
         unaccepted_hints=tool.unaccepted_hints,
         on_hold=tool.blocked is not None,
+        unguarded=tool.is_unguarded,
         problems=tool.problems,
         **policy,
     )

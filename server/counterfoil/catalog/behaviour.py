@@ -54,7 +54,9 @@ class RestFacts:
     path: str
     """With the tool's arguments between braces."""
     deleted_if: dict[str, Any] = field(default_factory=dict)
-    """For a GET: each field that marks the record as deleted, with the value that does so."""
+    """For a GET: each field that marks the record as deleted, with the value that does so. None stands for any."""
+    may_stay: bool = False
+    """For a DELETE: the record may still be there afterwards, because the work goes on or only archives it."""
 
     def as_json(self) -> JsonObject:
         return {name: value for name, value in vars(self).items() if value}
@@ -66,7 +68,8 @@ def rest_facts(definition: JsonObject) -> RestFacts | None:
     if not isinstance(noted, dict) or not all(isinstance(noted.get(name), str) for name in ("method", "path")):
         return None
     deleted_if = noted.get("deleted_if")
-    return RestFacts(noted["method"], noted["path"], deleted_if if isinstance(deleted_if, dict) else {})
+    deleted_if = deleted_if if isinstance(deleted_if, dict) else {}
+    return RestFacts(noted["method"], noted["path"], deleted_if, bool(noted.get("may_stay")))
 
 
 def may_be_read_only(definition: JsonObject) -> bool:

@@ -1,7 +1,6 @@
-"""Reviews the tools together: for faults that show only beside other tools, for warnings, and to suggest policies."""
+"""Reviews the tools together: for faults that show only beside other tools, and for warnings."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -9,9 +8,8 @@ from counterfoil.catalog import schemas
 from counterfoil.catalog.policy import Policies
 from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault
 from counterfoil.catalog.tool import Tool
-from counterfoil.errors import suggest
+from counterfoil.errors import listed, suggest
 from counterfoil.util.paths import format_path, parse_path
-from counterfoil.util.redaction import is_id_field, words
 from counterfoil.util.values import is_glob
 
 
@@ -107,76 +105,13 @@ def unused_policies(tools: Mapping[str, Tool], policies: Policies) -> list[str]:
 
 
 def warnings_about(tools: Mapping[str, Tool]) -> Iterator[str]:
-    """About tools that did not get their own name, and actions whose ids nothing grounds."""
-    unguarded = []
+    """About tools that did not get their own name, and destructive ones that nothing guards."""
     for tool in tools.values():
         own_name = tool.record.source_name
         was_taken = tool.name == f"{tool.source}_{own_name}" and own_name in tools
         if was_taken or not tool.name.endswith(own_name):
             which = f"{own_name!a} of the source {tool.source}"
             yield f"{which} is served as {tool.name}, since its own name is taken or not allowed."
-        ids = _ungrounded_ids(tool)
-        if ids:
-            unguarded.append(f"{tool.name} ({', '.join(ids)})")
+    unguarded = sorted(name for name, tool in tools.items() if tool.is_unguarded)
     if unguarded:
-        yield f"At /mcp, only `grounded` in a policy stops a made-up id. These have none: {', '.join(unguarded)}."
-
-
-def _ungrounded_ids(tool: Tool) -> list[str]:
-    """The id parameters of an action that grounds none."""
-    if not tool.policy.enabled or not tool.has_effect or tool.policy.grounded or not tool.grounds_by_default:
-        return []
-    paths = schemas.parameter_paths(tool.source_schema)
-    ids = [format_path(path) for path in paths if is_id_field(str(path[-1]))]
-    return [path for path in ids if path not in tool.policy.fixed]
-
-
-# Suggested policies
-
-
-def suggested_policies(tools: Sequence[Tool], effects_of: Callable[[str, str | None], Sequence[str]]) -> str:
-    """TOML to paste into the config. `effects_of` takes a tool's name and its declared effect."""
-    tables = []
-    for tool in tools:
-        if not tool.policy.enabled:
-            continue
-        deletes = "delete" in effects_of(tool.name, tool.policy.effect)
-        lines = _suggested_lines(tool, tools, deletes)
-        if lines:
-            tables.append("\n".join([f"[tools.{tool.name}]", *lines]))
-    return "\n\n".join(tables)
-
-
-def _suggested_lines(tool: Tool, tools: Sequence[Tool], deletes: bool) -> list[str]:
-    policy = tool.policy
-    lines = []
-    if deletes and not policy.require_receipt:
-        lines.append("require_receipt = true  # its name says that it deletes")
-    ids = _ungrounded_ids(tool)
-    if ids:
-        lines.append(f"grounded = {json.dumps(ids)}")
-
-    hints = tool.record.definition.get("annotations", {})
-    may_destroy = tool.has_effect and hints.get("destructiveHint") is not False  # MCP's default is true.
-    if (deletes or may_destroy) and not policy.require_approval and not policy.confirm:
-        lines.append("require_approval = true  # it may not be possible to undo")
-        preview = _suggested_preview(tool, tools)
-        if preview:
-            lines.append(preview)
-    return lines
-
-
-def _suggested_preview(action: Tool, tools: Sequence[Tool]) -> str | None:
-    """With a look-up of the same kind of record that needs only what the action is given."""
-    given = schemas.required(action.source_schema)
-    nouns = set(words(action.name)[1:])
-    for look_up in tools:
-        if look_up.source != action.source or look_up.policy.require_receipt:
-            continue
-        if nouns.isdisjoint(words(look_up.name)[1:]):
-            continue
-        needed = schemas.required(look_up.source_schema)
-        if needed and all(name in given and name.isidentifier() and name.isascii() for name in needed):
-            arguments = ", ".join(f'{name} = "arguments.{name}"' for name in needed)
-            return f'preview = {{ tool = "{look_up.name}", arguments = {{ {arguments} }} }}'
-    return None
+        yield f"These destructive tools are unguarded: {listed(unguarded)}. `counterfoil doctor` drafts policies."

@@ -21,7 +21,7 @@ from counterfoil.catalog.policy import (
     resolve_policy,
 )
 from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault, applicable_part, without_paths
-from counterfoil.catalog.vocabulary import READ
+from counterfoil.catalog.vocabulary import READ, built_in_vocabulary
 from counterfoil.errors import Problem, Refusal
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import format_path, parse_path, values_at
@@ -117,6 +117,23 @@ class Tool:
     @property
     def has_effect(self) -> bool:
         return self.policy.require_receipt and self.effect != READ
+
+    @cached_property
+    def deletes(self) -> bool:
+        facts = behaviour.rest_facts(self.record.definition)
+        if facts and facts.method == "DELETE":
+            return True
+        return self.has_effect and "delete" in built_in_vocabulary().tool_effects(self.record.source_name, self.effect)
+
+    @property
+    def is_unguarded(self) -> bool:
+        """It is destructive, and its policy checks neither its record nor its effect, and asks nobody."""
+        definition = self.record.definition
+        # A REST source gives that hint to every update.
+        says_so = definition.get("annotations", {}).get("destructiveHint") and not behaviour.rest_facts(definition)
+        policy = self.policy
+        is_guarded = policy.grounded or policy.confirm or policy.require_approval
+        return policy.enabled and not is_guarded and (self.deletes or (self.has_effect and bool(says_so)))
 
     @property
     def guards_repeats(self) -> bool:

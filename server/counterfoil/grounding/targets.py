@@ -27,7 +27,7 @@ _MOVES_MONEY = frozenset({"refund", "charge"})
 _ANSWERS = frozenset("comment forward reply resend respond".split())
 _ID_WORDS = frozenset("gid guid id identifier ids iid pk sid uid uuid uuids".split())
 _REFERENCE_WORDS = frozenset("key no number reference".split())
-_CONSTANT_NOUNS = frozenset("color country currency language locale model timezone".split())
+CONSTANT_NOUNS = frozenset("color country currency language locale model timezone".split())
 _FREE_FORM = frozenset("config content context meta metadata _meta plan settings steps todos".split())
 _NO_ID = frozenset({"-1", "0", "none", "null"})
 # Names that APIs take in place of an id, and Gmail's own labels.
@@ -44,8 +44,8 @@ def record_named(tool: str, effect: str | None, schema: JsonObject, arguments: J
     effects = built_in_vocabulary().tool_effects(tool, effect)
     if not is_setter and "delete" not in effects and not _MOVES_MONEY.intersection(words(tool)):
         return arguments  # a second message to a channel does not change the first
-    ids = [name for name in arguments if _is_id_parameter(tool, name, arguments[name]) and not _is_minted(tool, name)]
-    names = [name for name in ids if _is_own_id(tool, name)]
+    ids = [name for name in arguments if is_id_parameter(tool, name, arguments[name]) and not is_minted(tool, name)]
+    names = [name for name in ids if is_own_id(tool, name)]
     if not names:
         names = _without_new_values(tool, schema, arguments) if is_setter else ids or list(arguments)
     return {name: arguments[name] for name in names}
@@ -66,7 +66,7 @@ def sets_a_state(tool: str, effect: str | None) -> bool:
     return not effects or ("update" in effects and "send" not in effects)
 
 
-def _is_own_id(tool: str, parameter: str) -> bool:
+def is_own_id(tool: str, parameter: str) -> bool:
     """`id` and `task_id` are update_task's own, and `assignee_id` is not."""
     nouns = [singular(word) for word in words(parameter) if word not in _ID_WORDS | _REFERENCE_WORDS | {"or"}]
     return not nouns or nouns[-1] in map(singular, words(tool))
@@ -82,9 +82,9 @@ def _is_new_value(tool: str, parameter: str, value: Any) -> bool:
 
 def created_ids(tool: str, arguments: JsonObject) -> list[str]:
     """Those that the caller chose for a new record. Once the call has succeeded, they are real."""
-    if not _may_create(tool):
+    if not may_create(tool):
         return []
-    return list(scalars([value for name, value in arguments.items() if is_id_field(name) and _is_own_id(tool, name)]))
+    return list(scalars([value for name, value in arguments.items() if is_id_field(name) and is_own_id(tool, name)]))
 
 
 def existing_ids(
@@ -92,13 +92,13 @@ def existing_ids(
 ) -> Iterator[tuple[ParameterPath, str]]:
     """For an action that changes or deletes a record: each id in its arguments that must be an existing record's."""
     operation = _operation(arguments)
-    if not _changes_a_record(tool, definition, effect, operation):
+    if not changes_a_record(tool, definition, effect, operation):
         return
-    may_create = _may_create(tool) and not operation
+    creates = may_create(tool) and not operation
     for path, value in _id_arguments(tool, arguments, ()):
         name = str(path[-1])
-        is_own = _is_own_id(tool, name)
-        if _is_minted(tool, name) or (may_create and is_own) or _CONSTANT_NOUNS.intersection(words(name)):
+        is_own = is_own_id(tool, name)
+        if is_minted(tool, name) or (creates and is_own) or CONSTANT_NOUNS.intersection(words(name)):
             continue
         for text in scalars(value):
             clears_it = not is_own and text.casefold() in _NO_ID
@@ -118,7 +118,7 @@ def _first_verb(text: str) -> str | None:
     return built_in_vocabulary().verb_of("".join(words(text[:40])[:1]))
 
 
-def _changes_a_record(tool: str, definition: JsonObject, effect: str | None, operation: str | None) -> bool:
+def changes_a_record(tool: str, definition: JsonObject, effect: str | None, operation: str | None) -> bool:
     vocabulary = built_in_vocabulary()
     if not effect and (_MOVES_MONEY.intersection(words(tool)) or _ANSWERS.intersection(vocabulary.tool_verbs(tool))):
         return True
@@ -131,7 +131,7 @@ def _changes_a_record(tool: str, definition: JsonObject, effect: str | None, ope
     return isinstance(annotations, dict) and annotations.get("destructiveHint") is True
 
 
-def _may_create(tool: str) -> bool:
+def may_create(tool: str) -> bool:
     """Whether the record's own id may be a new one."""
     is_for_a_part = "to" in words(tool)  # add_to_list
     return not is_for_a_part and bool(_CREATING_VERBS.intersection(words(tool)))
@@ -144,13 +144,13 @@ def _id_arguments(tool: str, value: Any, path: ParameterPath) -> Iterator[tuple[
     elif isinstance(value, dict):
         for name, item in value.items():
             is_new = _CREATING_VERBS.intersection(words(name[:60])[:1]) or name.startswith("new")  # createSlide
-            if _is_id_parameter(tool, name, item):
+            if is_id_parameter(tool, name, item):
                 yield (*path, name), item
             elif name.lower() not in _FREE_FORM and not is_new:
                 yield from _id_arguments(tool, item, (*path, name))
 
 
-def _is_id_parameter(tool: str, name: str, value: Any) -> bool:
+def is_id_parameter(tool: str, name: str, value: Any) -> bool:
     """A `number` or a `key` is an id for update_issue, and not for set_volume, a phone or a cache."""
     name_words = words(name[-60:])
     if not name_words:
@@ -165,7 +165,7 @@ def _is_id_parameter(tool: str, name: str, value: Any) -> bool:
     return name_words[-2] in nouns
 
 
-def _is_minted(tool: str, parameter: str) -> bool:
+def is_minted(tool: str, parameter: str) -> bool:
     """Whether the caller makes this id up, as it does a request id. But cancel_request's is a record's."""
     tool_words = set(map(singular, words(tool)))
     if tool_words & {"approve", "deny", "reject"}:

@@ -9,7 +9,7 @@ from typing import Any
 
 from counterfoil.catalog.policy import Policy
 from counterfoil.catalog.vocabulary import singular
-from counterfoil.grounding import echoes, ids, not_found, tables, targets
+from counterfoil.grounding import echoes, files, ids, not_found, tables, targets
 from counterfoil.grounding.ids import uuid_spellings, values_in, visible
 from counterfoil.outcomes.wrappers import python_literal
 from counterfoil.util import jsontext
@@ -71,12 +71,13 @@ def supplied(policy: Policy, path: ParameterPath) -> Iterator[str]:
 def shown_by_call(
     tool: str, arguments: list[JsonObject], result: JsonObject, grounds: str | None, *, has_effect: bool
 ) -> set[str]:
-    """The values that a successful call grounds: those in its result, and the ids that it gave to new records.
+    """The values that a successful call grounds: those in its result, new records' ids, and files' paths.
 
     `arguments` are the call's own, in each form that they took. The last is what the source got.
     """
     created = targets.created_ids(tool, arguments[-1]) if has_effect else []
-    return shown_by_result(result, arguments, grounds).union(created)
+    paths = [] if grounds else files.paths_shown(tool, arguments[-1], result)
+    return shown_by_result(result, arguments, grounds).union(created, paths)
 
 
 def shown_by_result(result: JsonObject, arguments: Iterable[JsonObject], grounds: str | None) -> set[str]:

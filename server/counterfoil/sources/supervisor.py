@@ -54,6 +54,8 @@ SUBSCRIBE_SECONDS = 5
 FIRST_RETRY_SECONDS = 0.25
 LONGEST_RETRY_SECONDS = 15
 
+_SLOW_START = f"it has not answered {SLOW_START_SECONDS} s after starting; still waiting"
+
 
 class Source:
     """One configured source. It starts connecting as soon as it is made."""
@@ -105,6 +107,11 @@ class Source:
             return await connection.request(replace(request, caller=caller))
 
         return await self._send(send, request.caller, timeout_seconds, is_listing=not request.caller)
+
+    @property
+    def is_slow_to_start(self) -> bool:
+        """It counts as down, and its first answer may yet come."""
+        return self.state == "down" and self.last_error == _SLOW_START
 
     @property
     def skipped(self) -> Sequence[str]:
@@ -222,8 +229,7 @@ class Source:
 
     async def _run_connection(self) -> str:
         """One connection, from start to end. Returns why it ended."""
-        slow = f"it has not answered {SLOW_START_SECONDS} s after starting; still waiting"
-        slow_timer = asyncio.get_running_loop().call_later(SLOW_START_SECONDS, self._set_state, "down", slow)
+        slow_timer = asyncio.get_running_loop().call_later(SLOW_START_SECONDS, self._set_state, "down", _SLOW_START)
         on_event = partial(self._on_event, self)
         try:
             with anyio.move_on_after(START_SECONDS) as starting:

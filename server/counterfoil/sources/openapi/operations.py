@@ -1,7 +1,8 @@
 """Reads a document's operations: the tool that each becomes, and where each of its arguments goes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -27,7 +28,8 @@ _METHODS = ("get", "head", "post", "put", "patch", "delete", "options", "trace")
 _LOOK_UP_METHODS = ("GET", "HEAD")
 # A few APIs change things with GET.
 _CHANGING_VERBS = frozenset("cancel create delete destroy drop purge remove revoke send".split())
-_DELETED_FLAGS = ("deleted", "is_deleted", "isDeleted")
+_DELETED_FLAGS = ("deleted", "is_deleted", "isDeleted", "trashed", "is_trashed", "in_trash")
+_DELETED_TIMES = ("deleted_at", "deletedAt")
 _STATUS_FIELDS = ("status", "state")
 
 
@@ -64,6 +66,7 @@ def read_api(document: Document, config: SourceConfig, base_url: str) -> Api:
     api = Api(paths=[path for path in object_at(document.root, "paths") if not path.startswith("x-")])
     converter = SchemaConverter(document)
     taken: set[str] = set()
+    is_elsewhere = origin_of(base_url) != origin_of(document.server_url or "")  # Such as a test server.
     for path, method, declared in _listed(document, api):
         name = _unique_name(declared, method, path, taken)
         if not _is_selected(name, declared, config):
@@ -71,7 +74,7 @@ def read_api(document: Document, config: SourceConfig, base_url: str) -> Api:
         try:
             if len(api.operations) >= MAX_OPERATIONS:
                 raise Unservable(f"a source may have at most {MAX_OPERATIONS:,} tools")
-            url = base_url if config.base_url else _own_base_url(document, declared, base_url)
+            url = base_url if is_elsewhere else _own_base_url(document, declared, base_url)
             api.operations[name] = _read_operation(document, converter, config, name, method, path, url, declared)
         except Unservable as reason:
             api.skipped.append(f"{name} ({method} {path[:200]}): {reason}")
@@ -159,6 +162,8 @@ def _read_operation(
     facts = RestFacts(method, re.sub(r"\{([^{}]*)\}", lambda match: f"{{{in_path.get(match[1], '')}}}", path))
     if method == "GET":
         facts = replace(facts, deleted_if=_deleted_if(document, declared))
+    elif method == "DELETE":
+        facts = replace(facts, may_stay=_may_stay(document, path, declared))
     description = _description(declared, method, path)
     is_look_up = method in _LOOK_UP_METHODS and _CHANGING_VERBS.isdisjoint(words(name)[:1])
     definition = {
@@ -206,17 +211,36 @@ def _accepts(document: Document, declared: JsonObject) -> str:
 
 def _deleted_if(document: Document, declared: JsonObject) -> dict[str, Any]:
     """The fields by which the answer's schema marks a record as deleted, each with the value that does so."""
-    for response in _successes(document, declared):
-        media = next((each for name, each in object_at(response, "content").items() if "json" in name), response)
-        try:
+    fields = _fields_in(document, _successes(document, declared))
+    found: dict[str, Any] = {name: True for name in _DELETED_FLAGS if "boolean" in str(value_at(fields, name, "type"))}
+    found |= {name: None for name in _DELETED_TIMES if name in fields}
+    choices = [(name, value) for name in _STATUS_FIELDS for value in list_at(fields, name, "enum")]
+    return found | {name: value for name, value in choices if str(value).lower() == "deleted"}
+
+
+def _may_stay(document: Document, path: str, declared: JsonObject) -> bool:
+    """A DELETE that answers with content, where a record can be archived, often only archives it."""
+    statuses = object_at(declared, "responses")
+    if "202" in statuses or "204" in statuses:
+        return "202" in statuses
+    item = document.resolve(document.root["paths"][path])
+    updates = [object_at(item, method, "requestBody") for method in ("patch", "put")]
+    described = [*_successes(document, declared), *_successes(document, object_at(item, "get")), *updates]
+    return any("archived" in name.lower() for name in _fields_in(document, described))
+
+
+def _fields_in(document: Document, messages: Iterable[JsonObject]) -> JsonObject:
+    """The schema of each top-level property of these responses or request bodies."""
+    fields = {}
+    for message in messages:
+        with suppress(Unservable):
+            content = object_at(document.resolve(message), "content")
+            media = next((each for name, each in content.items() if "json" in name or "*" in name), message)
             properties, _, _ = object_shape(document, value_at(media, "schema"))
-            fields = {name: document.resolve(properties.get(name)) for name in (*_DELETED_FLAGS, *_STATUS_FIELDS)}
-        except Unservable:
-            continue
-        flags = {name: True for name in _DELETED_FLAGS if "boolean" in str(fields[name].get("type"))}
-        choices = [(name, value) for name in _STATUS_FIELDS for value in list_at(fields[name], "enum")]
-        return flags | {name: value for name, value in choices if str(value).lower() == "deleted"}
-    return {}
+            for name, child in properties.items():
+                with suppress(Unservable):
+                    fields[name] = document.resolve(child)
+    return fields
 
 
 def _successes(document: Document, declared: JsonObject) -> Iterator[JsonObject]:

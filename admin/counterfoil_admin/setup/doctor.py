@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from counterfoil.catalog.review import suggested_policies
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_config
 from counterfoil.config.model import ModelApi
+from counterfoil.drafts.policies import as_toml, draft_policies
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.node import Node
@@ -154,7 +154,7 @@ async def _check_gateway(
                 findings.append(Finding("failed" if tool.blocked else "warning", f"tool {tool.name}", problem))
         findings += [Finding("warning", "policies", warning) for warning in node.catalog.warnings()]
         findings += await _check_model(node)
-    return findings, suggested_policies(tools, loaded.config.guard.vocabulary.tool_effects)
+    return findings, as_toml([draft for draft in draft_policies(tools) if draft.fields])
 
 
 async def _check_model(node: Node) -> list[Finding]:
