@@ -130,8 +130,8 @@ def test_doctor_names_faults_and_drafts_policies(tasks, tmp_path):
     }
     assert (done.returncode, "Did you mean 'delete_task'" in done.stdout) == (1, True)
     policy = Config.model_validate(tomllib.loads(report["suggested"])).tools["delete_task"]
-    assert (policy.grounded, policy.require_approval, policy.preview.tool) == (["task_id"], True, "get_task")
-    assert "These have none: delete_task (task_id)" in tasks.log
+    assert (policy.grounded, policy.require_approval, policy.preview.tool) == (["task_id"], False, "get_task")
+    assert "destructive tools are unguarded: delete_task" in tasks.log
     assert not (tmp_path / "bare.log").exists()
 
 
@@ -155,7 +155,12 @@ async def test_an_assistant_administers_the_gateway_within_its_scopes(tasks, era
 
     tasks.call("get_task", T1)
     async with admin("tools:read") as reader:
-        assert {tool.name for tool in (await reader.list_tools()).tools} == {"list_tools", "get_tool", "list_sources"}
+        assert {tool.name for tool in (await reader.list_tools()).tools} == {
+            "list_tools",
+            "get_tool",
+            "draft_policy",
+            "list_sources",
+        }
         with pytest.raises(MCPError, match="Unknown tool"):
             await reader.call_tool("disable_tool", {"name": "act"})
     async with admin("tools:write traces:read") as writer:

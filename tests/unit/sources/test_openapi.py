@@ -284,7 +284,7 @@ def test_an_operation_that_cannot_be_served_is_named_and_stops_no_other():
         "@elsewhere.example/d": {"get": {"operationId": "hostile"}},
         "/e": {"get": {"operationId": "fine", "parameters": None, "tags": 3, "responses": [1]}, "post": None},
     }
-    api = api_of(document(paths))
+    api = api_of(document(paths, servers=[{"url": "https://api.example"}]))
     assert (list(api.operations), [each.split()[0] for each in api.skipped]) == (
         ["fine"],
         ["outside", "broken", "elsewhere", "hostile"],
