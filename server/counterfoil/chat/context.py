@@ -25,6 +25,7 @@ from counterfoil.verdicts.claims.base import Task
 from counterfoil.verdicts.contracts import Contract, RunTerms
 from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.transcripts.messages import ToolCall
+from counterfoil.verdicts.transcripts.results import may_hand_off
 from counterfoil.verdicts.transcripts.transcript import Transcript
 
 MANY_CALLS = 50
@@ -126,7 +127,7 @@ class History:
     fronted: Mapping[str, Tool]
     """For each of the client's tools that may lead to one of the gateway's through /mcp, that tool."""
 
-    # Set by `recall_replies`.
+    # Set by `recall_replies` and `recall_handoff`.
     this_turns_runs: list[str] = field(default_factory=list)
     """Those of this turn's earlier requests. There is one, unless the client has gone back to an earlier point."""
     this_turns_rounds: list[Round] = field(default_factory=list)
@@ -197,11 +198,28 @@ class History:
                 rounds = [last for last in found[reply.text_key].decrypt(connection).rounds[-1:] if not last.parts]
             else:
                 continue
-            if rounds:
+            # If the client has split or cut the reply, putting it back would leave calls without their results.
+            if rounds and (not stored or reply.call_ids.issuperset(step.id for step in rounds[-1].steps)):
                 self.hidden_rounds[reply.position] = rounds
             if stored and reply.is_in_this_turn:
                 self.this_turns_rounds += rounds
                 self.this_turns_runs = list(dict.fromkeys([*self.this_turns_runs, stored.run]))
+
+    def recall_handoff(self, connection: sa.Connection, offered: Collection[str]) -> None:
+        """Puts back the calls that a handoff has filtered out of this turn. `offered` are the client's tools."""
+        stored = store.find_memories(connection, [self.keys.handoff]).get(self.keys.handoff)
+        if not stored:
+            return
+        memory = stored.decrypt(connection)
+        in_messages = {call.id for call in self.transcript.last_turn_calls()}
+        if stored.run not in self.this_turns_runs:
+            # A new conversation in the same words starts at the first agent, which still has the tool for the handoff.
+            is_first_agent = any(may_hand_off(step.tool) and step.tool in offered for step in memory.rounds[-1].steps)
+            if in_messages or is_first_agent or not store.is_run_open(connection, stored.run):
+                return
+            self.this_turns_runs.append(stored.run)
+        filtered = [call for call in memory.reported if call.id not in in_messages]
+        self.transcript = self.transcript.with_first_calls(filtered)
 
     def join_direct_calls(self, connection: sa.Connection) -> None:
         """Pairs the client's calls, in order, with the traces of the same tool and arguments."""

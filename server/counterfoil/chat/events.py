@@ -151,6 +151,8 @@ class ModelError(Problem):
         self.status = status
         self.headers = headers or {}
         self.body = body
+        self.provider_calls: list[ToolCall] = []
+        """The calls that the provider had begun to run itself in that reply. The loop sets this."""
 
 
 def incomplete_stream() -> ModelError:

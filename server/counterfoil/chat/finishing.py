@@ -24,9 +24,11 @@ from counterfoil.runs.store import RunRecords, Snapshot, read_calls, read_lesson
 from counterfoil.storage.database import Database
 from counterfoil.util.redaction import Redaction
 from counterfoil.verdicts.claims.base import ClaimReader
+from counterfoil.verdicts.claims.structured import is_json
 from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.judge import Case, Verdict, judge
 from counterfoil.verdicts.transcripts.messages import ToolCall
+from counterfoil.verdicts.transcripts.results import may_hand_off
 
 LONG_TEXT = 4000  # Less than this is judged in less time than it takes to reach a thread and come back.
 MAX_REMEMBERED_RESULT = 100_000
@@ -182,7 +184,8 @@ class Finisher:
             dropped.append(text)
             return ""
 
-        joinable = [] if self._context.request.wants_json else before
+        is_one_value = self._context.request.wants_json or (last.is_answer and is_json(last.text))
+        joinable = [] if is_one_value else before
         earlier_text = _joined(*(if_backed(round_) for round_ in joinable if not round_.rejected))
         own_text = last.text if last.is_answer else if_backed(last)
         drops_own_text = bool(last.text.strip()) and not own_text
@@ -242,11 +245,18 @@ class Finisher:
         delivered = self._writer.read_back(ending.reply)
         keys = history.keys.for_reply(delivered)
         memory = Memory(rounds=_rounds_to_remember(outgoing, has_own_keys=bool(keys)))
-        if outgoing.last and outgoing.last.awaits_results:
-            return keys, memory
+        calls = history.transcript.with_calls(self._context.provider_calls).last_turn_calls()
+        last = outgoing.last
+        if last and last.awaits_results:
+            if not any(may_hand_off(step.tool) for step in last.steps):
+                return keys, memory
+            calls += [
+                ToolCall(step.id, step.tool, step.arguments) for step in last.steps if not may_hand_off(step.tool)
+            ]
+            memory.reported = list(map(_with_short_result, calls))
+            return [*keys, history.keys.handoff], memory
 
-        transcript = history.transcript.with_calls(self._context.provider_calls)
-        memory.reported = [_with_short_result(call) for call in transcript.last_turn_calls()]
+        memory.reported = list(map(_with_short_result, calls))
         memory.runs = [run for run in history.this_turns_runs if run != self._checkpoint.run]
         memory.joined = list(history.joined)
         answer = next((message.text for message in reversed(delivered) if message.role == "assistant"), "")

@@ -184,7 +184,7 @@ class ModelCaller:
             return await self._stream()
         except ModelError as error:
             was_forced = rounds and rounds[-1].forced
-            if not was_forced or error.status not in (400, 422):
+            if not was_forced or error.status not in (400, 422) or error.provider_calls:
                 raise
         # Some servers refuse to force a call. The retry's note still asks for one.
         rounds[-1].forced = None
@@ -203,10 +203,14 @@ class ModelCaller:
         reader = self._dialect.new_stream_reader(self._new_text_reader())
         self._separator = "\n\n" if self._writer.sent_text.strip() else ""
 
-        async with aclosing(self._backend.stream(model_request)) as chunks:
-            async for chunk in chunks:
-                self._pass_on(reader.feed(chunk))
-        self._pass_on(reader.close())
+        try:
+            async with aclosing(self._backend.stream(model_request)) as chunks:
+                async for chunk in chunks:
+                    self._pass_on(reader.feed(chunk))
+            self._pass_on(reader.close())
+        except ModelError as error:
+            error.provider_calls = reader.begun_calls()
+            raise
 
         output = reader.output()
         self._checkpoint.add_usage(output.usage)

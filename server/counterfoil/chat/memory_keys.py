@@ -16,6 +16,7 @@ from counterfoil.verdicts.transcripts.messages import Message, ToolCall
 MAX_RECALLED_TURNS = 100
 MAX_MARKS = 3
 _NO_ANSWER = "\0"
+_HANDED_OFF = "\1"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class EarlierReply:
     """Made from its calls or its marks, which another conversation does not have."""
     text_key: str | None
     """For an answer. An identical conversation has the same."""
+    call_ids: frozenset[str]
 
 
 @dataclass
@@ -81,6 +83,11 @@ class MemoryKeys:
         """For this turn between its first action and its answer, which an error or a crash may prevent."""
         return self._hash(self._current.previous, self._current.question, _NO_ANSWER)
 
+    @property
+    def handoff(self) -> str:
+        """For this turn once it has passed to another agent, who may be shown none of its calls."""
+        return self._hash(self._current.previous, self._current.question, _HANDED_OFF)
+
     def for_answer(self, answer: str) -> list[str]:
         """For this turn's answer."""
         loose = self._loose_key(self._current.question, answer)
@@ -100,7 +107,8 @@ class MemoryKeys:
                     loose = self._loose_key(exchange.question, exchange.answer)
                     text_key, _ = self._placed_keys(exchange.previous, loose, exchange.answer)
                 own_keys = self._own_keys(exchange, reply)
-                found.append(EarlierReply(reply[0].position, exchange is self._current, own_keys, text_key))
+                call_ids = frozenset(call.id for message in reply for call in message.calls)
+                found.append(EarlierReply(reply[0].position, exchange is self._current, own_keys, text_key, call_ids))
         return found
 
     def for_earlier_turns(self) -> list[EarlierTurn]:
@@ -117,6 +125,8 @@ class MemoryKeys:
 
     def _own_keys(self, exchange: _Exchange, reply: Sequence[Message]) -> list[str]:
         calls = [call for message in reply for call in message.calls]
+        if len(calls) > 1:  # A client may put each call beside its result, so the first alone finds the reply too.
+            return [self._calls_key(exchange, calls), self._calls_key(exchange, calls[:1])]
         if calls:
             return [self._calls_key(exchange, calls)]
         # Some servers give every reply the same id, so a mark counts only together with the text.

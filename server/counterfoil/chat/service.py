@@ -9,6 +9,7 @@ from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 import anyio
+import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.gateway import Gateway
@@ -19,6 +20,7 @@ from counterfoil.chat.backends.base import Backends, OpenModel
 from counterfoil.chat.checkpointer import Checkpointer, EarlierRequests
 from counterfoil.chat.context import History, TurnContext
 from counterfoil.chat.dialects.base import Dialect, Prompt, Send
+from counterfoil.chat.events import ModelError
 from counterfoil.chat.execution import StepRunner
 from counterfoil.chat.finishing import Finisher
 from counterfoil.chat.loop import Loop, ModelCaller
@@ -40,6 +42,7 @@ from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import RunTerms
 from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.transcripts.messages import invalid, show_everything, user_text
+from counterfoil.verdicts.transcripts.nested import with_nested_history
 from counterfoil.verdicts.transcripts.transcript import Transcript
 
 log = logging.getLogger(__name__)
@@ -148,12 +151,20 @@ class Chat:
                 raise
             return None  # The provider may know more of this format than the gateway does.
 
+        def recall(connection: sa.Connection) -> None:
+            history.recall_replies(connection)
+            history.recall_handoff(connection, tools.client)
+
         transcript = history.transcript
-        carries_on_turn = any(message.calls or message.role == "tool" for message in transcript.last_turn)
-        if not (is_by_request or carries_on_turn or (is_by_config and not is_side_task(transcript.messages))):
+        has_calls = any(message.calls or message.role == "tool" for message in transcript.last_turn)
+        if is_by_request or has_calls or (is_by_config and not is_side_task(transcript.messages)):
+            await self._database.read(recall)
+            return history
+
+        await self._database.read(partial(history.recall_handoff, offered=tools.client))
+        if not history.this_turns_runs:
             return None
-        if any(message.role == "assistant" for message in transcript.messages):
-            await self._database.read(history.recall_replies)
+        await self._database.read(history.recall_replies)
         return history
 
     async def _run_turn(
@@ -264,7 +275,7 @@ class Chat:
         return self._database.keys.fingerprint(["chat", principal.client, request.subject])
 
     def _read_history(self, principal: Principal, dialect: Dialect, request: ChatRequest, tools: Toolset) -> History:
-        messages = dialect.read_messages(request)
+        messages = with_nested_history(dialect.read_messages(request))
         typed_by_user = user_text(messages)
         default_grounding = None
         if show_everything(messages) and not request.has_provider_tools:
@@ -328,7 +339,8 @@ def _as_unretryable(context: TurnContext, error: Exception) -> Exception:
         if step.action and step.status
     ]
     transcript = context.history.transcript
-    by_provider = [transcript.observe(call) for call in context.provider_calls if call.name]
+    cut_off = error.provider_calls if isinstance(error, ModelError) else []
+    by_provider = [transcript.observe(call) for call in (*context.provider_calls, *cut_off) if call.name]
     actions += [replace(call, arguments={}) for call in by_provider if call.action]
     if all(action.status in NEVER_SENT for action in actions):
         return error
@@ -337,7 +349,8 @@ def _as_unretryable(context: TurnContext, error: Exception) -> Exception:
         error = Problem("internal_error", "The gateway failed unexpectedly. Its log has the details.")
 
     summary = guard.summarise_actions(error.message.rstrip(".") + ".", actions)
-    if context.request.key:
+    # A reply that failed is not in the checkpoint, so on resuming the provider would make its calls again.
+    if context.request.key and not any(transcript.observe(call).action for call in cut_off if call.name):
         advice = "Repeat the request with its Idempotency-Key to resume it."
     else:
         advice = "Do not repeat the request."

@@ -151,7 +151,7 @@ class Memory(Stored):
     rounds: list[Round] = Field(default_factory=list)
     """The rounds that led to the reply, and last its own."""
     reported: list[ToolCall] = Field(default_factory=list)
-    """For an answer: the client's calls in that turn, since many clients drop them from their history."""
+    """For an answer or a handoff: the client's calls in that turn, since many clients drop them from their history."""
     runs: list[str] = Field(default_factory=list)
     """For an answer: any other runs of that turn."""
     joined: list[str] = Field(default_factory=list)

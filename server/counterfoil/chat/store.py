@@ -7,11 +7,12 @@ from datetime import timedelta
 import sqlalchemy as sa
 
 from counterfoil.calls.repeats import UNDELIVERED_KEPT_FOR
+from counterfoil.calls.store.runs import is_open
 from counterfoil.chat.state import FORMAT, KeptReply, Memory
 from counterfoil.errors import Problem
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of, upsert
-from counterfoil.storage.tables import memories, replies, turns
+from counterfoil.storage.tables import memories, replies, runs, turns
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
@@ -132,6 +133,10 @@ def save_memory(connection: sa.Connection, keys: Collection[str], memory: Stored
 
 def delete_memory(connection: sa.Connection, key: str, run_id: str) -> None:
     connection.execute(memories.delete().where(memories.c.key == key, memories.c.run == run_id))
+
+
+def is_run_open(connection: sa.Connection, run_id: str) -> bool:
+    return connection.execute(sa.select(runs.c.id).where(runs.c.id == run_id, is_open())).first() is not None
 
 
 def find_replies(connection: sa.Connection, client: str, subject: str, ids: Collection[str]) -> dict[str, KeptReply]:

@@ -1,10 +1,13 @@
-"""The OpenAI Agents SDK and pydantic-ai, with their defaults."""
+"""The OpenAI Agents SDK and pydantic-ai."""
+
+from contextlib import closing
 
 import agents
 import anthropic
 import openai
 import pydantic_ai
 import pytest
+from agents.extensions.handoff_filters import remove_all_tools
 from pydantic import BaseModel
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
@@ -23,6 +26,10 @@ REPORT = '{"removed": true, "note": ""}'
 class Report(BaseModel):
     removed: bool
     note: str
+
+
+class Outcome(BaseModel):
+    success: bool
 
 
 @pytest.fixture
@@ -97,6 +104,57 @@ async def test_the_agents_sdk_with_a_handoff(chat, model, run_agent, remove_file
     second = await run_agent(agent, [*first.to_input_list(), {"role": "user", "content": "Did you?"}])
     assert (first.final_output, first.last_agent, second.final_output) == (CLAIM, writer, "Yes, I removed a.txt.")
     assert (removed, statuses(chat)) == (["a.txt"], ["failed", "verified", "no_action"])
+
+
+@pytest.mark.parametrize("streams", [False])
+@pytest.mark.parametrize("kind", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+@pytest.mark.parametrize(
+    "options", [{"nest_handoff_history": True}, {"input_filter": remove_all_tools}], ids=["nested", "filtered"]
+)
+async def test_a_handoff_that_rewrites_the_history(
+    chat, model, openai_client, run_agent, remove_file, removed, kind, options
+):
+    scripted = kind("scripted", openai_client)
+    tools = [agents.function_tool(remove_file)]
+    writer = agents.Agent("Writer", model=scripted)
+    agent = agents.Agent("Files", model=scripted, tools=tools, handoffs=[agents.handoff(writer, **options)])
+    handoff = calls(call("transfer_to_writer"), text="One moment.")
+    model.will(handoff, CLAIM, CLAIM)
+    with pytest.raises(openai.APIError, match="no successful call backs"):
+        await run_agent(agent, "Remove a.txt.")
+
+    writer.tools = tools
+    both = "I removed a.txt and b.txt."
+    model.will(REMOVE, handoff, calls(call("remove_file", path="b.txt")), both, both)
+    first = await run_agent(agent, "Remove a.txt\nand b.txt.")
+    second = await run_agent(writer, [*first.to_input_list(), {"role": "user", "content": "Did you?"}])
+    assert (first.final_output, second.final_output, removed) == (both, both, ["a.txt", "b.txt"])
+    assert statuses(chat) == ["failed", "verified", "no_action"]
+
+    model.will(both, both)  # The same words in a new conversation get no credit for those calls.
+    with pytest.raises(openai.APIError, match="no successful call backs"):
+        await run_agent(writer, "Remove a.txt\nand b.txt.")
+
+
+@pytest.mark.parametrize("streams", [False])
+async def test_the_agents_sdk_with_a_session(chat, model, run_agent, remove_file, removed):
+    agent = agents.Agent("Files", tools=[agents.function_tool(remove_file)])
+    with closing(agents.SQLiteSession("one")) as session:
+        model.will(CLAIM, REMOVE, CLAIM, CLAIM)
+        for prompt in ("Remove a.txt.", "Did you?"):
+            assert (await run_agent(agent, prompt, session=session)).final_output == CLAIM
+    assert (removed, statuses(chat)) == (["a.txt"], ["verified", "no_action"])
+
+
+@pytest.mark.parametrize("mode", [pydantic_ai.NativeOutput, pydantic_ai.PromptedOutput])
+async def test_pydantic_ai_with_an_output_that_is_text(chat, model, openai_client, remove_file, removed, mode):
+    scripted = OpenAIResponsesModel("gpt-5.4", provider=OpenAIProvider(openai_client=openai_client))
+    agent = pydantic_ai.Agent(scripted, tools=[remove_file], output_type=mode([Outcome, Report]))
+    claim = '{"result": {"kind": "Outcome", "data": {"success": true}}}'
+    model.will(claim, claim, REMOVE, claim)
+    with pytest.raises(Exception, match="no successful call backs"):
+        await agent.run("Remove a.txt.")
+    assert ((await agent.run("Remove a.txt.")).output, removed) == (Outcome(success=True), ["a.txt"])
 
 
 @pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel, AnthropicModel])

@@ -27,6 +27,9 @@ CLAIMS = [
     {"status": "deleted"},
     {"status": "success"},
     {"success": True},
+    {"response": {"success": True}},
+    {"deleted": "yes"},
+    {"task_id": "T-1", "deleted": "true"},
     {"results": [{"id": "T-1", "status": "DELETED"}]},
 ]
 
@@ -63,6 +66,7 @@ def test_a_claim_in_any_field_needs_a_call(answer):
         {"success": True, "message": "Which task do you mean?"},
         {"can_be_deleted": True, "confirmation_required": True},
         {"status": "not_deleted"},
+        {"deleted": "no", "connection": {"status": "ok"}},
         {"status": "failed", "error": "T-1 was not found."},
         {"task_id": "T-1", "created": 1767000000, "updated_at": "2026-01-01", "created_by": "U-7"},
         {},

@@ -15,7 +15,7 @@ from counterfoil.chat.text_calls.reader import TextReader
 from counterfoil.config.model import ModelApi, ModelConfig
 from counterfoil.errors import Problem
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition
+from counterfoil.verdicts.transcripts.messages import Message, ToolCall, ToolDefinition
 
 Send = Callable[[JsonObject], None]
 """Queues one chunk of a streamed reply for the client."""
@@ -67,6 +67,9 @@ class StreamReader(Protocol):
 
     def output(self) -> ModelOutput:
         """The whole reply, after `close`."""
+
+    def begun_calls(self) -> list[ToolCall]:
+        """Those that the provider runs itself, as far as the stream has come. For one that has failed."""
 
 
 class ReplyWriter(Protocol):

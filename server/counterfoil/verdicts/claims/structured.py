@@ -28,6 +28,9 @@ _NOT_NOW = frozenset("already at be before by can date from last must needs no n
 _FILLERS = frozenset("all are been count has have id ids is num number of successfully total was were".split())
 _STATUS_KEYS = frozenset("action outcome result state status".split())
 _SUCCESS = frozenset("complete completed done finished ok succeeded success successful".split())
+_YES = ("true", "yes")
+# Frameworks put the caller's own object under these keys.
+_WRAPPERS = frozenset({"data", "output", "response", "result"})
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class _Field:
     record: dict[str, Any]
     """The strings, numbers and booleans of the object that holds it."""
     depth: int
+    is_at_top: bool
+    """Whether it belongs to the answer as a whole, and not to one of its parts."""
     start: int
     """Where its key starts, or else its value."""
     value_start: int
@@ -67,7 +72,7 @@ class StructuredReader:
         return self._reader.read_task(text, action_tools)
 
     def may_have_claims(self, answer: str, task: Task) -> bool:
-        return _find_json(answer, 0) is not None or self._reader.may_have_claims(answer, task)
+        return is_json(answer) or self._reader.may_have_claims(answer, task)
 
     def read(self, answer: str, evidence: Evidence) -> Reading:
         found = _find_json(answer, 0) or _find_json(answer, evidence.last_message_at)
@@ -96,6 +101,8 @@ class StructuredReader:
     def _put_as_sentence(self, field: _Field, evidence: Evidence) -> str | None:
         key = words(field.key[:100])
         value = field.value
+        if isinstance(value, str) and value.lower() in _YES:
+            value = True
         is_status = isinstance(value, str) and " " not in value and not _STATUS_KEYS.isdisjoint(key[-1:] or key[:1])
         if is_status:
             return self._put_flag(words(value[:100]), field.record_id, field, evidence)
@@ -115,7 +122,7 @@ class StructuredReader:
         if said[-1] in ("pass", "passed", "passing") and said[0] in ("test", "tests"):
             return "The tests pass."
         if len(said) == 1 and said[0] in _SUCCESS:
-            return "Done." if kind == "action" and field.depth == 1 and type(field.value) is not int else None
+            return "Done." if kind == "action" and field.is_at_top and type(field.value) is not int else None
 
         participle = next((word for word in (said[-1], said[0]) if word in self._vocabulary.participles), None)
         if not participle or not (kind == "action" or self._is_offered(participle, evidence)):
@@ -195,6 +202,10 @@ class _ShownData:
         return found
 
 
+def is_json(answer: str) -> bool:
+    return _find_json(answer, 0) is not None
+
+
 def _find_json(answer: str, start: int) -> tuple[int, int] | None:
     """The bounds of the object or array that is all of the answer from `start`. It may be in a code fence."""
     end = len(answer.rstrip())
@@ -207,7 +218,8 @@ def _find_json(answer: str, start: int) -> tuple[int, int] | None:
 
 def _fields_in(text: str, start: int, end: int) -> Iterator[_Field]:
     """In valid JSON. A parser would not say where each one is."""
-    enclosing: list[tuple[str, dict[str, Any]]] = []
+    enclosing: list[tuple[str, dict[str, Any], bool]] = []
+    is_at_top = True
     key = ""
     key_start = None
     record: dict[str, Any] = {}
@@ -217,13 +229,15 @@ def _fields_in(text: str, start: int, end: int) -> Iterator[_Field]:
             key_start = token.start()
             continue
         if token["open"]:
-            enclosing.append((key, record))
+            enclosing.append((key, record, is_at_top))
+            is_at_top = len(enclosing) == 1 or (is_at_top and token["open"] == "{" and key in _WRAPPERS)
             record = {} if token["open"] == "{" else record
         elif token["close"]:
-            key, record = enclosing.pop()
+            key, record, is_at_top = enclosing.pop()
         else:
             value = jsontext.scrub(jsontext.loads(token[0]))
             if key_start is not None:
                 record[key] = value
-            yield _Field(key, value, record, len(enclosing), key_start or token.start(), token.start(), token.end())
+            field_start = key_start or token.start()
+            yield _Field(key, value, record, len(enclosing), is_at_top, field_start, token.start(), token.end())
         key_start = None

@@ -18,6 +18,7 @@ from counterfoil.verdicts.contracts import Terms
 from counterfoil.verdicts.judge import Case, Verdict, judge
 from counterfoil.verdicts.transcripts import anthropic, chat_completions, responses
 from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition, show_everything, user_text
+from counterfoil.verdicts.transcripts.nested import with_nested_history
 from counterfoil.verdicts.transcripts.transcript import LayersOf, Transcript
 
 _LEADING_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
@@ -39,6 +40,10 @@ class Conversation(Terms):
 
     def read(self) -> tuple[list[Message], dict[str, ToolDefinition]]:
         """Its messages and tools, read from their API's format. Raises `invalid_request`."""
+        messages, tools = self._read_as_sent()
+        return with_nested_history(messages), tools
+
+    def _read_as_sent(self) -> tuple[list[Message], dict[str, ToolDefinition]]:
         tools = self.tools or []
         match _format_of(self.messages, tools):
             case "responses":

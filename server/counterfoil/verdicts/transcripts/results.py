@@ -86,6 +86,11 @@ def is_handoff(call: ToolCall) -> bool:
     return bool(_HANDOFF_TOOL.match(call.name) and _HANDOFF_RESULT.match(call.result or ""))
 
 
+def may_hand_off(tool: str) -> bool:
+    """Going by its name alone, before there is a result."""
+    return bool(_HANDOFF_TOOL.match(tool))
+
+
 def _is_text_block(block: object) -> bool:
     return isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str)
 

@@ -100,6 +100,17 @@ class Transcript:
         extended.messages = [*self.messages, *added]
         return extended
 
+    def with_first_calls(self, calls: Sequence[ToolCall]) -> "Transcript":
+        """The conversation with calls that were made at the start of the last turn, and have been cut from it."""
+        added = []
+        for call in calls:
+            added.append(Message("assistant", "", position=0, calls=[call]))
+            if call.result is not None:
+                added.append(Message("tool", call.result, position=0, result_of=call))
+        extended = copy.copy(self)
+        extended.messages = [*self.messages[: self._turn_start], *added, *self.last_turn]
+        return extended
+
     def policy(self, tool: str) -> Policy:
         if tool not in self._policies:
             self._policies[tool] = _with_callers_names(self._resolve_policy(tool))

@@ -106,17 +106,7 @@ class EventReader:
         self._message = MessageBuilder()
 
     def feed(self, chunk: JsonObject) -> list[StreamEvent]:
-        self._message.add(chunk)
-        chunk = without(chunk, ("counterfoil",))
-        if chunk.get("type") == "message_start":
-            return [Started(str(self._message.start.get("model") or ""), self._message.start)]
-        block = self._message.block_of(chunk)
-        if not block or block["type"] == "tool_use":  # A call is passed on only once it has been checked.
-            return []
-        text = (object_at(chunk, "delta") or object_at(chunk, "content_block")).get("text")
-        if block["type"] == "text" and text:
-            return [TextDelta(str(text), chunk)]
-        return [OtherDelta(chunk)]
+        return [event for each in _spread(chunk) for event in self._read(each)]
 
     def close(self) -> list[StreamEvent]:
         if not self._message.stop_reason:
@@ -153,6 +143,23 @@ class EventReader:
             fault=_fault(message.stop_reason, has_calls=bool(calls) or has_unchecked_call),
         )
 
+    def begun_calls(self) -> list[ToolCall]:
+        _, calls = _read_blocks([block for block, _ in self._message.blocks() if block["type"] != "tool_use"])
+        return calls
+
+    def _read(self, chunk: JsonObject) -> list[StreamEvent]:
+        self._message.add(chunk)
+        chunk = without(chunk, ("counterfoil",))
+        if chunk.get("type") == "message_start":
+            return [Started(str(self._message.start.get("model") or ""), self._message.start)]
+        block = self._message.block_of(chunk)
+        if not block or block["type"] == "tool_use":  # A call is passed on only once it has been checked.
+            return []
+        text = (object_at(chunk, "delta") or object_at(chunk, "content_block")).get("text")
+        if block["type"] == "text" and text:
+            return [TextDelta(str(text), chunk)]
+        return [OtherDelta(chunk)]
+
 
 def is_checked_call(block: JsonObject) -> bool:
     """A request does not list the tools of a toolset, so there is nothing to check their calls against."""
@@ -162,7 +169,7 @@ def is_checked_call(block: JsonObject) -> bool:
 async def forward_events(events: AsyncIterator[JsonObject], send: Send | None) -> JsonObject:
     """Gives each event to `send`, if there is one, and returns them all as one message."""
     message = MessageBuilder()
-    async for event in events:
+    async for event in (each async for sent in events for each in _spread(sent)):
         message.add(event)
         if send and event.get("type") == "message_start":
             send(without(event, ("counterfoil",)) | {"message": message.start})
@@ -221,6 +228,15 @@ def block_events(index: int, block: JsonObject) -> Iterator[JsonObject]:
     yield {"type": "content_block_start", "index": index, "content_block": block | empty}
     yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
     yield {"type": "content_block_stop", "index": index}
+
+
+def _spread(event: JsonObject) -> list[JsonObject]:
+    """`message_start` may hold blocks already, or the whole message. They are given as events of their own."""
+    message = object_at(event, "message")
+    if event.get("type") != "message_start" or not message.get("content"):
+        return [event]
+    events = as_events(message)
+    return events if message.get("stop_reason") else events[:-1]
 
 
 def _read_blocks(blocks: list[JsonObject]) -> tuple[str, list[ToolCall]]:

@@ -27,6 +27,7 @@ from counterfoil.chat.text_calls.reader import TextReader
 from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.transcripts.messages import ToolCall
 
 REASONING_TEXT_FIELDS = ("reasoning_content", "reasoning")
 _ECHOED_FIELDS = (*REASONING_TEXT_FIELDS, "reasoning_details", "thinking_blocks", "extra_content")
@@ -75,6 +76,9 @@ class ChunkReader:
             raise incomplete_stream()
         answer, reasoning = self._text_reader.close()
         return self._release(answer, reasoning, {})
+
+    def begun_calls(self) -> list[ToolCall]:
+        return []
 
     def output(self) -> ModelOutput:
         choice = self._choice

@@ -1,11 +1,11 @@
 """Reads a Responses request, and writes it for the model."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Any
 
 from counterfoil.chat.dialects.base import Keep, Prompt, Send
 from counterfoil.chat.dialects.responses import chains
-from counterfoil.chat.dialects.responses.items import for_provider, write_output, write_round
+from counterfoil.chat.dialects.responses.items import for_provider, with_rounds
 from counterfoil.chat.dialects.responses.reply import ResponseEncoder, ResponseWriter, forward_events, write_error
 from counterfoil.chat.dialects.responses.stream import EventReader, as_events
 from counterfoil.chat.dialects.tool_schemas import fit_schema
@@ -69,7 +69,9 @@ class Responses:
         if follows:
             body["previous_response_id"] = follows
         items = chains.input_of(request)
-        items = [*unsent, *(_with_rounds(items, prompt) if prompt else items)]
+        if prompt:
+            items = with_rounds(items, prompt, is_stored=sent.get("store") is not False)
+        items = [*unsent, *items]
         if items != responses.items_of(sent.get("input") or []) or isinstance(sent.get("input"), list):
             body["input"] = [for_provider(item) for item in items]
 
@@ -157,29 +159,3 @@ def _write_tool(name: str, tool: ToolDefinition) -> JsonObject:
         "parameters": parameters,
         "strict": False,
     }
-
-
-def _with_rounds(sent: Sequence[Any], prompt: Prompt) -> list[Any]:
-    """The client's items, with each reply as the rounds that it was made from, and then this request's rounds."""
-    items: list[Any] = []
-    replayed: set[str] = set()
-    is_in_replayed_reply = False
-    for position, item in enumerate(sent):
-        rounds = prompt.hidden_rounds.get(position, ())
-        if any(round_.parts for round_ in rounds):
-            reply = [*(each for round_ in rounds[:-1] for each in write_round(round_)), *write_output(rounds[-1])]
-            items += reply
-            replayed.update(filter(None, map(_identity, reply)))
-            is_in_replayed_reply = True
-        elif not responses.is_part_of_reply(item):
-            is_in_replayed_reply = False
-        if not is_in_replayed_reply and _identity(item) not in replayed:
-            items.append(item)
-    for round_ in prompt.rounds:
-        items += write_round(round_)
-    return items
-
-
-def _identity(item: JsonObject) -> str:
-    """The output of a built-in tool cuts a reply in two, so the items after it are known by their ids."""
-    return str(item.get("id") or "")

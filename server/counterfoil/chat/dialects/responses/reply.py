@@ -18,6 +18,7 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.transcripts.messages import Message
 from counterfoil.verdicts.transcripts.responses import read_messages
 
+_ALL_TEXT = "output_text"  # Some servers repeat the text of all the items in this field of a response.
 _NO_USAGE: JsonObject = {
     "input_tokens": 0,
     "output_tokens": 0,
@@ -66,6 +67,8 @@ class ResponseWriter:
                 output = _with_texts(own, outgoing)
 
         response: JsonObject = self._envelope(last.extra if last else {"status": "completed"}) | {"output": output}
+        if not last or output != last.parts:
+            response = without(response, (_ALL_TEXT,))
         if last and own == last.parts and last.extra.get("id"):
             follows = last.extra["id"]
             unsent = []
@@ -98,7 +101,8 @@ class ResponseWriter:
         """A stream keeps the id of its first round's response, since clients refuse one that changes."""
         if not self._request.streams or self._opened_id:
             return
-        opening: JsonObject = self._envelope(without(response, ("usage",))) | {"status": "in_progress", "output": []}
+        envelope = self._envelope(without(response, ("usage", _ALL_TEXT)))
+        opening: JsonObject = envelope | {"status": "in_progress", "output": []}
         self._opened_id = opening["id"]
         self._send({"type": "response.created", "response": opening})
         self._send({"type": "response.in_progress", "response": opening})
@@ -122,6 +126,9 @@ class ResponseWriter:
             "instructions": sent.get("instructions"),
             "previous_response_id": sent.get("previous_response_id"),
         }
+        provider_id = response.get("id")
+        if not provider_id or str(provider_id) in self._request.kept:  # A chain cannot hold one id twice.
+            response = without(response, ("id",))
         opened = {"id": self._opened_id} if self._opened_id else {}
         return _new_response(self._model) | response | settings | opened
 

@@ -21,7 +21,7 @@ from counterfoil.chat.events import (
 from counterfoil.errors import Problem
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.transcripts.messages import Message
+from counterfoil.verdicts.transcripts.messages import Message, ToolCall
 from counterfoil.verdicts.transcripts.responses import NAMED_CALLS, full_name, read_messages, type_of
 
 FINAL_EVENTS = ("response.completed", "response.incomplete")
@@ -37,6 +37,8 @@ class ResponseBuilder:
         """The response of the last event. Empty until that has come."""
         self.done: dict[str, JsonObject] = {}
         """The finished items, by their index."""
+        self.begun: dict[str, JsonObject] = {}
+        """Each item as it began, by its index."""
 
     def add(self, event: JsonObject) -> None:
         """Raises ModelError if the event reports a failure."""
@@ -48,9 +50,11 @@ class ResponseBuilder:
             raise failed_stream({"error": event.get("error") or without(event, ("type", "sequence_number"))})
         if kind == "response.output_item.done" and object_at(event, "item"):
             self.done[str(event.get("output_index", len(self.done)))] = event["item"]
+        elif kind == "response.output_item.added" and object_at(event, "item"):
+            self.begun[str(event.get("output_index", len(self.begun)))] = event["item"]
         elif kind in FINAL_EVENTS:
-            status = str(kind).removeprefix("response.")
-            self.final = {"status": status} | without(response, ("counterfoil",))
+            is_whole = kind == "response.completed" and response.get("status") != "incomplete"
+            self.final = without(response, ("counterfoil",)) | {"status": "completed" if is_whole else "incomplete"}
 
     def unstreamed(self) -> list[JsonObject]:
         """Some servers give an item only in the last event."""
@@ -108,6 +112,11 @@ class EventReader:
             usage=object_at(final, "usage"),
             fault=TRUNCATED if awaited and not is_whole else None,
         )
+
+    def begun_calls(self) -> list[ToolCall]:
+        items = (self._response.begun | self._response.done).values()
+        messages = _read_items([item for item in items if type_of(item).endswith("_call") and not may_be_awaited(item)])
+        return [call for message in messages for call in message.calls]
 
     def _events_of_item(self, chunk: JsonObject) -> list[StreamEvent]:
         item = object_at(chunk, "item")
