@@ -4,9 +4,9 @@
 2. Plan: decide who makes each call in the reply, or why nobody does (`planning.py`).
 3. Stop if the model has used up its rounds, or keeps writing calls that cannot be read (`guard.py`).
 4. If the calls are the gateway's, or were refused, get their results (`execution.py`) and go back to step 1.
-5. Otherwise the reply is an answer, or has calls for the client. Judge it (`finishing.py`).
+5. Otherwise the reply is an answer, or has calls for the client. Judge it (`finishing/judging.py`).
 6. If it fails and no action has been sent, tell the model why (`guard.py`) and go back to step 1.
-7. Pass the answer on or withhold it, and store the verdict (`finishing.py`).
+7. Pass the answer on or withhold it, and store the verdict (`finishing/finisher.py`).
 
 Nothing here knows any API's format.
 """
@@ -22,7 +22,8 @@ from counterfoil.chat.context import TurnContext
 from counterfoil.chat.dialects.base import Dialect, Prompt, ReplyWriter
 from counterfoil.chat.events import ModelError, ModelOutput, Started, StreamEvent, TextDelta
 from counterfoil.chat.execution import StepRunner
-from counterfoil.chat.finishing import Finisher, Judgement
+from counterfoil.chat.finishing.finisher import Finisher
+from counterfoil.chat.finishing.judging import Judgement, TurnJudge
 from counterfoil.chat.planning import Planner, RoundRules, with_unique_ids
 from counterfoil.chat.request import ToolChoice
 from counterfoil.chat.state import Reply, Round
@@ -34,7 +35,13 @@ from counterfoil.verdicts.evidence import ObservedCall
 
 class Loop:
     def __init__(
-        self, context: TurnContext, database: Database, model: "ModelCaller", runner: StepRunner, finisher: Finisher
+        self,
+        context: TurnContext,
+        database: Database,
+        model: "ModelCaller",
+        runner: StepRunner,
+        judge: TurnJudge,
+        finisher: Finisher,
     ) -> None:
         self._context = context
         self._checkpoint = context.checkpoint
@@ -49,6 +56,7 @@ class Loop:
             context.answer_tools,
         )
         self._runner = runner
+        self._judge = judge
         self._finisher = finisher
 
     async def run(self) -> Reply:
@@ -67,7 +75,7 @@ class Loop:
             stop = guard.why_stop(self._checkpoint, self._context.model_config.max_steps)
             if stop:
                 current.steps.clear()
-                return await self._finisher.finish(await self._finisher.judge(), stop)
+                return await self._finisher.finish(await self._judge.judge(), stop)
 
             # 4.
             if not current.is_final:
@@ -75,7 +83,7 @@ class Loop:
                 continue
 
             # 5.
-            judgement = await self._finisher.judge()
+            judgement = await self._judge.judge()
             # 6.
             if self._may_retry(current, judgement):
                 self._reject(current, judgement)

@@ -22,7 +22,8 @@ from counterfoil.chat.context import History, TurnContext
 from counterfoil.chat.dialects.base import Dialect, Prompt, Send
 from counterfoil.chat.events import ModelError
 from counterfoil.chat.execution import StepRunner
-from counterfoil.chat.finishing import Finisher
+from counterfoil.chat.finishing.finisher import Finisher
+from counterfoil.chat.finishing.judging import TurnJudge
 from counterfoil.chat.loop import Loop, ModelCaller
 from counterfoil.chat.memory_keys import MemoryKeys
 from counterfoil.chat.request import ChatError, ChatRequest
@@ -190,9 +191,11 @@ class Chat:
         try:
             writer = dialect.new_reply_writer(request, context.checkpoint.model or request.model, send)
             runner = StepRunner(context, self._gateway, checkpointer, writer)
-            finisher = Finisher(context, self._database, self._runs, reader, checkpointer, writer)
+            judge = TurnJudge(context, self._database, self._runs, reader, checkpointer, writer)
+            finisher = Finisher(context, self._database, self._runs, judge, checkpointer, writer)
             caller = ModelCaller(context, dialect, model.backend, writer)
-            reply = _finished_reply(checkpointer) or await Loop(context, self._database, caller, runner, finisher).run()
+            loop = Loop(context, self._database, caller, runner, judge, finisher)
+            reply = _finished_reply(checkpointer) or await loop.run()
             if not reply.error:
                 await self._keep(principal, request, writer.to_keep(reply))
             delivered = True

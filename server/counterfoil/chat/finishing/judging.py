@@ -1,6 +1,5 @@
-"""Steps 5 and 7 of the loop: judges a turn, and ends it with the model's answer, the gateway's summary, or an error."""
+"""Step 5 of the loop: gathers a turn's calls and text, and has them judged. It stores nothing."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import anyio
@@ -8,18 +7,14 @@ import sqlalchemy as sa
 
 from counterfoil.calls.masking import Masker, column_text
 from counterfoil.calls.store.copies import secrets_in
-from counterfoil.calls.store.seen_values import SeenRow, typed_rows
 from counterfoil.catalog.tool import redaction_of
-from counterfoil.chat import guard
 from counterfoil.chat.checkpointer import Checkpointer
 from counterfoil.chat.context import TurnContext
 from counterfoil.chat.dialects.base import Outgoing, ReplyWriter
-from counterfoil.chat.state import Memory, Reply, Round
-from counterfoil.errors import Problem, Refusal
-from counterfoil.grounding import values
+from counterfoil.chat.state import Round
 from counterfoil.outcomes.states import Status
 from counterfoil.runs.export import ChatRecord, ReportedCall
-from counterfoil.runs.lifecycle import MAX_JUDGING_TRIES, Runs, mask_verdict
+from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import RunRecords, Snapshot, read_calls, read_lessons, read_snapshot
 from counterfoil.storage.database import Database
 from counterfoil.util.redaction import Redaction
@@ -28,10 +23,8 @@ from counterfoil.verdicts.claims.structured import is_json
 from counterfoil.verdicts.evidence import ObservedCall
 from counterfoil.verdicts.judge import Case, Verdict, judge
 from counterfoil.verdicts.transcripts.messages import ToolCall
-from counterfoil.verdicts.transcripts.results import may_hand_off
 
 LONG_TEXT = 4000  # Less than this is judged in less time than it takes to reach a thread and come back.
-MAX_REMEMBERED_RESULT = 100_000
 MAX_RECORDED_CALLS = 200
 
 
@@ -51,18 +44,7 @@ class Judgement:
     record: ChatRecord
 
 
-@dataclass(frozen=True)
-class _Ending:
-    reply: Reply
-    outgoing: Outgoing | None
-    """None if the client gets an error."""
-
-    @property
-    def is_withheld(self) -> bool:
-        return not self.outgoing or not self.outgoing.last
-
-
-class Finisher:
+class TurnJudge:
     def __init__(
         self,
         context: TurnContext,
@@ -81,9 +63,9 @@ class Finisher:
         self._writer = writer
 
     async def judge(self) -> Judgement:
-        """Judges the turn as it is now, and stores nothing."""
+        """Judges the turn as it is now."""
         context = self._context
-        size = sum(len(_said_in(round_)) for round_ in self._checkpoint.rounds)
+        size = sum(len(said_in(round_)) for round_ in self._checkpoint.rounds)
         size += sum(len(step.result or "") for step in self._checkpoint.steps)
         judgement = await self._judge(size, size > LONG_TEXT or self._may_depend_on_earlier_turns())
         # That does not foresee a stall, or a claim that only a label reveals. Earlier turns bear on those too.
@@ -122,32 +104,11 @@ class Finisher:
             return await anyio.to_thread.run_sync(self._judge_records, records, reported)
         return self._judge_records(records, reported)
 
-    async def finish(self, judgement: Judgement, stop: Problem | None = None) -> Reply:
-        """Decides the reply and stores it with the verdict. `stop` says why the loop ended without an answer."""
-        for _ in range(MAX_JUDGING_TRIES):
-            verdict = judgement.verdict
-            if verdict.evidence == "signed":
-                verdict = self._runs.sign(verdict, self._checkpointer.run, judgement.answer)
-            ending = self._decide(verdict, judgement, stop)
-            self._checkpoint.reply = ending.reply
-
-            masker = judgement.masker
-            columns = self._runs.verdict_columns(verdict, judgement.answer, self._context.terms, masker)
-            withheld = [masker.prose(text) for text in self._withheld_texts(judgement, ending)]
-            columns["withheld"] = [*self._checkpoint.withheld, *withheld]
-            columns["has_withheld"] = bool(columns["withheld"])
-            columns["chat"] = judgement.record.model_dump(mode="json", exclude_defaults=True)
-            keys, memory = self._memory_of(ending)
-            if await self._checkpointer.finish(judgement.snapshot, columns, keys, memory, self._seen_rows()):
-                return ending.reply
-            judgement = await self.judge()  # A call has changed, as when an approver has just decided.
-        raise Problem("conflict", f"The calls of {self._checkpoint.run} keep changing, or someone has finished it.")
-
     def _may_depend_on_earlier_turns(self) -> bool:
         context = self._context
         if context.terms.contract or context.terms.mode == "strict":
             return True
-        return any(self._reader.may_have_claims(_said_in(round_), context.task) for round_ in self._checkpoint.rounds)
+        return any(self._reader.may_have_claims(said_in(round_), context.task) for round_ in self._checkpoint.rounds)
 
     def _judge_records(self, records: RunRecords, reported: list[ObservedCall]) -> Judgement:
         context = self._context
@@ -194,99 +155,6 @@ class Finisher:
     def _is_backed(self, text: str, case: Case) -> bool:
         return not case.unmet_entries() and not judge(replace(case, answer=text), self._reader).unbacked
 
-    def _decide(self, verdict: Verdict, judgement: Judgement, stop: Problem | None) -> _Ending:
-        context = self._context
-        last = self._checkpoint.rounds[-1]
-
-        passes = context.only_flags or guard.may_pass(verdict, judgement.case, judgement.answer)
-        if last.awaits_results or (passes and not stop):
-            for_client = verdict if context.only_flags else guard.without_quotes(verdict, judgement.answer)
-            return _Ending(self._writer.compose(judgement.outgoing, for_client.model_dump()), judgement.outgoing)
-
-        for_client = guard.without_quotes(verdict)
-        # An error invites a retry, so it is given only where a retry cannot repeat an action.
-        if context.guard_config.on_failure == "error" and verdict.retry_safe:
-            problem = stop or Problem(for_client.code or "", for_client.message)
-            message = f"{problem.message} No action was carried out, so it is safe to try again."
-            error = (problem.code, message)
-            reply = Reply(message={}, finish_reason="stop", verdict=for_client.model_dump(), error=error)
-            return _Ending(reply, None)
-
-        text = self._summary(for_client, judgement.case, stop)
-        is_structured = context.request.wants_json or bool(context.answer_tools)
-        account = Outgoing(text, judgement.outgoing.rounds, last=None, is_refusal=is_structured)
-        return _Ending(self._writer.compose(account, for_client.model_dump()), account)
-
-    def _summary(self, verdict: Verdict, case: Case, stop: Problem | None) -> str:
-        """The gateway's own reply. It follows any text that has been streamed, which cannot be taken back."""
-        sent_text = self._writer.sent_text
-        reason = "Do not rely on the answer above." if sent_text else "The model's answer was withheld."
-        if stop:
-            reason = stop.message
-        elif verdict.status == "failed":
-            reason += f" {verdict.message}"
-        summary = guard.summarise_actions(reason, case.calls)
-        return f"{sent_text}\n\n{summary}" if sent_text else summary
-
-    def _withheld_texts(self, judgement: Judgement, ending: _Ending) -> list[str]:
-        """All that the model wrote and the client will not see. The run keeps it for auditors."""
-        texts = [_said_in(round_) for round_ in self._checkpoint.rounds if round_.rejected]
-        texts += judgement.dropped
-        if ending.is_withheld:
-            texts.append(judgement.answer.removeprefix(self._writer.sent_text))
-        return [text for text in texts if text.strip()]
-
-    def _memory_of(self, ending: _Ending) -> tuple[list[str], Memory]:
-        """What a later request will need to know, and the keys by which it will find that."""
-        outgoing = ending.outgoing
-        if not outgoing:
-            return [], Memory()
-        history = self._context.history
-        delivered = self._writer.read_back(ending.reply)
-        keys = history.keys.for_reply(delivered)
-        memory = Memory(rounds=_rounds_to_remember(outgoing, has_own_keys=bool(keys)))
-        calls = history.transcript.with_calls(self._context.provider_calls).last_turn_calls()
-        last = outgoing.last
-        if last and last.awaits_results:
-            if not any(may_hand_off(step.tool) for step in last.steps):
-                return keys, memory
-            calls += [
-                ToolCall(step.id, step.tool, step.arguments) for step in last.steps if not may_hand_off(step.tool)
-            ]
-            memory.reported = list(map(_with_short_result, calls))
-            return [*keys, history.keys.handoff], memory
-
-        memory.reported = list(map(_with_short_result, calls))
-        memory.runs = [run for run in history.this_turns_runs if run != self._checkpoint.run]
-        memory.joined = list(history.joined)
-        answer = next((message.text for message in reversed(delivered) if message.role == "assistant"), "")
-        return [*keys, *history.keys.for_answer(answer)], memory
-
-    def _seen_rows(self) -> list[SeenRow]:
-        """/mcp never sees the conversation. So it is told of the ids from there that the client is about to use."""
-        context = self._context
-        last = self._checkpoint.rounds[-1]
-        needed: set[str] = set()
-        for step in last.steps if last.awaits_results else ():
-            tool = context.history.fronted.get(step.tool)
-            if tool and tool.policy.grounded and not tool.blocked:
-                with suppress(Refusal):  # /mcp will refuse these arguments as invalid.
-                    needed.update(value for _, value in values.needed(tool.applied, tool.to_source(step.arguments)))
-        shown = context.history.shown_by_client(needed, context.provider_calls) if needed else ()
-        return typed_rows(self._database.keys, context.principal.client, context.request.subject, shown)
-
-
-def _rounds_to_remember(outgoing: Outgoing, *, has_own_keys: bool) -> list[Round]:
-    """Those that a later request must show the model again."""
-    last = outgoing.last
-    if not last:
-        return []
-    if has_own_keys and (outgoing.rounds or outgoing.drops_own_text):
-        return [*outgoing.rounds, last]
-    if last.goes_to_client or last.echo or last.inline_reasoning:
-        return [last.model_copy(update={"parts": [], "extra": {}})]  # The client has those.
-    return []
-
 
 def _build_case(context: TurnContext, records: RunRecords, reported: list[ObservedCall]) -> Case:
     """A case with no answer yet."""
@@ -332,7 +200,7 @@ def _with_trace(reported: ObservedCall, trace: ObservedCall | None) -> ObservedC
     return replace(trace, arguments=reported.arguments, fits=trace.fits or reported.fits)
 
 
-def _said_in(round_: Round) -> str:
+def said_in(round_: Round) -> str:
     return _joined(round_.text, round_.answer or "")
 
 
@@ -405,9 +273,3 @@ def _secrets_in_messages(context: TurnContext) -> set[str]:
     for step in context.checkpoint.steps:
         redaction_for(step.tool).mask(step.arguments, secrets)
     return secrets
-
-
-def _with_short_result(call: ToolCall) -> ToolCall:
-    if call.result is None:
-        return call
-    return replace(call, result=call.result[:MAX_REMEMBERED_RESULT])

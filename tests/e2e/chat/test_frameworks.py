@@ -14,7 +14,8 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.support.model import call, calls
+from tests.support.chat import Chat, chat_config
+from tests.support.model import ScriptedModel, call, calls
 
 pytestmark = pytest.mark.anyio
 
@@ -30,6 +31,27 @@ class Report(BaseModel):
 
 class Outcome(BaseModel):
     success: bool
+
+
+@pytest.fixture(scope="module")
+def model():
+    with closing(ScriptedModel()) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def tasks_gateway(serve_shared, model):
+    return serve_shared(chat_config(model))
+
+
+@pytest.fixture
+def chat(tasks, model):
+    return Chat(tasks, model)
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def streams(request):
+    return request.param
 
 
 @pytest.fixture
@@ -148,7 +170,9 @@ async def test_the_agents_sdk_with_a_session(chat, model, run_agent, remove_file
 
 @pytest.mark.parametrize("mode", [pydantic_ai.NativeOutput, pydantic_ai.PromptedOutput])
 async def test_pydantic_ai_with_an_output_that_is_text(chat, model, openai_client, remove_file, removed, mode):
-    scripted = OpenAIResponsesModel("gpt-5.4", provider=OpenAIProvider(openai_client=openai_client))
+    scripted = OpenAIResponsesModel(
+        "scripted", provider=OpenAIProvider(openai_client=openai_client), profile={"supports_json_schema_output": True}
+    )
     agent = pydantic_ai.Agent(scripted, tools=[remove_file], output_type=mode([Outcome, Report]))
     claim = '{"result": {"kind": "Outcome", "data": {"success": true}}}'
     model.will(claim, claim, REMOVE, claim)
