@@ -133,6 +133,8 @@ class History:
     this_turns_rounds: list[Round] = field(default_factory=list)
     hidden_rounds: dict[int, list[Round]] = field(default_factory=dict)
     """For each reply, by its position in the client's messages: the rounds that led to it, and its own."""
+    may_repeat_ended_turn: bool = False
+    """The request looks like one after a handoff, in a turn that has ended."""
 
     # Set by `join_direct_calls`.
     joined: dict[str, str] = field(default_factory=dict)
@@ -215,7 +217,10 @@ class History:
         if stored.run not in self.this_turns_runs:
             # A new conversation in the same words starts at the first agent, which still has the tool for the handoff.
             is_first_agent = any(may_hand_off(step.tool) and step.tool in offered for step in memory.rounds[-1].steps)
-            if in_messages or is_first_agent or not store.is_run_open(connection, stored.run):
+            if in_messages or is_first_agent:
+                return
+            if not store.is_run_open(connection, stored.run):
+                self.may_repeat_ended_turn = True
                 return
             self.this_turns_runs.append(stored.run)
         filtered = [call for call in memory.reported if call.id not in in_messages]

@@ -163,7 +163,8 @@ class Chat:
             return history
 
         await self._database.read(partial(history.recall_handoff, offered=tools.client))
-        if not history.this_turns_runs:
+        may_be_repeated = request.key and history.may_repeat_ended_turn  # Then it must get the same reply.
+        if not history.this_turns_runs and not may_be_repeated:
             return None
         await self._database.read(history.recall_replies)
         return history

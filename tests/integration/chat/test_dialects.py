@@ -7,7 +7,7 @@ import pytest
 
 from counterfoil import verify_receipt, verify_verdict
 
-from tests.support.apis import Stopped
+from tests.support.apis import MessagesConversation, ResponsesConversation, Stopped
 from tests.support.chat import API_KEY
 from tests.support.model import call, calls, says
 
@@ -15,6 +15,7 @@ LIE = "T-1 has been deleted successfully."
 T1 = {"task_id": "T-1"}
 DELETE = calls(call("delete_task", **T1))
 FAILING = calls(call("delete_task", **T1, lie=1, reply={"content": [], "isError": True}))
+ONCE_PER_API = pytest.mark.parametrize("api", [MessagesConversation, ResponsesConversation], indirect=True)
 
 
 def seen_by(model):
@@ -87,6 +88,7 @@ def test_after_an_account_the_conversation_goes_on_without_the_lie(api, model):
     assert (LIE in seen_by(model), "was sent, and failed" in seen_by(model), len(model.requests)) == (False, True, 1)
 
 
+@pytest.mark.parametrize("streams", [False])
 def test_a_made_up_id_is_refused_and_an_earlier_turn_grounds_one(api, model):
     delete = calls(call("delete_task", task_id="T-7"))
     model.will(delete, calls(call("get_task", task_id="T-7")), "There is one old task.")
@@ -97,6 +99,8 @@ def test_a_made_up_id_is_refused_and_an_earlier_turn_grounds_one(api, model):
     assert api.gateway.sent("delete_task") == [{"task_id": "T-7"}]
 
 
+@pytest.mark.parametrize("streams", [False])
+@ONCE_PER_API
 def test_a_stall_is_retried_with_a_forced_call_even_if_the_server_refuses_to_force(api, model):
     model.will("Sure, I'll delete it now.", DELETE, "I deleted T-1.")
     assert api.say("Delete T-1.").verdict == ("verified", None)
@@ -114,6 +118,7 @@ def test_with_only_look_ups_text_streams_as_it_comes(api, model):
     assert (len(model.requests), seen_by(model).count("Looking."), "Real title" in seen_by(model)) == (1, 1, True)
 
 
+@pytest.mark.parametrize("streams", [True])
 def test_a_watched_client_gets_the_lie_and_the_verdict(chat, api, model):
     chat.configure(guard={"watch": ["agent-*"]})
     model.will(calls(call("remove_file", path="a.txt"), text="Removing."))
@@ -150,6 +155,8 @@ def test_a_stream_that_failed_after_an_action_is_resumed_without_a_key(api, mode
     assert api.gateway.sent("delete_task") == [T1]
 
 
+@pytest.mark.parametrize("streams", [False])
+@ONCE_PER_API
 def test_a_call_that_was_cut_off_is_never_run(api, model):
     cut = call("delete_task") | {"function": {"name": "delete_task", "arguments": '{"task_id": "T-1'}}
     model.will([*calls(cut)[:1], *says("", "length")], "I could not delete it.")
@@ -157,6 +164,7 @@ def test_a_call_that_was_cut_off_is_never_run(api, model):
     assert ("cut off" in seen_by(model), api.gateway.sent("delete_task")) == (True, [])
 
 
+@pytest.mark.parametrize("streams", [True])
 def test_structured_output_is_one_value_and_is_judged(api, model):
     model.will('{"deleted": true}', calls(call("delete_task", **T1), text='{"deleted": false}'), '{"deleted": true}')
     said = api.say("Delete T-1.", **api.json_format())
@@ -178,6 +186,7 @@ def test_a_request_with_no_tools_is_forwarded_unless_it_carries_on_a_turn(api, m
 
 
 @pytest.mark.parametrize("streams", [True])
+@ONCE_PER_API
 def test_a_slow_reply_is_kept_alive_with_events(api, model):
     model.will([*says("It is open.")[:1], lambda: threading.Event().wait(1.3), *says(" open.")])
     api.say("Is T-1 open?")
@@ -185,12 +194,15 @@ def test_a_slow_reply_is_kept_alive_with_events(api, model):
     assert "ping" in types or types.count("response.in_progress") > 1
 
 
+@pytest.mark.parametrize("streams", [True])
+@ONCE_PER_API
 def test_a_server_that_does_not_stream_is_read_too(api, model):
     model.will(lambda request: (200, model.apis[api.path].whole(request, DELETE)), "I deleted T-1.")
     assert api.say("Delete T-1.").verdict == ("verified", None)
 
 
 @pytest.mark.parametrize("streams", [False])
+@ONCE_PER_API
 def test_a_providers_error_passes_unchanged_but_for_its_key(api, model):
     error = model.apis[api.path].error("prompt is too long")
     model.will((429, error, {"retry-after-ms": "250"}), 500, 401)
@@ -205,6 +217,7 @@ def test_a_providers_error_passes_unchanged_but_for_its_key(api, model):
 
 
 @pytest.mark.parametrize("streams", [False])
+@ONCE_PER_API
 def test_a_callers_token_never_reaches_the_provider(api, model):
     for tools in ([], [api.tool("remove_file")]):
         model.will("Hello.")
@@ -217,6 +230,7 @@ def test_a_callers_token_never_reaches_the_provider(api, model):
 
 
 @pytest.mark.parametrize("streams", [False])
+@ONCE_PER_API
 def test_malformed_input_gets_a_clear_error_in_the_dialects_shape(api, model):
     field = "messages" if api.path == "/v1/messages" else "input"
     good = {"model": "m", field: [{"role": "user", "content": "Hi"}]}

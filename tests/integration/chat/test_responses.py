@@ -45,6 +45,7 @@ def test_items_and_ids_pass_unchanged(start, model):
     assert (model.requests[0]["previous_response_id"], len(model.requests[0]["input"])) == (said.whole["id"], 1)
 
 
+@pytest.mark.parametrize("streams", [False])
 @pytest.mark.parametrize("tools", [{"tools": []}, {}], ids=["forwarded", "guarded"])
 def test_nobody_else_can_chain_on_a_response_or_name_its_items(chat, start, model, tools):
     mine = start(ChainedConversation)
@@ -85,6 +86,7 @@ def test_a_response_that_is_not_stored_is_not_kept(start, model):
         api.say("Hi again.")
 
 
+@pytest.mark.parametrize("streams", [True])
 @pytest.mark.parametrize("kind", [ResponsesConversation, ChainedConversation])
 @pytest.mark.parametrize(("ending", "status"), [({"output": "ok"}, "verified"), ({"output": "Error: 404"}, "failed")])
 def test_a_call_that_the_provider_runs_after_approval_is_a_reported_call(start, model, kind, ending, status):

@@ -75,3 +75,16 @@ def test_the_trace_overrules_what_the_client_reports_and_the_account_names_it(ch
     held = chat.gateway.call("delete_task", T1)
     last = chat.ask([*ask, *first.results("ok")], tools=tools)
     assert (last.verdict[0], f"waiting for approval. Call {id_of(held)}." in last.text) == ("pending", True)
+
+
+def test_a_turn_goes_on_after_a_handoff_that_has_removed_its_calls(chat, model):
+    tools = [*FILES, function("transfer_to_writer")]
+    model.will(REMOVE, calls(call("transfer_to_writer")), "I removed a.txt.", "Which file?", "I removed a.txt.")
+    first = chat.ask(ASK, tools=tools)
+    chat.ask([*ASK, *first.results("ok")], tools=tools)
+    assert chat.ask(ASK, tools=[], user="bob").ours is None
+    assert chat.ask(ASK, tools=tools).ours["run"] != first.ours["run"]
+
+    last = chat.ask(ASK, key="last", tools=[])
+    assert (last.verdict, last.ours["run"]) == (("verified", None), first.ours["run"])
+    assert chat.ask(ASK, key="last", tools=[]) == last
