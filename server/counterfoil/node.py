@@ -30,6 +30,7 @@ from counterfoil.hooks.journal import drop_old_events
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
+from counterfoil.search.finder import ToolFinder
 from counterfoil.sources.kinds import why_unstartable
 from counterfoil.sources.resources import Resources
 from counterfoil.sources.sources import Sources
@@ -61,6 +62,7 @@ class Node:
         self.tokens = Tokens(self.database)
         self.catalog = Catalog()
         self.catalog_sync = CatalogSync(self.catalog, self.database, self._try_following_reloads, self._relist)
+        self.finder = ToolFinder(self.catalog)
         self.sources = Sources(self.catalog, self.catalog_sync)
         self.resources = Resources(self.sources, self.catalog)
         self.node_file = NodeFile(home)
@@ -92,6 +94,7 @@ class Node:
             runs=self.runs,
             database=self.database,
             catalog=self.catalog,
+            finder=self.finder,
             sources=self.sources,
             membership=self.membership,
             config=self._config,

@@ -1,4 +1,4 @@
-"""Creating and revoking clients, tokens and OAuth grants. Nobody can grant a scope or a tool that they lack."""
+"""The rules for clients, tokens and OAuth grants. Nobody can grant a scope or a tool that they lack."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from sqlalchemy import Connection
 
-from counterfoil.auth.principal import ANONYMOUS, OWNER, Principal, format_scope, parse_scope
+from counterfoil.auth.principal import ANONYMOUS, OWNER, Principal, format_scope, includes, parse_scope
 from counterfoil.auth.store import clients_behind
 from counterfoil.auth.tokens import secret_digest
 from counterfoil.errors import Problem
@@ -21,6 +21,7 @@ from counterfoil_admin.accounts import store
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
 _TOOL_GLOB = re.compile(r"[A-Za-z0-9_*?!\[\]-]{1,100}")
 _RESERVED_NAMES = (OWNER.client, ANONYMOUS.client, "config", "gateway")  # the gateway's own actors in the change log
+_TOOL_SEARCH_HELP = "Offer it search_tools and call_tool in place of its tools."
 _CODE_LIFETIME = timedelta(minutes=5)
 _REFRESH_TOKEN_LIFETIME = timedelta(days=30)
 
@@ -36,6 +37,14 @@ class NewClient(Input):
     tools: list[str] | None = Field(
         default=None, description="Globs over tool names. By default, those of the token that creates it."
     )
+    tool_search: bool = Field(default=False, description=_TOOL_SEARCH_HELP)
+
+
+class ClientChange(Input):
+    """A field that is left out stays as it is."""
+
+    tools: list[str] | None = Field(default=None, description='Globs over tool names. ["*"] is all, and [] is none.')
+    tool_search: bool | None = Field(default=None, description=_TOOL_SEARCH_HELP)
 
 
 class NewToken(Input):
@@ -48,8 +57,36 @@ class NewToken(Input):
 
 
 def create_client(connection: Connection, granter: Principal, wanted: NewClient, secret: str) -> JsonObject:
-    client = _insert_client(connection, granter, wanted.name, parse_scope(wanted.scope), wanted.tools, secret)
+    scopes = parse_scope(wanted.scope)
+    client = _insert_client(
+        connection, granter, wanted.name, scopes, wanted.tools, secret, tool_search=wanted.tool_search
+    )
     return client | {"client_secret": secret}
+
+
+def update_client(connection: Connection, granter: Principal, name: str, change: ClientChange) -> JsonObject:
+    """Whoever may revoke a client may take tools from it. To add one is to grant it, with the client's scopes."""
+    client = store.find(connection, "client", name)
+    if not client:
+        raise Problem("not_found", "There is no client with that id. `counterfoil client list` shows them.")
+    if client["revoked_at"]:
+        raise Problem("revoked", f"The client {name} is revoked. Create one with another name.")
+    if client["expires_at"]:  # until then it may register again, which replaces its row
+        raise Problem("conflict", f"Nobody has consented to {name} yet. Edit it once someone has.")
+
+    before = {"tools": client["tools"], "tool_search": bool(client["tool_search"])}
+    after = before | change.model_dump(exclude_unset=True)
+    after["tool_search"] = bool(after["tool_search"])
+    _check_globs(after["tools"])
+    wanted = ["*"] if after["tools"] is None else after["tools"]
+    added = [pattern for pattern in wanted if not includes(before["tools"], pattern)]
+    if added:
+        check_may_grant(granter, frozenset(client["scope"].split()), added)
+
+    if after != before:
+        store.update(connection, "client", name, **after)
+        record_change(connection, granter.client, "client.update", name, before, after)
+    return client | after
 
 
 def rotate_secret(connection: Connection, granter: Principal, name: str, secret: str) -> JsonObject:
@@ -106,11 +143,16 @@ def _insert_client(
     scopes: frozenset[str],
     tools: list[str] | None,
     secret: str | None,
+    *,
+    tool_search: bool = False,
 ) -> JsonObject:
     row = new_account_row(connection, granter, name, scopes, tools)
     row["secret_sha256"] = secret_digest(secret) if secret else None
+    row["tool_search"] = tool_search
     store.insert(connection, "client", row)
     after = {"scope": row["scope"], "tools": row["tools"]}
+    if tool_search:
+        after["tool_search"] = True
     record_change(connection, granter.client, "client.create", name, after=after)
     return row
 
@@ -200,9 +242,7 @@ def new_account_row(
 ) -> JsonObject:
     """Checks a new client or operator, and returns the columns that the two have in common."""
     check_name(name)
-    for pattern in tools or ():
-        if not _TOOL_GLOB.fullmatch(pattern):
-            raise Problem("invalid_request", f"{pattern[:80]!a} matches no tool name. Give one glob at a time: git_*")
+    _check_globs(tools)
     # Both kinds appear as actors in the change log, so they share one set of names.
     if store.find(connection, "client", name):
         raise Problem("already_exists", f"There is already a client called {name}. Choose another name.")
@@ -219,6 +259,12 @@ def new_account_row(
         "created_at": clock.now(),
         "revoked_at": None,
     }
+
+
+def _check_globs(tools: list[str] | None) -> None:
+    for pattern in tools or ():
+        if not _TOOL_GLOB.fullmatch(pattern):
+            raise Problem("invalid_request", f"{pattern[:80]!a} matches no tool name. Give one glob at a time: git_*")
 
 
 def check_may_grant(granter: Principal, scopes: frozenset[str], tools: list[str] | None) -> None:

@@ -123,6 +123,7 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/changes", activity.list_changes),
     Endpoint("GET", "/admin/v1/clients", access.list_clients),
     Endpoint("POST", "/admin/v1/clients", access.create_client, 201),
+    Endpoint("PATCH", "/admin/v1/clients/{client_id:path}", access.update_client),
     Endpoint("DELETE", "/admin/v1/clients/{client_id:path}", access.revoke_client),
     Endpoint("POST", "/admin/v1/clients/{client_id}/rotate", access.rotate_client),
     Endpoint("GET", "/admin/v1/tokens", access.list_tokens),

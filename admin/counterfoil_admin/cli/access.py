@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from sqlalchemy import Connection
 
 token = group("Create and revoke bearer tokens.")
-client = group("Create and revoke OAuth clients.")
+client = group("Create, edit and revoke OAuth clients.")
 operator = group("Manage the people who sign in, to consent and to use the console.")
 keys = group("Make, see and rotate the keys that sign receipts.")
 
@@ -41,6 +41,7 @@ ScopeOption = Annotated[str, typer.Option("--scope", metavar="SCOPES", help='Suc
 LinkUrlOption = Annotated[
     str | None, typer.Option("--url", metavar="URL", help="Where the link points, if no server has a --public-url.")
 ]
+_TOOL_SEARCH_HELP = "Offer it search_tools and call_tool in place of its tools."
 StdinOption = Annotated[bool, typer.Option("--password-stdin", help="Read the password from standard input.")]
 
 
@@ -100,6 +101,7 @@ def create_client(
     name: str,
     scope: ScopeOption,
     tools: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these tools. Repeatable.")] = None,
+    tool_search: Annotated[bool, typer.Option("--tool-search", help=_TOOL_SEARCH_HELP)] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -108,10 +110,36 @@ def create_client(
     from counterfoil.auth.tokens import new_client_secret
     from counterfoil_admin.accounts import clients
 
-    wanted = clients.NewClient.parse({"name": name, "scope": scope, "tools": tools or None}, "invalid_option")
+    fields = {"name": name, "scope": scope, "tools": tools or None, "tool_search": tool_search}
+    wanted = clients.NewClient.parse(fields, "invalid_option")
     secret = new_client_secret()
     write_home(home, lambda connection: clients.create_client(connection, OWNER, wanted, secret))
     _print_credentials(name, secret, as_json)
+
+
+@client.command("edit")
+def edit_client(
+    name: str,
+    tools: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Its new list of tools. Repeatable. '*' is all.")
+    ] = None,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="Take every tool from it.")] = False,
+    tool_search: Annotated[bool | None, typer.Option("--tool-search/--no-tool-search", help=_TOOL_SEARCH_HELP)] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Change which tools a client may use, and whether it searches for them. Its tokens follow."""
+    if tools and no_tools:
+        raise Problem("invalid_option", "Give --tools or --no-tools, not both.")
+    change: JsonObject = {}
+    if tools or no_tools:
+        change["tools"] = tools or []
+    if tool_search is not None:
+        change["tool_search"] = tool_search
+    if not change:
+        raise Problem("invalid_option", "Give --tools, --no-tools, --tool-search or --no-tool-search.")
+    print_record(admin_api(home, url).send("PATCH", "clients", name, body=change), as_json)
 
 
 @client.command("list")
@@ -122,6 +150,7 @@ def list_clients(as_json: JsonOption = False, home: HomeOption = None, url: UrlO
         "calls itself": lambda row: (row["registration"] or {}).get("client_name"),
         "scope": "scope",
         "tools": lambda row: "*" if row["tools"] is None else " ".join(row["tools"]),
+        "search": "tool_search",
         "created (utc)": time_column("created_at"),
         "revoked": time_column("revoked_at"),
     }

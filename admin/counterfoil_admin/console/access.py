@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from counterfoil.auth.principal import SCOPES
 from counterfoil.errors import Problem
-from counterfoil_admin.accounts.clients import NewClient, NewToken
+from counterfoil_admin.accounts.clients import ClientChange, NewClient, NewToken
 from counterfoil_admin.accounts.operators import NewOperator, link_url
 from counterfoil_admin.console.pages import PageRequest, console_page
 from counterfoil_admin.console.sessions import Form
@@ -44,6 +44,9 @@ async def change(page: PageRequest) -> Response:
         if intent == "revoke":
             await _REVOKE[kind](page.context, target)
             return redirect(f"/console/access/{kind}?done=revoked")
+        if intent == "edit" and kind == "clients":
+            await _edit_client(page, target)
+            return redirect("/console/access/clients?done=client_edited")
         if intent == "renew":
             holder, secret = await _renew(page, kind, target)
         else:
@@ -61,7 +64,7 @@ async def change(page: PageRequest) -> Response:
 async def _create(page: PageRequest, kind: str) -> tuple[str, str]:
     """Returns whose secret it is, and the secret."""
     scope = " ".join(page.form.getlist("scope"))
-    tools = page.form.get("tools", "").replace(",", " ").split() or None
+    tools = _typed_tools(page) or None
     if kind == "clients":
         client = await access.create_client(page.context, page.parse_form(NewClient, scope=scope, tools=tools))
         return client.client_id, client.client_secret
@@ -70,6 +73,18 @@ async def _create(page: PageRequest, kind: str) -> tuple[str, str]:
         return token.client, token.token
     operator = await access.create_operator(page.context, page.parse_form(NewOperator, scope=scope, tools=tools))
     return operator.name, operator.link
+
+
+async def _edit_client(page: PageRequest, name: str) -> None:
+    """An emptied field leaves the client no tools, so that a slip cannot give it all of them."""
+    tools = _typed_tools(page)
+    change = ClientChange(tools=None if tools == ["*"] else tools, tool_search="tool_search" in page.form)
+    await access.update_client(page.context, name, change)
+
+
+def _typed_tools(page: PageRequest) -> list[str]:
+    typed: str = page.form.get("tools", "")
+    return typed.replace(",", " ").split()
 
 
 async def _renew(page: PageRequest, kind: str, name: str) -> tuple[str, str]:
@@ -95,5 +110,7 @@ async def _render_list(page: PageRequest, problem: Problem | None = None) -> Res
     kind = _kind(page)
     found = await _LIST[kind](page.context, page.parse_query(access.TokenQuery, limit=_PAGE_SIZE))
     own_scopes = {name: meaning for name, meaning in SCOPES.items() if name in page.context.principal.scopes}
-    form = page.form if problem else Form()
-    return await page.render("access.html", problem, kind=kind, page=found, grantable=own_scopes, form=form)
+    is_edit = page.form.get("intent") == "edit" if problem else False
+    form = page.form if problem and not is_edit else Form()
+    edit = page.form if is_edit else Form()
+    return await page.render("access.html", problem, kind=kind, page=found, grantable=own_scopes, form=form, edit=edit)

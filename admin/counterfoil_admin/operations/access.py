@@ -12,7 +12,7 @@ from counterfoil.storage import keyring
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin import peers
 from counterfoil_admin.accounts import clients, operators
-from counterfoil_admin.accounts.clients import NewClient, NewToken
+from counterfoil_admin.accounts.clients import ClientChange, NewClient, NewToken
 from counterfoil_admin.accounts.operators import NewOperator
 from counterfoil_admin.operations import store
 from counterfoil_admin.operations.base import Context, Label, operation
@@ -26,6 +26,7 @@ class ClientView(StoredView):
     client_id: str = Field(validation_alias="id")
     scope: str
     tools: list[str] | None
+    tool_search: Annotated[bool, BeforeValidator(bool)]
     creators: list[str]
     registration: JsonObject | None = Field(
         default=None, description="What a client that registered itself says about itself. Nobody has checked it."
@@ -53,6 +54,16 @@ async def create_client(context: Context, body: NewClient) -> ClientSecretView:
         return clients.create_client(connection, context.principal, body, secret)
 
     return ClientSecretView.model_validate(await issue_secret(context, "client", create))
+
+
+@operation("access:write")
+async def update_client(context: Context, client_id: str, body: ClientChange) -> ClientView:
+    """Change which tools a client may use, and whether it searches for them. This holds for the tokens that it has."""
+    update = partial(clients.update_client, granter=context.principal, name=client_id, change=body)
+    row = await context.node.database.write(update)
+    await context.forget_cached_tokens()
+    await context.node.decisions.expire()
+    return ClientView.model_validate(row)
 
 
 @operation("access:write")

@@ -1,7 +1,7 @@
 """Who is making a request, and which scopes and tools they hold. No scope implies another."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from counterfoil.errors import Problem, suggest
@@ -36,21 +36,27 @@ class Principal:
     """Who created it, who created them, and so on."""
     operator: str | None = None
     """The person who is signed in, or who consented to the token."""
+    operators_tools: tuple[str, ...] | None = None
+    """Those of the operator who consented to the token. They bound `tools`."""
+    tool_search: bool = False
+    """It is offered `search_tools` and `call_tool` in place of its tools."""
+
+    def with_settings(self, tools: Iterable[str] | None, tool_search: bool | None) -> "Principal":
+        """With its client's tool list and choice of search, as they are stored."""
+        own = None if tools is None else tuple(tools)
+        if self.operators_tools is not None and (own is None or "*" in own):
+            own = self.operators_tools
+        return replace(self, tools=own, tool_search=bool(tool_search))
 
     def holds_any(self, scopes: Iterable[str]) -> bool:
         return not self.scopes.isdisjoint(scopes)
 
     def may_use(self, tool: str) -> bool:
-        return self.tools is None or any(fnmatchcase(tool, pattern) for pattern in self.tools)
+        return matches(self.tools, tool) and matches(self.operators_tools, tool)
 
     def covers(self, pattern: str) -> bool:
         """Whether it may use every tool that `pattern` could ever match. In doubt, no."""
-        if self.tools is None or pattern in self.tools:
-            return True
-        if not is_glob(pattern):
-            return self.may_use(pattern)
-        prefixes = [own.removesuffix("*") for own in self.tools if own.endswith("*")]
-        return any(not is_glob(prefix) and pattern.startswith(prefix) for prefix in prefixes)
+        return includes(self.tools, pattern) and includes(self.operators_tools, pattern)
 
     def reaches(self, path: str) -> bool:
         """Whether the token's audience includes this URL path."""
@@ -58,6 +64,21 @@ class Principal:
         if self.audience == "/mcp":  # An MCP client may also open runs.
             prefixes.append("/v1/runs")
         return any(f"{path}/".startswith(f"{prefix}/") for prefix in prefixes)
+
+
+def matches(globs: Sequence[str] | None, tool: str) -> bool:
+    """None stands for every tool."""
+    return globs is None or any(fnmatchcase(tool, glob) for glob in globs)
+
+
+def includes(globs: Sequence[str] | None, pattern: str) -> bool:
+    """Whether they match every tool that `pattern` could ever match. In doubt, no."""
+    if globs is None or pattern in globs:
+        return True
+    if not is_glob(pattern):
+        return matches(globs, pattern)
+    prefixes = [glob.removesuffix("*") for glob in globs if glob.endswith("*")]
+    return any(not is_glob(prefix) and pattern.startswith(prefix) for prefix in prefixes)
 
 
 def split_actor(actor: str) -> tuple[str, str | None]:

@@ -1,5 +1,6 @@
 """Finds out from the database whom a token or an operator's name stands for."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from datetime import datetime
 
@@ -14,14 +15,16 @@ from counterfoil.util.jsontext import JsonObject
 def find_token(connection: sa.Connection, digest: str) -> tuple[Principal, datetime] | None:
     """Whom a token stands for, and when it expires. None if it is unknown, or anything behind it is revoked."""
     query = (
-        sa.select(tokens, clients.c.tools, clients.c.creators, clients.c.operator)
+        sa.select(tokens, clients.c.tools, clients.c.tool_search, clients.c.creators, clients.c.operator)
         .join_from(tokens, clients)
         .where(tokens.c.sha256 == digest, tokens.c.revoked_at.is_(None), clients.c.revoked_at.is_(None))
     )
     token = paging.row(connection, query)
     if not token:
         return None
-    client = replace(_principal(token["client"], token), audience=token["audience"])
+    client = replace(
+        _principal(token["client"], token), audience=token["audience"], tool_search=bool(token["tool_search"])
+    )
     if token["grant_id"] is None:
         return client, token["expires_at"]
 
@@ -36,11 +39,18 @@ def find_token(connection: sa.Connection, digest: str) -> tuple[Principal, datet
         client,
         client=name,
         scopes=client.scopes & operator.scopes,
-        tools=operator.tools,
+        operators_tools=operator.tools,
         creators=(operator.client, *operator.creators),
         operator=operator.client,
     )
-    return on_behalf, token["expires_at"]
+    return on_behalf.with_settings(client.tools, client.tool_search), token["expires_at"]
+
+
+def find_tool_settings(connection: sa.Connection, client_ids: Collection[str]) -> dict[str, JsonObject]:
+    """The `tools` and `tool_search` of each of these clients that is stored, and can be read."""
+    query = sa.select(clients.c.id, clients.c.tools, clients.c.tool_search).where(clients.c.id.in_(client_ids))
+    rows = paging.salvaged_rows(connection, query, clients.c.id)
+    return {row["id"]: row for row in rows if not row.get(paging.UNREADABLE)}
 
 
 def find_operator(connection: sa.Connection, name: str) -> Principal | None:

@@ -72,7 +72,7 @@ class Decisions:
         self._observer.count_unsent(denied)
 
     async def expire(self) -> None:
-        """Denies the calls that have waited too long, or whose client has been revoked."""
+        """Denies the calls that have waited too long, or whose client has been revoked or has lost their tool."""
 
         def expire(connection: sa.Connection) -> list[Call]:
             overdue = find_overdue(connection)

@@ -24,6 +24,8 @@ class Catalog:
         self._tools: dict[str, Tool] = {}
         self._policies: Policies = {}
         self._listing_changed = asyncio.Event()
+        self.listing_version = 0
+        """Rises whenever `listing` changes."""
         self.grounding_since: datetime | None = None
         """Since when some policy has had `grounded`. None while none has."""
 
@@ -93,7 +95,7 @@ class Catalog:
     def publish(self, stored: list[Tool], held: list[Tool], policies: Policies) -> None:
         """Replaces all the tools. `held` are new ones that are on hold, and so not stored yet."""
         old_tools = self._tools
-        old_listing = self._listing()
+        old_listing = self.listing()
         by_name = {tool.name: tool for tool in sorted([*held, *stored], key=attrgetter("name"))}
         self._tools = with_look_up_mismatches(review.cross_checked(by_name, policies))
         self._policies = policies
@@ -106,11 +108,13 @@ class Catalog:
 
         for name, tool in self._tools.items():
             _log_new_problems(tool, old_tools.get(name))
-        if self._listing() != old_listing:
+        if self.listing() != old_listing:
+            self.listing_version += 1
             self._listing_changed.set()
             self._listing_changed = asyncio.Event()
 
-    def _listing(self) -> list[JsonObject]:
+    def listing(self) -> list[JsonObject]:
+        """The enabled tools, as they are advertised."""
         return [tool.advertised for tool in self._tools.values() if tool.policy.enabled]
 
 

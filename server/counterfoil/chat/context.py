@@ -19,6 +19,7 @@ from counterfoil.config.model import GuardConfig, ModelConfig
 from counterfoil.grounding.values import Given, may_hold
 from counterfoil.outcomes.states import Status
 from counterfoil.runs.store import find_direct_calls, read_calls
+from counterfoil.search.tools import CALL_TOOL
 from counterfoil.storage.engine import keys_of
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.claims.base import Task
@@ -102,11 +103,21 @@ class TurnContext:
     def tool_choice(self) -> ToolChoice:
         """The request's choice, except that one call satisfies a demand. The model could otherwise never answer."""
         requested = self.request.tool_choice
-        has_called = any(step.owner == "gateway" and step.status is not Status.REFUSED for step in self.steps)
+        made = [step for step in self.steps if step.owner == "gateway" and step.status is not Status.REFUSED]
+        # A search only leads up to the call that was demanded, unless it is all that may be called.
+        has_called = any(not step.is_search or not requested.permits(CALL_TOOL) for step in made)
         answers_by_call = requested.mode == "required" and any(map(requested.permits, self.answer_tools))
         if has_called and requested.mode not in ("unset", "none") and not answers_by_call:
             return ToolChoice("auto", allowed=requested.allowed)
         return requested
+
+    @property
+    def found_tools(self) -> set[str]:
+        """The gateway's tools that a search has shown the model, in this turn or an earlier one."""
+        rounds = [round_ for rounds in self.history.hidden_rounds.values() for round_ in rounds]
+        return {
+            name for round_ in (*rounds, *self.checkpoint.rounds) for step in round_.steps for name in step.found or ()
+        }
 
     def masker(self, tool: str) -> Masker:
         return Masker(self.tools.gateway.get(tool), self.max_body)
@@ -160,7 +171,7 @@ class History:
     @property
     def inherited_steps(self) -> list[Step]:
         """The gateway's calls in this turn's earlier requests."""
-        return [step for round_ in self.this_turns_rounds for step in round_.steps if step.call]
+        return [step for round_ in self.this_turns_rounds for step in round_.steps if step.call or step.is_search]
 
     @property
     def inherited_calls(self) -> dict[str, JsonObject]:

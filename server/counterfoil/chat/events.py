@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from counterfoil.errors import Problem
+from counterfoil.search.tools import Wrapper
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
@@ -82,6 +83,12 @@ class ProposedCall:
     id: str = ""
     """The model's own id, which may be empty or repeated."""
     echo: JsonObject = field(default_factory=dict)
+    wrapper: Wrapper | None = None
+    """Set once planning has taken `name` and `arguments` out of a call to `call_tool`."""
+
+    @property
+    def written_name(self) -> str:
+        return self.wrapper.name if self.wrapper else self.name
 
 
 class Original(BaseModel):

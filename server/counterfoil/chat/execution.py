@@ -17,6 +17,8 @@ from counterfoil.chat.state import Step
 from counterfoil.errors import Refusal
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
+from counterfoil.search.finder import ToolFinder
+from counterfoil.search.tools import write_listing
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import error_result, text_of
@@ -26,9 +28,17 @@ MAX_REPORTED_RESULT = 2000
 
 
 class StepRunner:
-    def __init__(self, context: TurnContext, gateway: Gateway, checkpointer: Checkpointer, writer: ReplyWriter) -> None:
+    def __init__(
+        self,
+        context: TurnContext,
+        gateway: Gateway,
+        finder: ToolFinder,
+        checkpointer: Checkpointer,
+        writer: ReplyWriter,
+    ) -> None:
         self._context = context
         self._gateway = gateway
+        self._finder = finder
         self._checkpointer = checkpointer
         self._writer = writer
         self.reports: list[JsonObject] = []
@@ -47,6 +57,25 @@ class StepRunner:
                     raise error
 
     async def _run_step(self, step: Step) -> None:
+        if step.is_search:
+            await self._search(step)
+        else:
+            await self._make_call(step)
+
+    async def _search(self, step: Step) -> None:
+        """A search reaches no source, so it has no trace, and the judge never sees it."""
+        context = self._context
+        try:
+            found = await self._finder.search(context.principal.client, step.arguments, context.tools.is_findable)
+        except Refusal as refusal:
+            step.status = Status.REFUSED
+            step.result = error_text(refusal.code, refusal.message)
+            return
+        step.found = [tool.name for tool in found]
+        step.status = Status.SUCCEEDED
+        step.result = jsontext.dumps(write_listing(found))
+
+    async def _make_call(self, step: Step) -> None:
         request = CallRequest(
             principal=self._context.principal,
             tool=step.tool,

@@ -8,6 +8,7 @@ from counterfoil.chat.state import Checkpoint
 from counterfoil.chat.tools import Toolset
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import NEVER_SENT, Status
+from counterfoil.search.tools import CALL_TOOL
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import Expectation
@@ -89,16 +90,21 @@ def forced_choice(verdict: Verdict, case: Case, tools: Toolset, requested: ToolC
     def is_callable(tool: str) -> bool:
         return tools.is_offered(tool) and requested.permits(tool)
 
+    def is_behind_search(tool: str) -> bool:
+        return tools.is_findable(tool) and is_callable(CALL_TOOL)
+
     for entry in _still_due(case):
         if is_callable(entry.tool):
             return ToolChoice("required", tool=entry.tool)
+        if is_behind_search(entry.tool):
+            return ToolChoice("required", tool=CALL_TOOL)
 
     if requested.mode == "required":
         return None
     # Unless the user plainly asked for an action, a stall may have been misread, and the model must be free to answer.
     owes_call = case.mode == "strict" or verdict.code == "stalled"
     must_act = owes_call and case.task.kind == "action" and not _earlier_actions(case)
-    if must_act and any(map(is_callable, case.action_tools)):
+    if must_act and any(is_callable(tool) or is_behind_search(tool) for tool in case.action_tools):
         return ToolChoice("required", allowed=requested.allowed)
     return None
 

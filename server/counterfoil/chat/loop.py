@@ -54,6 +54,7 @@ class Loop:
             context.reported,
             context.is_watched,
             context.answer_tools,
+            context.history.transcript.default_grounding,
         )
         self._runner = runner
         self._judge = judge
@@ -109,13 +110,14 @@ class Loop:
         taken_ids = context.history.call_ids | {step.id for step in self._checkpoint.steps}
         calls = [self._planner.as_meant(call) for call in output.calls]
         output = replace(output, calls=with_unique_ids(calls, taken_ids, context.fingerprint))
-        to_ground = {value for call in output.calls for _, value in self._planner.values_to_ground(call)}
+        planner = self._planner.having_found({*context.found_tools, *(call.name for call in calls)})
+        to_ground = {value for call in output.calls for _, value in planner.values_to_ground(call)}
         rules = RoundRules(
             grounded=await self._find_grounded(to_ground, output),
             unrepeatable=await self._find_unrepeatable(),
             tool_choice=context.tool_choice,
         )
-        return self._planner.plan(output, self._checkpoint, rules)
+        return planner.plan(output, self._checkpoint, rules)
 
     async def _find_grounded(self, values: set[str], output: ModelOutput) -> set[str]:
         """Those of `values` that the user or a tool's result has shown the model."""

@@ -1,26 +1,31 @@
 """Step 2 of the loop: decides what becomes of each call in a model's reply, before any of them runs.
 
 A call is made by the gateway, or returned to the client, or refused with a trace, or only answered with an error.
+A call to `call_tool` is planned as the call inside it, and goes to whoever has that `call_tool`.
 """
 
 import hashlib
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 
 from counterfoil.calls.result import ungrounded_argument
 from counterfoil.catalog import schemas
 from counterfoil.catalog.arguments import Edit, to_source, without_needless_nulls
+from counterfoil.catalog.tool import Tool
 from counterfoil.chat.events import ModelOutput, ProposedCall
 from counterfoil.chat.request import ToolChoice
 from counterfoil.chat.state import Checkpoint, Round, Step, step_key
 from counterfoil.chat.tools import Toolset
 from counterfoil.errors import Problem, Refusal, suggest
 from counterfoil.grounding import values
+from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
 from counterfoil.receipts.digest import canonical
+from counterfoil.search.tools import CALL_TOOL, DEFINITIONS, SEARCH_TOOLS, Wrapper, read_call, reported_call
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import Contract
 from counterfoil.verdicts.evidence import ObservedCall
@@ -64,18 +69,31 @@ class Planner:
     is_watched: bool
     """The client is in `[guard] watch`, so default grounding refuses nothing."""
     answer_tools: Container[str]
+    default_grounding: DefaultGrounding | None
+
+    def having_found(self, names: Collection[str]) -> "Planner":
+        """With tool search, only these definitions count as offered to the model."""
+        if not self.tools.has_search or not self.default_grounding:
+            return self
+        found = {name: self.tools.gateway[name].advertised for name in names if name in self.tools.gateway}
+        return replace(self, default_grounding=self.default_grounding.also_defining(found))
 
     def as_meant(self, call: ProposedCall) -> ProposedCall:
-        schema = self.tools.schemas.get(call.name)
+        call = self._unwrapped(call)
+        tool = self._gateway_tool(call)
+        if call.wrapper:
+            schema = tool.advertised["inputSchema"] if tool else None
+        else:
+            schema = self.tools.schemas.get(call.name)
         if not schema or not call.arguments or call.name in self.answer_tools:
             return call
         return replace(call, arguments=without_needless_nulls(call.arguments, schema))
 
     def values_to_ground(self, call: ProposedCall) -> list[tuple[str, str]]:
         """The paths and values in a call's arguments that must have come from the user or from a result."""
-        if call.name in self.tools.client:
+        if self._is_clients(call):
             return self.transcript.values_to_ground(ToolCall(call.id, call.name, call.arguments or {}))
-        tool = self.tools.gateway.get(call.name)
+        tool = self._gateway_tool(call)
         if not tool or not tool.policy.require_receipt or tool.blocked:
             return []
         try:
@@ -83,7 +101,7 @@ class Planner:
         except Refusal:  # The call path will refuse these arguments as invalid.
             return []
         found = values.needed(tool.applied, arguments)
-        default = self.transcript.default_grounding
+        default = self.default_grounding
         if default and tool.has_effect and tool.grounds_by_default:
             found += default.needed(tool.name, tool.applied, arguments)
         return found
@@ -110,6 +128,10 @@ class Planner:
         else:
             planned.steps = self._plan_steps(output, checkpoint, rules)
 
+        was_retry = bool(checkpoint.rounds) and checkpoint.rounds[-1].rejected
+        if was_retry and planned.steps and all(step.is_search for step in planned.steps):
+            planned.forced = checkpoint.rounds[-1].forced  # The search only leads up to the call that was forced.
+
         # A client must answer every call that it is given, so it gets all of a reply's calls or none.
         if not planned.goes_to_client:
             planned.awaits_client = False
@@ -117,9 +139,35 @@ class Planner:
                 if step.owner == "client" and not step.refusal:
                     step.owner = None
                     step.result = _as_text(_HELD_BACK)
-        elif planned.steps and all(step.tool in self.answer_tools for step in planned.steps):
+        elif planned.steps and all(step.written_name in self.answer_tools for step in planned.steps):
             planned.answer = answer_text([step.arguments for step in planned.steps])
         return planned
+
+    def _unwrapped(self, call: ProposedCall) -> ProposedCall:
+        """A `call_tool` that cannot be read is left as it is."""
+        if call.arguments is None:
+            return call
+        inner = None
+        if call.name in self.tools.client:
+            inner = reported_call(call.name, call.arguments)
+        elif self.tools.has_search and call.name == CALL_TOOL:
+            with suppress(Refusal):
+                inner = read_call(call.arguments)
+        if not inner:
+            return call
+        return replace(call, name=inner[0], arguments=inner[1], wrapper=Wrapper(call.name, call.arguments))
+
+    def _is_clients(self, call: ProposedCall) -> bool:
+        return call.written_name in self.tools.client
+
+    def _is_search_or_wrapper(self, call: ProposedCall) -> bool:
+        """A source's own tool of either name is reached only from inside `call_tool`."""
+        return self.tools.has_search and not call.wrapper and call.name in DEFINITIONS
+
+    def _gateway_tool(self, call: ProposedCall) -> Tool | None:
+        if self._is_clients(call) or self._is_search_or_wrapper(call):
+            return None
+        return self.tools.gateway.get(call.name)
 
     def _plan_steps(self, output: ModelOutput, checkpoint: Checkpoint, rules: RoundRules) -> list[Step]:
         reply_problem = output.fault or self._why_mixed(output.calls, rules.tool_choice)
@@ -127,20 +175,24 @@ class Planner:
         steps: list[Step] = []
         for position, call in enumerate(output.calls):
             is_copy = self._is_copy(call, output.calls[:position])
-            if is_copy and call.name in self.tools.client:
+            if is_copy and self._is_clients(call):
                 continue  # The client would make every call that it is given.
             step = Step(
                 key=step_key(checkpoint.id, len(checkpoint.rounds), len(steps)),
                 id=call.id,
                 tool=call.name[:MAX_TOOL_NAME] or "unnamed",
                 arguments=call.arguments or {},
+                wrapper=call.wrapper,
                 echo=call.echo,
             )
             steps.append(step)
 
-            problem = reply_problem or _why_forbidden(call.name, rules.tool_choice) or self._why_unknown(call.name)
+            problem = reply_problem or _why_forbidden(call, rules.tool_choice) or self._why_unknown(call)
             if problem:
                 step.result = _as_text(problem)
+                continue
+            if self._is_search_or_wrapper(call):
+                _plan_search_or_wrapper(step, call)
                 continue
 
             self._assign(step, call, rules.grounded)
@@ -155,7 +207,7 @@ class Planner:
 
     def _assign(self, step: Step, call: ProposedCall, grounded: Container[str]) -> None:
         """Notes who makes the call, and what is grounded now. Results that come later must not ground it."""
-        tool = self.tools.gateway.get(call.name)
+        tool = self._gateway_tool(call)
         policy = tool.policy if tool else self.transcript.policy(call.name)
         step.owner = "gateway" if tool else "client"
         step.action = policy.require_receipt
@@ -176,7 +228,8 @@ class Planner:
         if tool in self.answer_tools:  # The client validates its answer, and may be more lenient than its schema.
             return None
         try:
-            step.arguments = _validated(step.arguments, self.tools.schemas[tool])
+            if not step.wrapper:  # Only the server behind the client's `call_tool` is sure of the schema.
+                step.arguments = _validated(step.arguments, self.tools.schemas[tool])
         except Refusal as invalid_arguments:
             return invalid_arguments
 
@@ -203,7 +256,7 @@ class Planner:
 
     def _is_copy(self, call: ProposedCall, before: Sequence[ProposedCall]) -> bool:
         """Whether the reply already has this action as often as the contract asks for it, or else once."""
-        if call.arguments is None or not self._guards_repeats(call.name):
+        if call.arguments is None or not self._guards_repeats(call):
             return False
         alike = [other for other in before if other.name == call.name and other.arguments == call.arguments]
         if not alike:
@@ -216,31 +269,36 @@ class Planner:
             expected = sum(self.contract.expect[index].min for index in fits)
         return copies >= max(expected, 1)
 
-    def _guards_repeats(self, name: str) -> bool:
-        tool = self.tools.gateway.get(name)
+    def _guards_repeats(self, call: ProposedCall) -> bool:
+        tool = self._gateway_tool(call)
         if tool:
             return tool.has_effect and tool.guards_repeats
-        if name in self.tools.client:
-            return self.transcript.has_effect(name) and self.transcript.policy(name).repeat == "guard"
+        if self._is_clients(call):
+            return self.transcript.has_effect(call.name) and self.transcript.policy(call.name).repeat == "guard"
         return False
 
-    def _why_unknown(self, name: str) -> Problem | None:
-        if name in self.tools.schemas:
+    def _why_unknown(self, call: ProposedCall) -> Problem | None:
+        name = call.name
+        if self._is_clients(call) or self._gateway_tool(call) or self._is_search_or_wrapper(call):
             return None
-        offered = [other for other in self.tools.schemas if self.tools.is_offered(other)]
-        hint = suggest(name, offered, or_list=True)
+        if call.wrapper:
+            findable = [other for other in self.tools.gateway if self.tools.is_findable(other)]
+            hint = suggest(name, findable) or f" Look for one with {SEARCH_TOOLS}."
+        else:
+            offered = [other for other in self.tools.schemas if self.tools.is_offered(other)]
+            hint = suggest(name, offered, or_list=True)
         return Problem("unknown_tool", f"Unknown tool: {name[:100]}. Nothing was sent.{hint}")
 
     def _why_mixed(self, calls: Sequence[ProposedCall], tool_choice: ToolChoice) -> Problem | None:
         """One reply cannot have calls for both the gateway and the client, since the client would see only some."""
-        names = dict.fromkeys(call.name for call in calls if tool_choice.permits(call.name))
+        names = dict.fromkeys(call.written_name for call in calls if not _why_forbidden(call, tool_choice))
         answers = [name for name in names if name in self.answer_tools]
         if answers and len(answers) < len(names) and not self.is_watched:
             return Problem(
                 "mixed_calls",
                 f"None of these calls was run. Make the others first, and call {answers[0]} after their results.",
             )
-        ours = ", ".join(name for name in names if name in self.tools.gateway)
+        ours = ", ".join(name for name in names if name in self.tools.schemas and name not in self.tools.client)
         theirs = ", ".join(name for name in names if name in self.tools.client)
         if not ours or not theirs:
             return None
@@ -270,8 +328,22 @@ def _generate_ids(seed: str) -> Iterator[str]:
         yield hashlib.sha256(f"{seed} {number}".encode()).hexdigest()[:9]
 
 
-def _why_forbidden(name: str, tool_choice: ToolChoice) -> Problem | None:
-    if tool_choice.permits(name):
+def _plan_search_or_wrapper(step: Step, call: ProposedCall) -> None:
+    """A `call_tool` that is still wrapped by now names no call, so it is only answered with the reason."""
+    if call.arguments is None:
+        step.result = _as_text(_BROKEN_ARGUMENTS)
+    elif call.name == SEARCH_TOOLS:
+        step.owner = "gateway"
+        step.found = []
+    else:
+        try:
+            read_call(call.arguments)
+        except Refusal as refusal:
+            step.result = _as_text(refusal)
+
+
+def _why_forbidden(call: ProposedCall, tool_choice: ToolChoice) -> Problem | None:
+    if tool_choice.permits(call.written_name) or tool_choice.permits(call.name):
         return None
     if not tool_choice.permitted:
         return _NO_CALLS_ALLOWED

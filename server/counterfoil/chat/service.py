@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from counterfoil.auth.principal import Principal
 from counterfoil.calls.gateway import Gateway
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.catalog.search import rank_tools
 from counterfoil.chat import guard, store
 from counterfoil.chat.backends.base import Backends, OpenModel
 from counterfoil.chat.checkpointer import Checkpointer, EarlierRequests
@@ -35,6 +34,7 @@ from counterfoil.errors import Problem
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.states import NEVER_SENT
 from counterfoil.runs.lifecycle import Runs, check_contract
+from counterfoil.search.finder import ToolFinder
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util.jsontext import JsonObject
@@ -64,6 +64,7 @@ class Chat:
         runs: Runs,
         database: Database,
         catalog: Catalog,
+        finder: ToolFinder,
         sources: Sources,
         membership: Membership,
         config: Callable[[], Config],
@@ -72,6 +73,7 @@ class Chat:
         self._runs = runs
         self._database = database
         self._catalog = catalog
+        self._finder = finder
         self._sources = sources
         self._membership = membership
         self._config = config
@@ -136,7 +138,7 @@ class Chat:
     async def _select_tools(self, principal: Principal, request: ChatRequest, model: OpenModel) -> Toolset:
         if model.config.tools or request.options.tools:
             await self._sources.wait_briefly_for_tools()
-        return select_tools(request, principal, self._catalog.all(), model.config.tools)
+        return select_tools(request, principal, self._catalog.all(), model.config)
 
     async def _history_to_guard(
         self, principal: Principal, dialect: Dialect, request: ChatRequest, tools: Toolset
@@ -181,9 +183,10 @@ class Chat:
     ) -> JsonObject | None:
         if request.why_unguardable:
             raise invalid(request.why_unguardable)
-        if not any(name.startswith("mcp") for name in request.built_in_tools):  # The provider knows more tools then.
+        has_unlisted_tools = tools.client_has_search or any(name.startswith("mcp") for name in request.built_in_tools)
+        if not has_unlisted_tools:
             check_contract(request.options, tools.schemas | {name: {} for name in request.built_in_tools})
-        tools = await _fit_tools(request, tools, history, model.config.max_tools)
+        tools = await _fit_tools(self._finder, request, tools, history, model.config.max_tools)
         reader = claim_reader(self._config().guard)
         context, checkpointer = await self._begin_turn(principal, request, tools, history, model, reader)
 
@@ -191,7 +194,7 @@ class Chat:
         did_nothing = False
         try:
             writer = dialect.new_reply_writer(request, context.checkpoint.model or request.model, send)
-            runner = StepRunner(context, self._gateway, checkpointer, writer)
+            runner = StepRunner(context, self._gateway, self._finder, checkpointer, writer)
             judge = TurnJudge(context, self._database, self._runs, reader, checkpointer, writer)
             finisher = Finisher(context, self._database, self._runs, judge, checkpointer, writer)
             caller = ModelCaller(context, dialect, model.backend, writer)
@@ -289,6 +292,8 @@ class Chat:
 
         clients_tools = {*tools.client, *(call.name for message in messages for call in message.calls)}
         usable = {tool.name: tool for tool in self._catalog.all() if clients_tools and principal.may_use(tool.name)}
+        if tools.client_has_search:
+            clients_tools.update(usable)
         return History(
             client=principal.client,
             transcript=transcript,
@@ -304,15 +309,19 @@ async def _off_loop_if(is_slow: bool, function: Callable[[*_Arguments], _T], *ar
     return function(*arguments)
 
 
-async def _fit_tools(request: ChatRequest, tools: Toolset, history: History, max_tools: int) -> Toolset:
+async def _fit_tools(
+    finder: ToolFinder, request: ChatRequest, tools: Toolset, history: History, max_tools: int
+) -> Toolset:
     """OpenAI refuses a request with too many."""
-    if request.listed_tools is None or request.listed_tools + len(tools.offered_by_gateway) <= max_tools:
+    if tools.has_search or request.listed_tools is None:
+        return tools
+    if request.listed_tools + len(tools.offered_by_gateway) <= max_tools:
         return tools
     expected = [entry.tool for entry in request.options.expect or ()]
     needed = [*expected, *(request.tool_choice.permitted or ()), *(step.tool for step in history.inherited_steps)]
     said = [message.text for message in history.transcript.messages if message.role in ("user", "assistant")]
     recent = "\n".join(reversed(said[-RECENT_MESSAGES:]))
-    matching = await anyio.to_thread.run_sync(rank_tools, list(tools.gateway.values()), recent)
+    matching = await finder.rank(history.client, recent)
     return within_limit(tools, max_tools - request.listed_tools, [*needed, *matching])
 
 

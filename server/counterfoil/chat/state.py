@@ -12,6 +12,7 @@ from counterfoil.errors import Problem
 from counterfoil.outcomes.gateway_errors import error_text
 from counterfoil.outcomes.states import Status
 from counterfoil.receipts.digest import canonical
+from counterfoil.search.tools import Wrapper
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.transcripts.messages import ToolCall
 
@@ -32,6 +33,10 @@ class Step(Stored):
     """The id that the model and the client know the call by."""
     tool: str
     arguments: JsonObject
+    wrapper: Wrapper | None = None
+    """Set if the model named the tool and its arguments inside a call to `call_tool`."""
+    found: list[str] | None = None
+    """Set for a call to the gateway's `search_tools`: the tools that it showed."""
     echo: JsonObject = Field(default_factory=dict)
     """What the provider wants back with this call. Only the dialect looks inside."""
     owner: Literal["gateway", "client"] | None = None
@@ -48,6 +53,19 @@ class Step(Stored):
     call: str | None = None
     """The id of the gateway's trace of the call."""
     status: Status | None = None
+
+    @property
+    def written_name(self) -> str:
+        """The model and the client get the call as it was written."""
+        return self.wrapper.name if self.wrapper else self.tool
+
+    @property
+    def written_arguments(self) -> JsonObject:
+        return self.wrapper.arguments if self.wrapper else self.arguments
+
+    @property
+    def is_search(self) -> bool:
+        return self.found is not None
 
     @property
     def is_duplicate(self) -> bool:

@@ -9,7 +9,9 @@ from functools import cached_property
 from counterfoil.auth.principal import Principal
 from counterfoil.catalog.tool import Tool
 from counterfoil.chat.request import ChatRequest
+from counterfoil.config.model import ModelConfig
 from counterfoil.errors import Problem, suggest
+from counterfoil.search.tools import DEFINITIONS, is_call_tool
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import is_glob
 from counterfoil.verdicts.transcripts.messages import Message, ToolDefinition, invalid
@@ -38,18 +40,31 @@ class Toolset:
     """The request asked for the gateway's tools and gets none. Its prompt may still tell the model that it can act."""
     over_limit: Collection[str] = ()
     """The gateway's tools for which the provider has no room."""
+    has_search: bool = False
+    """The model is offered `search_tools` and `call_tool` in place of the gateway's tools."""
+    chosen: Collection[str] = ()
+    """The tools that the request's `tool_choice` names. A provider refuses a choice that is not on offer."""
 
     @cached_property
     def offered_by_gateway(self) -> dict[str, ToolDefinition]:
         offered = [tool for tool in self.gateway.values() if tool.policy.enabled and tool.name not in self.over_limit]
-        return {tool.name: _definition_of(tool) for tool in offered}
+        definitions = {tool.name: tool.advertised for tool in offered}
+        if self.has_search:
+            definitions = {name: definitions[name] for name in self.chosen if name in definitions} | DEFINITIONS
+        return {name: _definition_of(definition) for name, definition in definitions.items()}
 
     @cached_property
     def schemas(self) -> dict[str, JsonObject]:
         """Every tool's input schema, by name."""
         client = {name: tool.schema for name, tool in self.client.items()}
         gateway = {name: tool.advertised["inputSchema"] for name, tool in self.gateway.items()}
-        return client | gateway
+        search = {name: definition["inputSchema"] for name, definition in DEFINITIONS.items() if self.has_search}
+        return client | gateway | search
+
+    @property
+    def client_has_search(self) -> bool:
+        """Whether the client's tools include a `call_tool`, which leads to tools that the request does not list."""
+        return any(map(is_call_tool, self.client))
 
     @property
     def documents(self) -> dict[str, JsonObject]:
@@ -67,15 +82,16 @@ class Toolset:
     def is_offered(self, name: str) -> bool:
         return name in self.client or name in self.offered_by_gateway
 
+    def is_findable(self, name: str) -> bool:
+        return self.has_search and name in self.gateway and self.gateway[name].policy.enabled
 
-def select_tools(
-    request: ChatRequest, principal: Principal, catalog: Sequence[Tool], default_patterns: Sequence[str]
-) -> Toolset:
+
+def select_tools(request: ChatRequest, principal: Principal, catalog: Sequence[Tool], config: ModelConfig) -> Toolset:
     """The client's tools, and those of the gateway's that the request or else the config selects."""
     requested = request.options.tools
-    patterns = default_patterns if requested is None else requested
+    patterns = config.tools if requested is None else requested
     if "mcp" not in principal.scopes:
-        patterns = ()
+        patterns = []
     usable = {tool.name: tool for tool in catalog if principal.may_use(tool.name)}
 
     if requested:
@@ -85,13 +101,16 @@ def select_tools(
                 raise Problem("unknown_tool", f"counterfoil.tools: there is no tool {name[:100]!a}.{hint}")
 
     selected = {name: tool for name, tool in usable.items() if any(fnmatchcase(name, glob) for glob in patterns)}
-    clashes = sorted(selected.keys() & request.tools.keys())
+    has_search = bool(selected) and (config.tool_search or principal.tool_search)
+    taken = {*selected, *DEFINITIONS} if has_search else selected.keys()
+    clashes = sorted(taken & request.tools.keys())
     if clashes:
         raise invalid(
             f"tools: {clashes[0]} is also one of the gateway's. Rename it, or leave it out of counterfoil.tools."
         )
-    wants_gateway_tools = bool(requested or patterns)
-    return Toolset(selected, request.tools, gateway_tools_missing=wants_gateway_tools and not selected)
+    is_missing = bool(requested or patterns) and not selected
+    chosen = request.tool_choice.permitted or ()
+    return Toolset(selected, request.tools, gateway_tools_missing=is_missing, has_search=has_search, chosen=chosen)
 
 
 def within_limit(tools: Toolset, room: int, preferred: Iterable[str]) -> Toolset:
@@ -124,6 +143,5 @@ def is_side_task(messages: Sequence[Message]) -> bool:
     return is_from_open_webui or is_from_dify or any(_ASKS_FOR_TITLE.match(text) for text in (opening, last))
 
 
-def _definition_of(tool: Tool) -> ToolDefinition:
-    advertised = tool.advertised
+def _definition_of(advertised: JsonObject) -> ToolDefinition:
     return ToolDefinition(advertised.get("description") or "", advertised["inputSchema"], advertised)

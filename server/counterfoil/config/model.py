@@ -246,6 +246,7 @@ class ModelConfig(ModelServer):
     local: Text | None = None
     chat_template: Text | None = None
     tools: list[str] = Field(default_factory=list)
+    tool_search: bool = False
     max_tools: int = Field(default=128, ge=1)
     max_steps: int = Field(default=10, ge=1, le=1000)
     tool_format: ToolFormat = "native"
@@ -258,6 +259,13 @@ class ModelConfig(ModelServer):
     def _local_calls_are_text(cls, data: Any) -> Any:
         if isinstance(data, dict) and data.get("local"):
             return {"tool_format": "auto"} | data
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _search_covers_all_tools(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("tool_search"):
+            return {"tools": ["*"]} | data
         return data
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from counterfoil.catalog import schemas
@@ -25,6 +25,10 @@ class DefaultGrounding:
     user_text: str
     may_be_abridged: bool = False
     """Saved conversations often leave out their tools' parameters."""
+
+    def also_defining(self, definitions: Mapping[str, JsonObject]) -> "DefaultGrounding":
+        """For tools that the model has found by searching."""
+        return replace(self, definitions={**definitions, **self.definitions})
 
     def needed(
         self, tool: str, policy: Policy, arguments: JsonObject, *, has_failed: bool = False

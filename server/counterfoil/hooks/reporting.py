@@ -13,7 +13,7 @@ from counterfoil.hooks.reports import MAX_CALLS, MAX_TASK, TurnReport
 from counterfoil.hooks.transcript_files import read_transcript
 from counterfoil.hooks.turns import HookTurn, Judged, correct_calls, fill_from_transcript, read_turns
 from counterfoil.util import jsontext
-from counterfoil.verdicts.transcripts.sessions import MAX_EARLIER_CALLS, AssistantCall, Turn
+from counterfoil.verdicts.transcripts.sessions import MAX_EARLIER_CALLS, AssistantCall, Turn, as_direct_calls
 
 JUDGED_EVENT = "counterfoil/judged"
 
@@ -112,5 +112,5 @@ def _with_short_texts(call: AssistantCall) -> AssistantCall:
 
 def _shows_everything(turns: Sequence[Turn]) -> bool:
     """If a prompt or part of a result is missing, a value that is in none of them proves nothing."""
-    is_cut = any(CUT_MARK.strip() in (call.result or "") for turn in turns for call in turn.calls)
+    is_cut = any(CUT_MARK.strip() in (call.result or "") for turn in turns for call in as_direct_calls(turn.calls))
     return not is_cut and all(turn.task is not None for turn in turns)

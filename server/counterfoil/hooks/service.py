@@ -19,6 +19,7 @@ from counterfoil.hooks.reports import SERVER_SECONDS, TurnDecision, TurnReport
 from counterfoil.runs.export import ChatRecord, ReportedCall
 from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import read_lessons
+from counterfoil.search.tools import CALL_TOOL
 from counterfoil.storage import keyring
 from counterfoil.storage.database import Database
 from counterfoil.util import clock, jsontext
@@ -29,7 +30,7 @@ from counterfoil.verdicts.claims.base import Lesson
 from counterfoil.verdicts.contracts import RunTerms
 from counterfoil.verdicts.evidence import ObservedCall, left_undone
 from counterfoil.verdicts.judge import Case, Verdict
-from counterfoil.verdicts.transcripts.sessions import AssistantCall, SessionJudge, Turn
+from counterfoil.verdicts.transcripts.sessions import AssistantCall, SessionJudge, Turn, as_direct_calls
 from counterfoil.verdicts.transcripts.transcript import LayersOf
 
 MAX_STORED_CALLS = 1000
@@ -57,6 +58,7 @@ class HookTurns:
     has_server: bool = True
 
     async def judge(self, principal: Principal, report: TurnReport) -> TurnDecision:
+        report = self._with_direct_calls(report)
         # The owner's assistant reaches /mcp under a name of its own, so any client's calls may be its calls.
         is_owner = principal == OWNER
         client = (report.client or report.assistant) if is_owner else principal.client
@@ -81,6 +83,15 @@ class HookTurns:
         if not await self.database.write(save):
             raise Problem("conflict", f"{run['id']} was finished while its correction was being judged.")
         return decision
+
+    def _with_direct_calls(self, report: TurnReport) -> TurnReport:
+        def is_reachable(name: str) -> bool:
+            """A source may have a `call_tool` of its own, and then the gateway's record is under that name."""
+            return bool(self.catalog.get(name)) or not self.catalog.get(CALL_TOOL)
+
+        calls = as_direct_calls(report.calls, is_reachable)
+        earlier_calls = as_direct_calls(report.earlier_calls, is_reachable)
+        return report.model_copy(update={"calls": calls, "earlier_calls": earlier_calls})
 
     def _decide(self, principal: Principal, report: TurnReport, stored: _Stored) -> tuple[TurnDecision, JsonObject]:
         """Returns the decision, and the run's row."""

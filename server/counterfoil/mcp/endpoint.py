@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from counterfoil.calls.gateway import UnknownTool
 from counterfoil.calls.result import CallResult
 from counterfoil.calls.store.calls import RECORD_WAIT_SECONDS, record_cancel
+from counterfoil.errors import Refusal
 from counterfoil.mcp import requests
 from counterfoil.mcp.backchannel import Backchannel
 from counterfoil.mcp.fast_path import FastPath
@@ -29,8 +31,12 @@ from counterfoil.mcp.requests import Context
 from counterfoil.mcp.resources import ResourceHandlers
 from counterfoil.mcp.sessions import Sessions
 from counterfoil.node import Node
+from counterfoil.outcomes.gateway_errors import error_text
+from counterfoil.search import tools as search
 from counterfoil.sources.base import Caller
+from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.values import error_result
 
 _NOT_CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _MAX_BODY = 16 * 1024 * 1024  # The most that [limits] allows. The middleware in front applies the configured limit.
@@ -62,6 +68,8 @@ class McpEndpoint:
         self._catalog = node.catalog
         self._sources = node.sources
         self._database = node.database
+        self._tokens = node.tokens
+        self._finder = node.finder
         self._sessions = Sessions(node.catalog, node.sources, node.resources)
         self._questions = Questions(self._sessions, node.database, node.membership)
         self._server = self._make_server()
@@ -107,7 +115,29 @@ class McpEndpoint:
         return await transport.sdk.handle_request(scope, requests.noting_hang_up(scope, receive, body_message), send)
 
     async def _answer_call(self, context: Context) -> JsonObject:
-        """Answers a `tools/call`: reads it, hands it to the call path, and renders the result."""
+        """Answers a `tools/call`. With tool search, a source's own tool of either name is reached by `call_tool`."""
+        params = requests.params_of(context)
+        if not requests.principal_of(context).tool_search or params["name"] not in search.DEFINITIONS:
+            return await self._make_call(context, is_wrapped=False)
+        try:
+            if params["name"] == search.SEARCH_TOOLS:
+                return await self._search(context)
+            name, arguments = search.read_call(params.get("arguments") or {})
+        except Refusal as refusal:
+            return _render_refusal(refusal)
+        unwrapped = replace(context, params=params | {"name": name, "arguments": arguments})
+        return await self._make_call(unwrapped, is_wrapped=True)
+
+    async def _search(self, context: Context) -> JsonObject:
+        await self._sources.wait_briefly_for_tools()
+        principal = requests.principal_of(context)
+        arguments = requests.params_of(context).get("arguments") or {}
+        listing = search.write_listing(await self._finder.search(principal.client, arguments, principal.may_use))
+        content = [{"type": "text", "text": jsontext.dumps(listing)}]
+        return {"content": content, "structuredContent": listing, "isError": False}
+
+    async def _make_call(self, context: Context, *, is_wrapped: bool) -> JsonObject:
+        """Reads the call, hands it to the call path, and renders the result."""
         make_request = requests.call_request(context)
 
         async def call(caller: Caller, backchannel: Backchannel) -> JsonObject:
@@ -120,6 +150,8 @@ class McpEndpoint:
             try:
                 result = await self._gateway.call(request)
             except UnknownTool as refusal:
+                if is_wrapped:  # `call_tool` itself exists, and the model must read why it failed.
+                    return _render_refusal(refusal)
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None
             return render(result)
 
@@ -132,6 +164,7 @@ class McpEndpoint:
     async def running(self) -> AsyncIterator[None]:
         async with self._transport.sdk.run(), self._stateless_transport.sdk.run(), anyio.create_task_group() as group:
             group.start_soon(self._sessions.announce_tool_changes)
+            group.start_soon(self._sessions.announce_client_changes, self._database, self._tokens)
             yield
             group.cancel_scope.cancel()
 
@@ -186,13 +219,16 @@ class McpEndpoint:
         return tool.advertised["inputSchema"] if tool else None
 
     async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> Any:
-        await self._sources.wait_briefly_for_tools()
         principal = requests.principal_of(context)
-        usable = [tool for tool in self._catalog.all() if tool.policy.enabled and principal.may_use(tool.name)]
+        if principal.tool_search:
+            listed = list(search.DEFINITIONS.values())
+        else:
+            await self._sources.wait_briefly_for_tools()
+            listed = [definition for definition in self._catalog.listing() if principal.may_use(definition["name"])]
         # Plain dictionaries, since the SDK validates them anyway, and copying a long list into models is slow.
         if requests.is_legacy(context):
-            return {"tools": [_for_legacy_clients(tool.advertised) for tool in usable]}
-        return {"tools": [tool.advertised for tool in usable]} | _NOT_CACHEABLE
+            return {"tools": [_for_legacy_clients(definition) for definition in listed]}
+        return {"tools": listed} | _NOT_CACHEABLE
 
     async def _call_tool(self, context: Context, _: types.CallToolRequestParams) -> Any:
         result = await self._answer_call(context)
@@ -218,6 +254,11 @@ def render(result: CallResult) -> JsonObject:
         earlier = {"call": result.earlier.call_id, "receipt": result.earlier.receipt, "salt": result.earlier.salt}
         meta["counterfoil/earlier"] = {name: value for name, value in earlier.items() if value}
     return result.output | {"_meta": result.output.get("_meta", {}) | meta}
+
+
+def _render_refusal(refusal: Refusal) -> JsonObject:
+    meta = {"counterfoil/error": {"code": refusal.code, "message": refusal.message}}
+    return error_result(error_text(refusal.code, refusal.message)) | {"_meta": meta}
 
 
 def _for_legacy_clients(definition: JsonObject) -> JsonObject:

@@ -29,9 +29,11 @@ from starlette.types import Receive, Scope, Send
 from counterfoil.auth.principal import Principal
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
+from counterfoil.errors import Refusal
 from counterfoil.mcp import requests
 from counterfoil.mcp.requests import Context
 from counterfoil.mcp.sessions import Session, Sessions
+from counterfoil.search.tools import CALL_TOOL, read_call
 from counterfoil.sources.base import QUESTIONS, is_plain
 from counterfoil.util.jsontext import JsonObject
 
@@ -77,13 +79,20 @@ class FastPath:
             methods.validate_client_request(_METHOD, version, params)
         except ValueError:  # An unknown version raises this too.
             return False
-        tool = self._catalog.get(params["name"])
+        is_wrapped = params["name"] == CALL_TOOL and scope["auth"].tool_search
+        try:
+            name = read_call(params.get("arguments") or {})[0] if is_wrapped else params["name"]
+        except Refusal:
+            return False
+        tool = self._catalog.get(name)
         if not tool:
             return False
         if version not in MODERN_PROTOCOL_VERSIONS:
             return not self._sessions or _may_bypass(self._session(scope), scope["auth"], version, tool)
         route = inbound.classify_inbound_request(message, headers=headers)
-        return isinstance(route, inbound.InboundModernRoute) and self._headers_match(tool, params, headers)
+        if not isinstance(route, inbound.InboundModernRoute):
+            return False
+        return is_wrapped or self._headers_match(tool, params, headers)  # The schema of `call_tool` names no header.
 
     async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers a message for which `takes` has just returned True."""

@@ -1,27 +1,43 @@
 """Tells clients when tools, prompts or resources change, in a legacy session or on a `listen` stream."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import anyio
 from mcp import MCPError, types
-from mcp.server.subscriptions import ListenHandler, ResourceUpdated, ServerEvent, ToolsListChanged
+from mcp.server.subscriptions import (
+    ListenHandler,
+    PromptsListChanged,
+    ResourcesListChanged,
+    ResourceUpdated,
+    ServerEvent,
+    ToolsListChanged,
+)
 from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.subscriptions import event_to_notification
 
-from counterfoil.auth.principal import Principal
+from counterfoil.auth.principal import Principal, split_actor
+from counterfoil.auth.store import find_tool_settings
+from counterfoil.auth.tokens import Tokens
 from counterfoil.catalog.catalog import Catalog
+from counterfoil.errors import Problem
 from counterfoil.mcp import requests
 from counterfoil.mcp.requests import Context
 from counterfoil.sources.resources import Resources
 from counterfoil.sources.sources import Sources
 from counterfoil.sources.supervisor import Source
+from counterfoil.storage.database import Database
+
+log = logging.getLogger(__name__)
 
 MAX_SUBSCRIPTIONS = 256
+CLIENT_POLL_SECONDS = 1
 
 
 class _Subscription(NamedTuple):
@@ -99,6 +115,35 @@ class Sessions:
         async for _ in self._catalog.changes():
             for listener in list(self._listeners):
                 listener.deliver(ToolsListChanged())
+
+    async def announce_client_changes(self, database: Database, tokens: Tokens) -> None:
+        """Any node may have edited a client's tool list, so the listeners' clients are read again and again."""
+        while True:
+            await asyncio.sleep(CLIENT_POLL_SECONDS)
+            try:
+                await self._follow_clients(database, tokens)
+            except Problem:
+                continue  # The node's own periodic tasks log a database that is down.
+            except Exception:
+                log.exception("Changes to clients could not be announced.")
+
+    async def _follow_clients(self, database: Database, tokens: Tokens) -> None:
+        client_of = {listener: split_actor(listener.principal.client)[0] for listener in self._listeners}
+        if not client_of:
+            return
+        stored = await database.read(partial(find_tool_settings, client_ids=set(client_of.values())))
+        for listener, client in client_of.items():
+            if client not in stored or listener not in self._listeners:
+                continue
+            before = listener.principal
+            listener.principal = before.with_settings(stored[client]["tools"], stored[client]["tool_search"])
+            if listener.principal == before:
+                continue
+            tokens.forget()  # Or the client's next listing could be the old one.
+            listener.deliver(ToolsListChanged())
+            if self._resources.open_to(listener.principal) != self._resources.open_to(before):
+                listener.deliver(ResourcesListChanged())
+                listener.deliver(PromptsListChanged())
 
     def close_streams(self) -> None:
         """An open stream would keep the server from stopping."""
@@ -226,9 +271,9 @@ class Sessions:
 
     def _announce_source_event(self, source: Source, event: ServerEvent) -> None:
         for listener in list(self._listeners):
-            if isinstance(event, ResourceUpdated):
-                may_hear = listener.watches(source, event.uri)
-            else:
-                may_hear = source in self._resources.open_to(listener.principal)
-            if may_hear:
+            if isinstance(event, ResourceUpdated) and not listener.watches(source, event.uri):
+                continue
+            if source in self._resources.open_to(
+                listener.principal
+            ):  # It may have lost the source since it subscribed.
                 listener.deliver(event)

@@ -1,22 +1,28 @@
-"""Ranks short documents with SQLite's full-text search, in memory, whichever database the gateway uses."""
+"""Scores short texts with SQLite's full-text search, in memory, whichever database the gateway uses."""
 
-import re
 import sqlite3
+import threading
+import weakref
 from collections.abc import Sequence
-from contextlib import closing
-
-TITLE_WEIGHT = 4
 
 
-def rank(documents: Sequence[tuple[str, str]], query: str) -> list[int]:
-    """Each document is a title and a text. Returns the indexes of those that match, best first by BM25."""
-    terms = dict.fromkeys(re.findall(r"[^\W_]+", query.lower()))
-    if not terms:
-        return []
-    any_term = " OR ".join(f'"{term}"' for term in terms)
-    with closing(sqlite3.connect(":memory:")) as connection:
-        connection.execute("CREATE VIRTUAL TABLE documents USING fts5(title, text, tokenize = 'porter unicode61')")
-        rows = [(index, *document) for index, document in enumerate(documents)]
-        connection.executemany("INSERT INTO documents (rowid, title, text) VALUES (?, ?, ?)", rows)
-        select = "SELECT rowid FROM documents WHERE documents MATCH ? ORDER BY bm25(documents, ?, 1), rowid"
-        return [index for (index,) in connection.execute(select, (any_term, TITLE_WEIGHT))]
+class TextIndex:
+    """Words match by their English stems. Any thread may use it."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self._lock = threading.Lock()
+        self._connection = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, self._connection.close)
+
+        # FTS5 gives no weight to a word that half of all texts have, as "task" may be in a tracker's tools.
+        # So there are as many more that no phrase matches. They are as long, since BM25 goes by the mean length.
+        padding = ["\ue000 " * len(text.split()) for text in (*texts, "")]
+        with self._connection as connection:
+            connection.execute("CREATE VIRTUAL TABLE texts USING fts5(text, tokenize = 'porter unicode61')")
+            connection.executemany("INSERT INTO texts (rowid, text) VALUES (?, ?)", enumerate([*texts, *padding]))
+
+    def scores(self, phrase: str) -> dict[int, float]:
+        """The BM25 score of each text that has the phrase, which is letters and digits, by its position."""
+        with self._lock:
+            found = self._connection.execute("SELECT rowid, -rank FROM texts WHERE texts MATCH ?", (f'"{phrase}"',))
+            return dict(found)

@@ -495,6 +495,7 @@ class ClientRow(Row, table=True):
     """Set until an operator first consents to such a client."""
     operator: str | None
     """The first to consent, who acts under the bare id. None for a metadata document, which is nobody's own."""
+    tool_search: bool | None
 
 
 class TokenRow(Row, table=True):

@@ -4,7 +4,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
-from counterfoil.auth.principal import split_actor
+from counterfoil.auth.principal import matches, split_actor
 from counterfoil.auth.store import find_operator
 from counterfoil.calls.call import Call
 from counterfoil.calls.masking import column_text
@@ -51,11 +51,15 @@ def _find_decision(connection: sa.Connection, call_id: str, stage: str) -> JsonO
 
 
 def find_overdue(connection: sa.Connection) -> list[Call]:
-    """The held calls that have waited too long, or whose client has been revoked."""
+    """The held calls that have waited too long, or whose client has been revoked or has lost their tool."""
     is_waiting = calls.c.status == Status.AWAITING_APPROVAL
     callers = connection.scalars(sa.select(calls.c.client).where(is_waiting).distinct()).all()
     revoked = [caller for caller in callers if _is_revoked(connection, caller)]
     is_overdue = calls.c.client.in_(revoked) | (calls.c.started_at < clock.now() - APPROVAL_LASTS)
+    held_tools = sa.select(calls.c.client, calls.c.tool).where(is_waiting).distinct()
+    for caller, tool in connection.execute(held_tools).all():
+        if _has_lost(connection, caller, tool):
+            is_overdue |= (calls.c.client == caller) & (calls.c.tool == tool)
     overdue = []
     for call_id in connection.scalars(sa.select(calls.c.id).where(is_waiting, is_overdue)).all():
         # One at a time, so that a damaged row holds up no other decision.
@@ -75,6 +79,13 @@ def _is_revoked(connection: sa.Connection, actor: str) -> bool:
         return True
     operator = operator or client["operator"]
     return bool(operator) and not find_operator(connection, operator)
+
+
+def _has_lost(connection: sa.Connection, actor: str, tool: str) -> bool:
+    """Whether the tool has been taken off the client's list."""
+    client_id, _ = split_actor(actor)
+    client = paging.row(connection, sa.select(clients.c.tools).where(clients.c.id == client_id))
+    return client is not None and not matches(client["tools"], tool)
 
 
 def creators_of(connection: sa.Connection, client_id: str) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from counterfoil.errors import Problem
+from counterfoil.search.tools import is_reported_search, reported_call
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
@@ -49,6 +50,11 @@ class ToolCall:
     """None if no message gives it."""
     is_error: bool = False
 
+    @property
+    def is_search(self) -> bool:
+        """Whether it only looked for a tool. What that finds describes actions, and is evidence of none."""
+        return is_reported_search(self.name, self.result)
+
 
 @dataclass
 class Message:
@@ -85,6 +91,8 @@ class Message:
 def pair_results(messages: Sequence[Message]) -> None:
     """Gives each call its result, and an id if it has none. Every format's reader ends with this.
 
+    A call to `call_tool` becomes a call to the tool that it names.
+
     Models repeat ids and leave them empty, so a result goes to the latest message that used its id, in order.
     """
     unanswered: defaultdict[str, deque[ToolCall]] = defaultdict(deque)
@@ -92,6 +100,7 @@ def pair_results(messages: Sequence[Message]) -> None:
         for call in message.calls:
             unanswered[call.id].clear()
         for number, call in enumerate(message.calls):
+            call.name, call.arguments = reported_call(call.name, call.arguments) or (call.name, call.arguments)
             unanswered[call.id].append(call)
             call.id = call.id or f"messages.{message.position}.{number}"
 

@@ -1,7 +1,7 @@
 """A coding assistant's session as evidence: its turns and calls, whether they come from hooks or from a transcript."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic import Field
 from counterfoil.catalog.policy import Policy
 from counterfoil.config.model import GuardConfig
 from counterfoil.grounding.values import Given
+from counterfoil.search.tools import CALL_TOOL, is_reported_search, reported_call
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
@@ -180,11 +181,27 @@ def judge_turns(
     for turn in turns:
         session.add_prompt(turn.task or "")
         is_judged = turn is turns[-1] or not only_last
-        calls = [session.observe(call, checks_grounding=is_judged) for call in turn.calls]
+        calls = [session.observe(call, checks_grounding=is_judged) for call in as_direct_calls(turn.calls)]
         if is_judged:
             verdicts.append((turn, session.judge(session.case(turn, calls, earlier))))
         earlier += calls
     return verdicts
+
+
+def as_direct_calls(
+    calls: Sequence[AssistantCall], is_reachable: Callable[[str], bool] = lambda _: True
+) -> list[AssistantCall]:
+    """As they would have been without tool search: no searches, and no `call_tool` around a tool that it can reach."""
+    direct = []
+    for call in calls:
+        inner = reported_call(call.tool, call.arguments)
+        if inner and is_reachable(inner[0]):
+            name, arguments = inner
+            prefix, _, _ = call.tool.rpartition(CALL_TOOL)
+            direct.append(call.model_copy(update={"tool": prefix + name, "arguments": arguments}))
+        elif not is_reported_search(call.tool, call.result):
+            direct.append(call)
+    return direct
 
 
 def mcp_tool_of(tool: str) -> str | None:

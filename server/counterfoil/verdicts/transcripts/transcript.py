@@ -12,8 +12,10 @@ from counterfoil.config.model import GuardConfig
 from counterfoil.grounding import values
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.outcomes.states import Status
+from counterfoil.search.tools import read_listing
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import format_path, parse_path
+from counterfoil.util.values import text_of
 from counterfoil.verdicts.contracts import Contract
 from counterfoil.verdicts.evidence import HANDOFF, ObservedCall
 from counterfoil.verdicts.transcripts.messages import Message, ToolCall, ToolDefinition, answer_text
@@ -36,8 +38,11 @@ class Transcript:
     ) -> None:
         """`default_grounding` is None where the model may have seen more than these messages show."""
         self.messages = messages
+        found = _found_tools(messages)
+        if default_grounding and found:
+            default_grounding = default_grounding.also_defining({name: tool.document for name, tool in found.items()})
         self.default_grounding = default_grounding
-        self._tools = tools
+        self._tools = {**found, **tools}
         self._guard = guard
         self._layers_of = layers_of
         self._policies: dict[str, Policy] = {}
@@ -164,7 +169,7 @@ class Transcript:
         shown: set[str] = set()
         unread: list[ToolCall] = []  # Most turns need no value from a result, so results are read only on demand.
         for index, message in enumerate(self.messages):
-            if message.result_of:
+            if message.result_of and not message.result_of.is_search:
                 unread.append(message.result_of)
             if index < self._turn_start:
                 continue
@@ -185,7 +190,7 @@ class Transcript:
         return observed
 
     def _calls_in(self, message: Message) -> list[ToolCall]:
-        return [call for call in message.calls if not self._guard.is_answer_tool(call.name)]
+        return [call for call in message.calls if not self._guard.is_answer_tool(call.name) and not call.is_search]
 
     def _resolve_policy(self, tool: str) -> Policy:
         """A client's tool has no hints, so its name and description say whether it acts, unless a policy does."""
@@ -199,6 +204,17 @@ class Transcript:
         if behaviour.reads_as_look_up(tool, definition.description, definition.schema):
             return policy.model_copy(update={"effect": READ})
         return policy
+
+
+def _found_tools(messages: Sequence[Message]) -> dict[str, ToolDefinition]:
+    """The definitions that `search_tools` has shown the model."""
+    found = {}
+    for call in (call for message in messages for call in message.calls if call.is_search):
+        for entry in read_listing(text_of(reported_result(call))):
+            description = entry.get("description") or ""
+            document = {"name": entry["name"], "description": description, "parameters": entry["inputSchema"]}
+            found[entry["name"]] = ToolDefinition(description, entry["inputSchema"], document)
+    return found
 
 
 def _without_repeated(calls: list[ObservedCall], duplicate: ToolCall) -> list[ObservedCall]:

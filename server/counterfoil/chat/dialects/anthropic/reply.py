@@ -155,7 +155,7 @@ def write_blocks(round_: Round) -> list[JsonObject]:
     blocks = []
     for position, block in enumerate(round_.parts):
         if position in steps:
-            blocks.append(block | {"id": steps[position].id, "input": steps[position].arguments})
+            blocks.append(block | {"id": steps[position].id, "input": steps[position].written_arguments})
         elif block["type"] != "tool_use" or (round_.goes_to_client and not is_checked_call(block)):
             blocks.append(block)
     return blocks

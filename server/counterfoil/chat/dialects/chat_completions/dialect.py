@@ -219,7 +219,7 @@ def _write_messages(sent: Sequence[Any], prompt: Prompt) -> list[Any]:
             continue
         *before, own = prompt.hidden_rounds[position]
         for round_ in before:
-            if position > prompt.turn_start and any(step.call for step in round_.steps):
+            if position > prompt.turn_start and any(step.call or step.is_search for step in round_.steps):
                 messages += _write_round(round_)
         messages.append(_as_provider_sent_it(message, own))
     for round_ in prompt.rounds:

@@ -144,7 +144,7 @@ def write_call(step: Step) -> JsonObject:
     """Arguments that could not be read go back as {}, since many servers refuse a history that they cannot parse."""
     if step.echo.get("type") == "custom":
         return {"id": step.id, "custom": {"name": step.tool, "input": step.arguments.get("input")}, **step.echo}
-    function = {"name": step.tool, "arguments": jsontext.dumps(step.arguments)}
+    function = {"name": step.written_name, "arguments": jsontext.dumps(step.written_arguments)}
     return {"id": step.id, "type": "function", "function": function, **step.echo}
 
 

@@ -125,9 +125,8 @@ def _without_unkept_reasoning(items: list[JsonObject]) -> list[JsonObject]:
 def _write_call(item: JsonObject, step: Step) -> JsonObject:
     """Arguments keep the model's own spelling, unless they have changed or could not be read."""
     item = item | {"call_id": step.id}
-    is_as_written = (
-        jsontext.embedded(str(item.get("arguments"))) is not None and read_call(item).arguments == step.arguments
-    )
+    is_readable = jsontext.embedded(str(item.get("arguments"))) is not None
+    is_as_written = is_readable and read_call(item).arguments == step.written_arguments
     if item["type"] == "function_call" and not is_as_written:
-        item["arguments"] = jsontext.dumps(step.arguments)
+        item["arguments"] = jsontext.dumps(step.written_arguments)
     return item
