@@ -139,7 +139,8 @@ def edit_client(
         change["tool_search"] = tool_search
     if not change:
         raise Problem("invalid_option", "Give --tools, --no-tools, --tool-search or --no-tool-search.")
-    print_record(admin_api(home, url).send("PATCH", "clients", name, body=change), as_json)
+    edited = admin_api(home, url).send("PATCH", "clients", name, body=change)
+    print_record(edited if as_json else edited | {"tools": _shown_tools(edited)}, as_json)
 
 
 @client.command("list")
@@ -149,7 +150,7 @@ def list_clients(as_json: JsonOption = False, home: HomeOption = None, url: UrlO
         "id": "client_id",
         "calls itself": lambda row: (row["registration"] or {}).get("client_name"),
         "scope": "scope",
-        "tools": lambda row: "*" if row["tools"] is None else " ".join(row["tools"]),
+        "tools": _shown_tools,
         "search": "tool_search",
         "created (utc)": time_column("created_at"),
         "revoked": time_column("revoked_at"),
@@ -168,6 +169,10 @@ def rotate_client(name: str, as_json: JsonOption = False, home: HomeOption = Non
 def revoke_client(name: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Revoke a client and all its tokens."""
     print_record(admin_api(home, url).send("DELETE", "clients", name), as_json)
+
+
+def _shown_tools(row: JsonObject) -> str:
+    return "*" if row["tools"] is None else " ".join(row["tools"])
 
 
 def _print_credentials(client_id: str, secret: str, as_json: bool) -> None:

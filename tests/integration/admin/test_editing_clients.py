@@ -126,6 +126,8 @@ def test_the_command_line_and_the_console_create_and_edit(gateway):
     assert settings("by-cli") == (["look", "act"], True)
     gateway.cli("client", "edit", "by-cli", "--no-tools", "--no-tool-search")
     assert settings("by-cli") == ([], False)
+    gateway.ok("PATCH", "/clients/by-cli", {"tools": None})
+    assert "*" in gateway.cli("client", "edit", "by-cli", "--tool-search").stdout
     assert "Give --tools" in gateway.cli("client", "edit", "by-cli").stderr
 
     visitor = Visitor.operator(gateway)
