@@ -138,3 +138,13 @@ def test_the_command_line_and_the_console_create_and_edit(gateway):
     assert 'value="bad/glob"' in submit(intent="edit", target="by-page", tools="bad/glob").text
     submit(intent="edit", target="by-page", tools="")
     assert settings("by-page") == ([], False)
+
+
+def test_an_assistant_edits_a_client_at_the_admin_endpoint(gateway):
+    name, token = new_client(gateway)
+    params = {"name": "update_client", "arguments": {"client_id": name, "tools": None, "tool_search": True}}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = {"Accept": "application/json, text/event-stream", "Content-Type": "application/json"}
+    result = gateway.request("POST", "/admin/mcp", request, headers=headers).json()["result"]
+    assert result["structuredContent"]["tool_search"] is True
+    assert gateway.tool_names(token) == ["search_tools", "call_tool"]
