@@ -28,6 +28,7 @@ from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
 from counterfoil.hooks.journal import drop_old_events
 from counterfoil.ledger.sealing import BATCH, is_due, seal
+from counterfoil.per_user.accounts import Accounts
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
 from counterfoil.search.finder import ToolFinder
@@ -70,10 +71,12 @@ class Node:
         is_alive = has_lease if home.database_url else lambda _, node: self.node_file.is_alive(node)
         self.membership = Membership(self.node_file.node, is_alive)
         self.observer = Observer(loaded.config.telemetry, self.catalog)
+        self.accounts = Accounts(self.database, self.sources, self._config, issuer)
         self.gateway = Gateway(
             database=self.database,
             catalog=self.catalog,
             sources=self.sources,
+            accounts=self.accounts,
             observer=self.observer,
             config=self._config,
             node_id=self.membership.node_id,

@@ -13,7 +13,7 @@ from counterfoil.util.files import header_text
 from counterfoil.util.models import Input
 from counterfoil_admin.http.messages import json_response, read_json
 from counterfoil_admin.oauth.middleware import ScopedRoute
-from counterfoil_admin.operations import access, activity, calls, labels, proofs, runs, sources, tools, traces
+from counterfoil_admin.operations import access, activity, calls, labels, per_user, proofs, runs, sources, tools, traces
 from counterfoil_admin.operations.base import Context, Operation
 from counterfoil_admin.operations.views import Download
 
@@ -133,6 +133,8 @@ ENDPOINTS = [
     Endpoint("POST", "/admin/v1/operators", access.create_operator, 201),
     Endpoint("DELETE", "/admin/v1/operators/{name}", access.revoke_operator),
     Endpoint("POST", "/admin/v1/operators/{name}/link", access.create_link, 201),
+    Endpoint("GET", "/admin/v1/accounts", per_user.list_accounts),
+    Endpoint("DELETE", "/admin/v1/accounts/{account_id}", per_user.revoke_account),
     Endpoint("GET", "/admin/v1/keys", access.list_keys),
     Endpoint("POST", "/admin/v1/keys/rotate", access.rotate_key),
 ]

@@ -1,4 +1,4 @@
-"""`counterfoil token`, `client`, `operator`, `console` and `keys`.
+"""`counterfoil token`, `client`, `operator`, `account`, `console` and `keys`.
 
 The commands that make a first credential need no server. They call `accounts`, as the admin operations do.
 """
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 token = group("Create and revoke bearer tokens.")
 client = group("Create, edit and revoke OAuth clients.")
 operator = group("Manage the people who sign in, to consent and to use the console.")
+account = group("See and revoke the accounts that people have connected at sources.")
 keys = group("Make, see and rotate the keys that sign receipts.")
 
 ScopeOption = Annotated[str, typer.Option("--scope", metavar="SCOPES", help='Such as "mcp traces:read".')]
@@ -91,6 +92,30 @@ def list_tokens(
 def revoke_token(token_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Revoke a token, by its id in `token list`."""
     print_record(admin_api(home, url).send("DELETE", "tokens", token_id), as_json)
+
+
+# Connected accounts
+
+
+@account.command("list")
+def list_accounts(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
+    """List connected accounts, newest first."""
+    columns: Columns = {
+        "id": "id",
+        "person": "person",
+        "source": "source",
+        "method": "method",
+        "connected (utc)": time_column("connected_at"),
+    }
+    print_list(admin_api(home, url).collect("accounts"), columns, as_json, "No accounts.")
+
+
+@account.command("revoke")
+def revoke_account(
+    account_id: str, as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None
+) -> None:
+    """Disconnect an account, by its id in `account list`."""
+    print_record(admin_api(home, url).send("DELETE", "accounts", account_id), as_json)
 
 
 # Clients

@@ -37,6 +37,7 @@ app.add_typer(verify.audit, name="audit")
 app.add_typer(access.token, name="token")
 app.add_typer(access.client, name="client")
 app.add_typer(access.operator, name="operator")
+app.add_typer(access.account, name="account")
 app.add_typer(access.keys, name="keys")
 app.add_typer(maintenance.config, name="config")
 

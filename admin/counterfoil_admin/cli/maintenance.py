@@ -38,6 +38,7 @@ def init(
         list[str] | None, typer.Option(metavar="'NAME: VALUE'", help="For the source. Write a secret as '${VARIABLE}'.")
     ] = None,
     base_url: Annotated[str | None, typer.Option(metavar="URL", help="Where a REST API is served.")] = None,
+    per_user: Annotated[bool, typer.Option("--per-user", help="Each person connects their own account.")] = False,
     home: HomeOption = None,
 ) -> None:
     """Write a config for your APIs and MCP servers, with drafted policies.
@@ -52,7 +53,8 @@ def init(
         if not colon:
             raise Problem("invalid_option", "Write a header as 'Name: value'.")
         headers[name.strip()] = value.strip()
-    print(setup.init(sources or [], output, headers, base_url))
+    options = {"base_url": base_url, "headers": headers, "per_user": per_user}
+    print(setup.init(sources or [], output, {name: value for name, value in options.items() if value}))
 
     words = ["counterfoil", "serve"]
     if output.absolute() != Path("counterfoil.toml").absolute():

@@ -7,19 +7,31 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
 from counterfoil.errors import Problem
+from counterfoil.per_user.accounts import ACCOUNTS_PATH, CALLBACK_PATH
 from counterfoil_admin.console import access, approvals, overview, sessions, signin, tools, traces
+from counterfoil_admin.console.accounts import page as accounts
+from counterfoil_admin.console.accounts import provider
 from counterfoil_admin.console.pages import html_errors
 from counterfoil_admin.http.urls import AUTHORIZE_PATH, CONSOLE_PATH, SIGN_IN_LINK_PATH
 
 _STYLESHEET_PATH = "/console/static/console.css"
 _SCRIPT_PATH = "/console/static/console.js"
-_OPEN_PATHS = (signin.SIGN_IN_PATH, _STYLESHEET_PATH, AUTHORIZE_PATH)  # the consent page asks for a session itself
+# The consent and accounts pages ask for a session themselves.
+_OPEN_PATHS = (
+    signin.SIGN_IN_PATH,
+    _STYLESHEET_PATH,
+    _SCRIPT_PATH,
+    AUTHORIZE_PATH,
+    ACCOUNTS_PATH,
+    provider.CALLBACK_PATH,
+)
+_OPEN_PREFIXES = (f"{SIGN_IN_LINK_PATH}/", f"{CALLBACK_PATH}/")
 
 
 async def require_session(request: Request) -> Response | None:
     """The auth middleware calls this for every page. Returns a redirect to sign in, or None to go ahead."""
     path = request.scope["path"]
-    if path in _OPEN_PATHS or path.startswith(f"{SIGN_IN_LINK_PATH}/"):
+    if path in _OPEN_PATHS or path.startswith(_OPEN_PREFIXES):
         return None
     request.scope["auth"] = await sessions.signed_in(request)
     if request.scope["auth"]:
@@ -52,6 +64,10 @@ def console_routes() -> list[Route]:
         Route("/console/access", access.show),
         Route("/console/access/{kind}", access.show),
         Route("/console/access/{kind}", access.change, methods=["POST"]),
+        Route(ACCOUNTS_PATH, accounts.show),
+        Route(ACCOUNTS_PATH, accounts.change, methods=["POST"]),
+        Route(f"{CALLBACK_PATH}/{{rest:path}}", accounts.finish_sign_in),
+        Route(provider.CALLBACK_PATH, provider.finish_sign_in),
         Route(signin.SIGN_IN_PATH, signin.show_form),
         Route(signin.SIGN_IN_PATH, signin.sign_in, methods=["POST"]),
         Route("/console/signout", signin.sign_out, methods=["POST"]),

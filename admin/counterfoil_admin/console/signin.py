@@ -16,7 +16,7 @@ from counterfoil_admin.http.urls import AUTHORIZE_PATH, CONSOLE_PATH, SIGN_IN_LI
 SIGN_IN_PATH = "/console/signin"
 
 _OWN_PAGE = re.compile(r"(/console(/[\w~%:@-][\w.~%:@-]*)*|/oauth/authorize)(\?[!-~]*)?", re.ASCII)
-_PENDING_CONSENT_COOKIE = "pending"
+_NEXT_PAGE_COOKIE = "pending"
 
 
 def safe_next(target: str | None) -> str:
@@ -39,8 +39,8 @@ async def show_form(request: Request) -> Response:
     if await sessions.signed_in(request):
         return redirect(target)
     response = await _render_form(request, target)
-    if target.startswith(AUTHORIZE_PATH):  # a sign-in link opens in another tab, which needs to know where to go next
-        sessions.set_cookie(request, response, _PENDING_CONSENT_COOKIE, target, operators.LINK_LIFETIME)
+    if target != CONSOLE_PATH:  # a sign-in link opens in another tab, which needs to know where to go next
+        sessions.set_cookie(request, response, _NEXT_PAGE_COOKIE, target, operators.LINK_LIFETIME)
     return response
 
 
@@ -75,7 +75,7 @@ async def follow_link(request: Request) -> Response:
     if not secret:
         message = "A link works once, within 15 minutes. `counterfoil operator link NAME` prints a new one."
         return await render_error(request, "This link no longer works", message, 403)
-    target = safe_next(sessions.get_cookie(request, _PENDING_CONSENT_COOKIE))
+    target = safe_next(sessions.get_cookie(request, _NEXT_PAGE_COOKIE))
     return await _switch_session(request, secret, target)
 
 
@@ -92,7 +92,7 @@ async def _switch_session(request: Request, new_secret: str, target: str) -> Res
     await sessions.end_session(request)
     response = redirect(target)
     sessions.set_session_cookie(request, response, new_secret)
-    sessions.delete_cookie(request, response, _PENDING_CONSENT_COOKIE)
+    sessions.delete_cookie(request, response, _NEXT_PAGE_COOKIE)
     return response
 
 

@@ -49,6 +49,7 @@ _STATUS = {
     "conflict": 409,
     "revoked": 409,
     "already_decided": 409,
+    "account_not_connected": 409,
     "approval_expired": 409,
     "precondition_failed": 412,
     "too_large": 413,

@@ -105,7 +105,7 @@ class TokenVerifier:
 
     async def _fetch_keys(self) -> None:
         try:
-            url = self.config.jwks_url or await self._discover_jwks_url()
+            url = self.config.jwks_url or await discover(self.config.issuer, "jwks_uri")
             self._keys = _public_keys(await fetch_json(url, _MAX_DOCUMENT_BYTES))
             self._fetched_at = self._now()
         except FetchError as error:
@@ -113,22 +113,24 @@ class TokenVerifier:
         finally:
             self._tried_at = self._now()
 
-    async def _discover_jwks_url(self) -> str:
-        issuer = urlsplit(self.config.issuer.rstrip("/"))
-        openid_url = f"{issuer.geturl()}/.well-known/openid-configuration"
-        oauth_url = issuer._replace(path=f"/.well-known/oauth-authorization-server{issuer.path}").geturl()
-        faults = []
-        for url in (openid_url, oauth_url):
-            try:
-                metadata = await fetch_json(url, _MAX_DOCUMENT_BYTES)
-                if metadata.get("issuer") != self.config.issuer:
-                    raise FetchError(f"names another issuer, {str(metadata.get('issuer'))[:200]!a}")
-                return check_secure_url(str(metadata.get("jwks_uri")))
-            except FetchError as error:
-                faults.append(f"{url} {error}")
-            except ValueError:
-                faults.append(f"{url} has no https jwks_uri")
-        raise FetchError(f"was not found: {', and '.join(faults)}")
+
+async def discover(issuer: str, name: str) -> str:
+    """One of the URLs in a provider's metadata, such as `jwks_uri`. Raises FetchError."""
+    parts = urlsplit(issuer.rstrip("/"))
+    openid_url = f"{parts.geturl()}/.well-known/openid-configuration"
+    oauth_url = parts._replace(path=f"/.well-known/oauth-authorization-server{parts.path}").geturl()
+    faults = []
+    for url in (openid_url, oauth_url):
+        try:
+            metadata = await fetch_json(url, _MAX_DOCUMENT_BYTES)
+            if metadata.get("issuer") != issuer:
+                raise FetchError(f"names another issuer, {str(metadata.get('issuer'))[:200]!a}")
+            return check_secure_url(str(metadata.get(name)))
+        except FetchError as error:
+            faults.append(f"{url} {error}")
+        except ValueError:
+            faults.append(f"{url} has no https {name}")
+    raise FetchError(f"was not found: {', and '.join(faults)}")
 
 
 def _public_keys(document: JsonObject) -> list[jwk.Key]:

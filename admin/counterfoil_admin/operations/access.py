@@ -186,10 +186,11 @@ async def create_link(context: Context, name: str) -> LinkView:
 
 @operation("access:write")
 async def revoke_operator(context: Context, name: str) -> OperatorView:
-    """Revoke an operator, their sessions, and all that they consented to. Their calls that wait for approval expire."""
+    """Revoke an operator, their sessions and accounts, and all that they consented to. Their held calls expire."""
     row = await context.node.database.write(partial(operators.revoke_operator, actor=context.actor, name=name))
     await context.forget_cached_tokens()
     await context.node.decisions.expire()
+    await context.node.accounts.disconnect_all(name, context.actor)
     return OperatorView.model_validate(row)
 
 

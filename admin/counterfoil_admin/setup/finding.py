@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ from counterfoil.config.variables import Variables
 from counterfoil.errors import Problem
 from counterfoil.sources.base import SourceFault
 from counterfoil.sources.openapi.connection import load_document, new_client
+from counterfoil.sources.openapi.credentials import place_of_key
 from counterfoil.sources.openapi.document import Document
 from counterfoil.util.jsontext import JsonObject
 
@@ -62,15 +63,19 @@ class Found:
         return next(name for name in (base, *(f"{base}{n}" for n in range(2, len(taken) + 3))) if name not in taken)
 
 
-async def find_sources(given: Sequence[str], headers: Mapping[str, str], base_url: str | None) -> Found:
-    """With nothing `given`, it looks in this folder. Raises a Problem for a given one that is of no use."""
+async def find_sources(given: Sequence[str], options: JsonObject) -> Found:
+    """With nothing `given`, it looks in this folder. Raises a Problem for a given one that is of no use.
+
+    `options` are keys for the new source: `headers`, `base_url` or `per_user`.
+    """
     found = Found()
     locations = list(dict.fromkeys(given)) or _in_this_folder(found)
     documents = [location for location in locations if not _add_if_assistants_file(location, found)]
-    if (headers or base_url) and len(documents) != 1:
-        raise Problem("invalid_option", "--header and --base-url are for one address or document. Give exactly one.")
+    if options and len(documents) != 1:
+        message = "--header, --base-url and --per-user are for one address or document. Give exactly one."
+        raise Problem("invalid_option", message)
     for location in documents:
-        found.sources.append(await _new_source(location, found, headers, base_url))
+        found.sources.append(await _new_source(location, found, options))
     if not found.sources and not found.imports:
         message = "Give an OpenAPI document, the URL of an MCP server, or an assistant's MCP config."
         raise Problem("invalid_option", " ".join([*found.notes, "No source was found here.", message]))
@@ -117,10 +122,10 @@ def _mentions_openapi(path: Path) -> bool:
         return False
 
 
-async def _new_source(location: str, found: Found, headers: Mapping[str, str], base_url: str | None) -> NewSource:
+async def _new_source(location: str, found: Found, options: JsonObject) -> NewSource:
+    base_url = options.get("base_url")
     is_url = "://" in location
     fields: JsonObject = {"openapi": location if is_url else _absolute(location)}
-    options: JsonObject = {name: value for name, value in (("base_url", base_url), ("headers", headers)) if value}
     config = SourceConfig.parse(Variables(os.environ).fill(fields | options), "invalid_option")
     try:
         async with await new_client() as http:
@@ -139,9 +144,8 @@ async def _new_source(location: str, found: Found, headers: Mapping[str, str], b
     else:
         source.to_fill_in["base_url"] = "https://api.example.com"
         source.advice.append("its document does not say where it is served. Set base_url")
-    if headers:
-        source.fields["headers"] = dict(headers)
-    else:
+    source.fields |= {name: value for name, value in options.items() if name != "base_url"}
+    if "headers" not in options and "per_user" not in options:
         _add_credentials(source, document)
     return source
 
@@ -153,10 +157,10 @@ def _absolute(location: str) -> str:
 def _add_credentials(source: NewSource, document: Document) -> None:
     """As the document asks for them. They stay a comment until their variable is set, so that the config loads."""
     variable = f"{source.name.upper()}_TOKEN"
-    ways = [way for scheme in document.security_schemes.values() if (way := _way_to_send(scheme, f"${{{variable}}}"))]
-    if not ways:
+    place = place_of_key(document, f"${{{variable}}}")
+    if not place:
         return
-    _, fields = min(ways, key=lambda way: way[0])
+    fields = {"headers": place.headers} if place.headers else {"query": place.query}
     if os.environ.get(variable):
         source.fields |= fields
     else:
@@ -164,22 +168,3 @@ def _add_credentials(source: NewSource, document: Document) -> None:
         source.advice.append(
             f"it may need a credential. Set {variable}, and remove the # before `{next(iter(fields))}`"
         )
-
-
-def _way_to_send(scheme: JsonObject, secret: str) -> tuple[int, JsonObject] | None:
-    """Its rank among a document's schemes, best first, and the source's keys."""
-    kind = str(scheme.get("scheme") if scheme.get("type") == "http" else scheme.get("type")).lower()
-    name = str(scheme.get("name"))
-    if kind in ("bearer", "oauth2", "openidconnect"):
-        return (0 if kind == "bearer" else 3), {"headers": {"Authorization": f"Bearer {secret}"}}
-    if kind == "basic":
-        return 5, {"headers": {"Authorization": f"Basic {secret}"}}
-    if kind != "apikey" or not re.fullmatch(r"[\w-]+", name, re.ASCII):
-        return None
-    if name.lower() == "authorization":
-        # Its description is the only place for a prefix, as in 'prepended with "token"'.
-        prefix = re.search(r"""["'`](bearer|token)\b|\b(Bearer)\b""", str(scheme.get("description")), re.IGNORECASE)
-        return 1, {"headers": {name: f"{prefix[1] or prefix[2]} {secret}" if prefix else secret}}
-    if scheme.get("in") == "header":
-        return 2, {"headers": {name: secret}}
-    return (4, {"query": {name: secret}}) if scheme.get("in") == "query" else None

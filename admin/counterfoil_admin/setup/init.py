@@ -5,7 +5,7 @@ import logging
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from counterfoil.drafts.policies import LEGEND, Draft, as_toml, draft_policies
 from counterfoil.errors import Problem, listed
 from counterfoil.home import Home
 from counterfoil.node import Node
+from counterfoil.sources.mcp.per_user import NEEDS_ACCOUNT
 from counterfoil.telemetry import logs
 from counterfoil.util import toml
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.setup.finding import Found, NewSource, find_sources
 
 START_SECONDS = 120  # npx and uvx may have to download a server first.
@@ -30,19 +32,21 @@ class _Listing:
     faults: dict[str, list[str]]
     """By source: why it is down, or what it cannot serve."""
     secrets: frozenset[str]
+    needs_account: bool
+    """A `per_user` source lists its tools only to someone who has connected an account."""
 
 
-def init(given: Sequence[str], output: Path, headers: Mapping[str, str], base_url: str | None) -> str:
+def init(given: Sequence[str], output: Path, options: JsonObject) -> str:
     """Returns a report for the user. No tool is called, and no file is overwritten."""
     if output.exists() or output.is_symlink():
         raise _already_there(output)
     if not output.absolute().parent.is_dir():
         raise Problem("invalid_option", f"The folder of {output} does not exist.")
     logging.disable()  # what a gateway would log about its sources is in the report
-    found = asyncio.run(find_sources(given, headers, base_url))
+    found = asyncio.run(find_sources(given, options))
     with tempfile.TemporaryDirectory() as folder:
         listing = asyncio.run(_list_tools(found, Path(folder)))
-    if not listing.tools:
+    if not listing.tools and not listing.needs_account:
         reasons = " ".join(f"{name}: {fault}." for name, faults in listing.faults.items() for fault in faults)
         raise Problem("source_unavailable", logs.masked(f"No source has any tool, so nothing was written. {reasons}"))
 
@@ -72,7 +76,8 @@ async def _list_tools(found: Found, folder: Path) -> _Listing:
         for source in node.sources.all():
             down = [] if source.state == "up" else [f"it did not start ({source.last_error})"]
             faults[source.name] = down + [f"it cannot serve {each}" for each in source.skipped]
-        return _Listing(node.catalog.all(), faults, loaded.secrets)
+        needs_account = any(source.last_error == NEEDS_ACCOUNT for source in node.sources.all())
+        return _Listing(node.catalog.all(), faults, loaded.secrets, needs_account)
 
 
 def _stand_ins(source: NewSource) -> dict[str, str]:
@@ -143,6 +148,8 @@ def _report(output: Path, found: Found, listing: _Listing, drafts: Sequence[Draf
 
 def _gaps(found: Found, listing: _Listing, drafts: Sequence[Draft]) -> list[str]:
     gaps = list(found.notes)
+    if listing.needs_account:
+        gaps.append(f"Policies, because {NEEDS_ACCOUNT}. The console drafts them after that.")
     gaps += [f"{source.name}: {advice}." for source in found.sources for advice in source.advice]
     for name, faults in listing.faults.items():
         gaps += [f"{name}: {fault}." for fault in faults[:MAX_NAMED]]

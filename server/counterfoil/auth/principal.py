@@ -48,6 +48,13 @@ class Principal:
             own = self.operators_tools
         return replace(self, tools=own, tool_search=bool(tool_search))
 
+    @property
+    def person(self) -> str | None:
+        """Whose connected accounts it may use. A subject does not count, since a client can name any."""
+        if self.client.startswith(OUTSIDE):
+            return self.client
+        return self.operator
+
     def holds_any(self, scopes: Iterable[str]) -> bool:
         return not self.scopes.isdisjoint(scopes)
 

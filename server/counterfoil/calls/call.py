@@ -14,10 +14,11 @@ from counterfoil.errors import Problem
 from counterfoil.outcomes import states
 from counterfoil.outcomes.states import Event, Status
 from counterfoil.receipts.digest import digest
-from counterfoil.sources.base import Caller, OnProgress
+from counterfoil.sources.base import Account, Caller, OnProgress
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
+ACCOUNT_STEP = "account"
 TRACE_CONTEXT = ("traceparent", "tracestate")
 
 CancelKey = tuple[str, str | None, str]
@@ -59,6 +60,8 @@ class Approval:
     note: str | None
     grounded_paths: Container[str]
     """The parameters whose grounding was checked when the call was held."""
+    requester: str | None = None
+    """The person who made the call, if one did."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,13 @@ class CallRequest:
     def has_callers_key(self) -> bool:
         """Whether the caller chose the key. One from the chat loop says nothing of what the model meant."""
         return self.key is not None and self.chat is None
+
+    @property
+    def person(self) -> str | None:
+        """Whose account the call is made with, at a `per_user` source."""
+        if self.parent:
+            return self.parent.request.person
+        return self.approval.requester if self.approval else self.principal.person
 
     @cached_property
     def arguments_sha256(self) -> str:
@@ -170,6 +180,15 @@ class Call:
         return any(step["step"] == Event.HOLD for step in self.steps)
 
     @property
+    def account(self) -> str | None:
+        """The person whose own account it was made with, if any."""
+        person: str | None = None
+        for step in self.steps:
+            if step["step"] == ACCOUNT_STEP:
+                person = step["person"]
+        return person
+
+    @property
     def last_step_at(self) -> datetime:
         return self.started_at + timedelta(milliseconds=self.steps[-1]["at_ms"])
 
@@ -213,6 +232,8 @@ class PreparedCall:
     masker: Masker
     body: JsonObject
     """The masked arguments, as the trace stores them."""
+    account: Account | None = None
+    """Set if its source is `per_user`."""
 
     @property
     def kind(self) -> Kind:

@@ -19,6 +19,7 @@ from counterfoil.catalog.catalog import Catalog
 from counterfoil.config.model import Config
 from counterfoil.errors import Problem, Refusal
 from counterfoil.outcomes.states import Event, Status
+from counterfoil.sources.base import Account
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
@@ -53,11 +54,11 @@ class Decisions:
 
         await self.expire()
         call, copy, body = await self._database.read(read)
-        await self._check_can_send_now(call)
-        approval = Approval(approver, note, copy.get("grounded", ()))
+        approval = Approval(approver, note, copy.get("grounded", ()), copy.get("person"))
+        account = await self._check_can_send_now(call, approval.requester)
         try:
             _check_is_as_shown(copy, body)
-            await self._gateway.call_approved(self._prepare(call, copy, approval))
+            await self._gateway.call_approved(self._prepare(call, copy, approval, account))
         except Refusal as refusal:
             raise await self._refuse(call, copy, approval, refusal) from None
 
@@ -96,24 +97,34 @@ class Decisions:
 
         await self._database.write(record)
 
-    async def _check_can_send_now(self, call: Call) -> None:
-        """A passing fault must not use up the approval, so these leave the call waiting."""
+    async def _check_can_send_now(self, call: Call, requester: str | None) -> Account | None:
+        """A passing fault must not use up the approval, so these leave the call waiting.
+
+        Returns the requester's account, if the source is `per_user`.
+        """
         tool = self._catalog.get(call.tool)
         try:
             if self._gateway.is_draining:
                 raise source_unavailable(call, "the gateway is shutting down")
-            if tool:
-                await self._gateway.wait_for_source(call, tool)
-                tool.check_revision()
+            if not tool:
+                return None
+            await self._gateway.wait_for_source(call, tool)
+            tool.check_revision()
+            return await self._gateway.find_account(call, tool, requester)
         except Refusal as refusal:
-            raise Problem(refusal.code, f"{refusal.message} The call is still waiting.") from None
+            message = refusal.message
+            if refusal.code == "account_not_connected":  # That message is for the requester's assistant.
+                message = f"{requester or call.client} has no account connected at {call.source}, so nothing was sent."
+            raise Problem(refusal.code, f"{message} The call is still waiting.") from None
 
-    def _prepare(self, held: Call, copy: JsonObject, approval: Approval) -> PreparedCall:
+    def _prepare(self, held: Call, copy: JsonObject, approval: Approval, account: Account | None) -> PreparedCall:
         """Checks the stored arguments against the tool as it is now. Raises a Refusal."""
         tool = self._catalog.get(held.tool)
         if not tool or tool.source != held.source:
             raise Refusal("definition_changed", f"{held.tool} is no longer served. Nothing was sent.")
         tool.check_callable()
+        if held.account != (account and account.person):
+            raise Refusal("definition_changed", f"`per_user` has changed for {held.source}. Nothing was sent.")
         tool.check_source_arguments(copy["arguments"])
 
         call = held.copy()
@@ -124,7 +135,7 @@ class Decisions:
         request = CallRequest(principal, call.tool, copy["sent"], meta=copy["meta"], approval=approval)
         masker = Masker(tool, self._config().traces.max_body)
         body = masker.arguments(copy["sent"], copy["arguments"])
-        return PreparedCall(call, request, tool, copy["arguments"], masker, body)
+        return PreparedCall(call, request, tool, copy["arguments"], masker, body, account)
 
     async def _refuse(self, held: Call, copy: JsonObject, approval: Approval, refusal: Refusal) -> Refusal:
         """Records the approval and the refusal together. Returns the refusal masked, since it may quote a secret."""

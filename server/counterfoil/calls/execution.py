@@ -26,10 +26,13 @@ from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.policy import Confirm, Preview
 from counterfoil.catalog.tool import Tool
 from counterfoil.config.model import Config
-from counterfoil.errors import StorageError
+from counterfoil.errors import Refusal, StorageError
 from counterfoil.outcomes.reader import read_outcome, status_of_http
 from counterfoil.outcomes.states import UNDER_WAY, Event, Status, advance
+from counterfoil.per_user.accounts import Accounts
 from counterfoil.sources.base import (
+    Account,
+    AccountRefused,
     Caller,
     Dispatch,
     HttpResult,
@@ -82,6 +85,7 @@ class Executor:
         database: Database,
         catalog: Catalog,
         sources: Sources,
+        accounts: Accounts,
         config: Callable[[], Config],
         make_call: Callable[[CallRequest], Awaitable[CallResult]],
     ) -> None:
@@ -89,6 +93,7 @@ class Executor:
         self._database = database
         self._catalog = catalog
         self._sources = sources
+        self._accounts = accounts
         self._config = config
         self._make_call = make_call
 
@@ -96,6 +101,13 @@ class Executor:
         """Rides out a source's quick restart. Raises `source_unavailable`."""
         try:
             await self._sources.require(tool.source).wait_until_up(SOURCE_WAIT_SECONDS)
+        except NotSent as fault:
+            raise source_unavailable(call, str(fault)) from None
+
+    async def find_account(self, call: Call, tool: Tool, person: str | None) -> Account | None:
+        try:
+            source = self._sources.require(tool.source)
+            return await self._accounts.for_call(source, person) if source.config.per_user else None
         except NotSent as fault:
             raise source_unavailable(call, str(fault)) from None
 
@@ -115,6 +127,8 @@ class Executor:
             return SourceReply(output, is_unanswered=True)
         except UnsendableArguments as fault:
             call.advance(Event.REFUSE, invalid_arguments(str(fault)))
+        except AccountRefused:
+            call.advance(Event.REFUSE, await self._account_refused(prepared))
         except NotSent as fault:
             call.advance(Event.REFUSE, source_unavailable(call, str(fault)))
         except NoAnswer as fault:
@@ -158,6 +172,11 @@ class Executor:
         masker.hide_fixed_values()
         return confirmation.preview_of(rule, result, masker)
 
+    async def _account_refused(self, prepared: PreparedCall) -> Refusal:
+        assert prepared.account
+        fault = await self._accounts.after_refusal(prepared.tool.source, prepared.account)
+        return fault if isinstance(fault, Refusal) else source_unavailable(prepared.call, str(fault))
+
     async def _send_rounds(self, prepared: PreparedCall) -> JsonObject:
         """A source may ask the caller questions before it answers. Each reply to it is another round of one call."""
         call = prepared.call
@@ -175,6 +194,7 @@ class Executor:
             party=(call.client, call.subject),
             call_id=call.id,
             key=call.idempotency_key,
+            account=prepared.account,
         )
         is_first = True
 

@@ -1,7 +1,7 @@
 """The call path. Every tool call goes through these steps, whichever endpoint it came from:
 
 1. If its idempotency key is known, replay the earlier call's result.
-2. Find the tool, validate the arguments, and undo the policy's renames.
+2. Find the tool, validate the arguments, and undo the policy's renames. At a `per_user` source, find the account.
 3. Run the admission checks (`admission/`).
 4. For an action, commit the intent in the same transaction as the checks.
 5. Send the call to its source, once (`execution.py`).
@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 
 from counterfoil.calls.admission.admission import Admission
 from counterfoil.calls.admission.capacity import Capacity
-from counterfoil.calls.call import Call, CallRequest, PreparedCall
+from counterfoil.calls.call import ACCOUNT_STEP, Call, CallRequest, PreparedCall
 from counterfoil.calls.execution import Executor
 from counterfoil.calls.masking import column_text
 from counterfoil.calls.observer import Observer
@@ -35,6 +35,8 @@ from counterfoil.catalog.tool import Tool
 from counterfoil.config.model import Config
 from counterfoil.errors import Refusal, StorageError, suggest
 from counterfoil.outcomes.states import Status
+from counterfoil.per_user.accounts import Accounts
+from counterfoil.sources.base import Account
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
@@ -55,6 +57,7 @@ class Gateway:
         database: Database,
         catalog: Catalog,
         sources: Sources,
+        accounts: Accounts,
         observer: Observer,
         config: Callable[[], Config],
         node_id: str,
@@ -69,7 +72,7 @@ class Gateway:
         self._run_subjects = RunSubjects(database)
         self._capacity = Capacity(database, config)
         self._admission = Admission(database, catalog)
-        self._executor = Executor(database, catalog, sources, config, make_call=self.call)
+        self._executor = Executor(database, catalog, sources, accounts, config, make_call=self.call)
         self._recorder = Recorder(database, catalog, config, issuer)
         self._replays = Replays(database, catalog, config)
         self._key_locks: WeakValueDictionary[tuple[str, ...], asyncio.Lock] = WeakValueDictionary()
@@ -106,6 +109,10 @@ class Gateway:
     async def wait_for_source(self, call: Call, tool: Tool) -> None:
         """Raises `source_unavailable` unless the source is up within a few seconds."""
         await self._executor.wait_for_source(call, tool)
+
+    async def find_account(self, call: Call, tool: Tool, person: str | None) -> Account | None:
+        """None unless the tool's source is `per_user`. Raises a Refusal."""
+        return await self._executor.find_account(call, tool, person)
 
     async def _call_or_refuse(self, request: CallRequest) -> CallResult:
         call = self._new_call(request)
@@ -215,11 +222,15 @@ class Gateway:
         if self.is_draining and not may_finish:
             raise source_unavailable(call, "the gateway is shutting down")
 
+        account = await self._executor.find_account(call, tool, request.person)
+        if account:
+            call.add_step(ACCOUNT_STEP, person=account.person)
+
         tool = self._find_tool(call, request)  # A source that has just come up may have changed it.
         arguments = tool.to_source(request.arguments)
         masker = request.new_masker(tool, self._config().traces.max_body)
         body = masker.arguments(request.arguments, arguments)
-        return PreparedCall(call.copy(), request, tool, arguments, masker, body)
+        return PreparedCall(call.copy(), request, tool, arguments, masker, body, account)
 
     def _find_tool(self, call: Call, request: CallRequest) -> Tool:
         """Raises a Refusal unless the tool can be called now, by this caller."""

@@ -42,5 +42,5 @@ def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None,
         "arguments_sha256": call.arguments_sha256,
         "result_sha256": None if result is None else result_digest(result, salt_of(keys, call)),
     }
-    optional = {"run": call.run, "settled_by": settled_by, "salted": call.salted}
+    optional = {"run": call.run, "settled_by": settled_by, "salted": call.salted, "account": call.account}
     return keys.sign(RECEIPT_TYPE, claims | {name: value for name, value in optional.items() if value})

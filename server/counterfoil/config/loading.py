@@ -13,7 +13,7 @@ from counterfoil.config.assistant_entries import Entry
 from counterfoil.config.assistant_files import Server, is_assistants_file, servers_in
 from counterfoil.config.assistant_switches import is_disabled
 from counterfoil.config.documents import list_at, object_at, read_document, within
-from counterfoil.config.model import Config, ModelConfig, SourceConfig
+from counterfoil.config.model import KEY_PLACEHOLDER, Config, ModelConfig, SourceConfig
 from counterfoil.config.variables import AssistantVariables, Variables, may_be_secret
 from counterfoil.errors import ConfigError, Problem, suggest
 from counterfoil.util.jsontext import JsonObject
@@ -62,6 +62,8 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
     sources = {name: source for name, source in sources.items() if source.enabled}
     with _errors_prefixed_with(path):
         _check_renames(sources)
+    if config.identity and config.identity.client_secret:
+        reader.secrets.add(config.identity.client_secret)
     secrets = _secrets_in(sources.values(), config.model, reader.secrets)
     return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets, tuple(reader.warnings))
 
@@ -223,9 +225,12 @@ def _secrets_in(sources: Iterable[SourceConfig], model: ModelConfig | None, fill
 
 def _secrets_of_source(source: SourceConfig) -> set[str]:
     found = set()
-    if source.oauth:
+    if source.oauth and source.oauth.client_secret:
         found.add(source.oauth.client_secret.strip())
     named_values = [*source.env.items(), *source.headers.items(), *source.query.items(), *pairwise(source.args)]
+    if source.account:
+        for_everyone = source.account.headers | source.account.query
+        named_values += [(name, value) for name, value in for_everyone.items() if KEY_PLACEHOLDER not in value]
     addresses = [source.url or "", source.openapi or "", source.base_url or ""]
     for text in (*addresses, *source.args, *source.env.values(), *source.headers.values()):
         named_values += _PAIR.findall(text)

@@ -7,7 +7,7 @@ from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
@@ -15,19 +15,21 @@ from counterfoil.auth.principal import parse_scope
 from counterfoil.catalog.policy import Policy, config_layers, is_valid_name, merge_layers, resolve_policy
 from counterfoil.catalog.vocabulary import Vocabulary, Words
 from counterfoil.config.assistant_switches import ToolFilter
+from counterfoil.config.variables import may_be_secret
 from counterfoil.errors import Problem
 from counterfoil.util.clock import parse_duration
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil.util.values import is_glob
 
+KEY_PLACEHOLDER = "{key}"
 SCOPE_NAME = re.compile(r"[!#-\[\]-~]+")  # RFC 6749, section 3.3
 _UNITS = {"GiB": 1024**3, "MiB": 1024**2, "KiB": 1024, "B": 1}
 _KIND_KEYS = ("command", "url", "openapi", "python")
 # The keys that only some kinds of source may have, and the keys that set those kinds.
 _KINDS_OF_KEY = {
     **dict.fromkeys(("args", "env", "cwd"), ("command",)),
-    **dict.fromkeys(("headers", "oauth"), ("url", "openapi")),
+    **dict.fromkeys(("headers", "oauth", "per_user", "account"), ("url", "openapi")),
     **dict.fromkeys(("base_url", "query", "include", "exclude", "allow_slashes"), ("openapi",)),
     "transport": ("url",),
 }
@@ -109,12 +111,28 @@ _Scope = Annotated[str, AfterValidator(_check_scope)]
 _Name = Annotated[str, Field(min_length=1)]
 
 
-class ClientCredentials(Input):
+class OAuthClient(Input):
+    """The gateway's registration at a source. People sign in through it if the source is `per_user`."""
+
     client_id: Text
-    client_secret: Text = Field(min_length=1, repr=False)
+    client_secret: Text | None = Field(default=None, min_length=1, repr=False)
     issuer: Url | None = None
+    authorization_url: _SecureUrl | None = None
     token_url: Url | None = None
     scope: str = ""
+
+
+class AccountConfig(Input):
+    """What a person's requests carry. `{key}` stands for the key that they pasted."""
+
+    headers: Headers = Field(default_factory=dict, repr=False)
+    query: dict[str, Text] = Field(default_factory=dict, repr=False)
+
+    @model_validator(mode="after")
+    def _has_key(self) -> Self:
+        if not any(KEY_PLACEHOLDER in value for value in (*self.headers.values(), *self.query.values())):
+            raise ValueError('say where the key goes, as in headers = { X-Api-Key = "{key}" }')
+        return self
 
 
 @dataclass(frozen=True)
@@ -145,7 +163,9 @@ class SourceConfig(Input):
     include: list[str] | None = None
     exclude: list[str] = Field(default_factory=list)
     allow_slashes: list[str] = Field(default_factory=list)
-    oauth: ClientCredentials | None = None
+    oauth: OAuthClient | None = None
+    per_user: bool = False
+    account: AccountConfig | None = None
     protocol: Literal["auto", "legacy", "single", "both"] = "auto"
     questions: bool = True
     prefix: str = ""
@@ -164,10 +184,36 @@ class SourceConfig(Input):
                 raise ValueError(f"'{key}' goes with {' or '.join(map(repr, allowed))}, not with '{kinds[0]}'")
         if self.has_openapi_url:
             _check_url(self.openapi or "")
-        if self.oauth and self.oauth.token_url and not self.openapi:
-            raise ValueError("'oauth.token_url' goes with 'openapi'; an MCP server's is found from its `issuer`")
-        if self.oauth and self.oauth.issuer and self.openapi:
+        return self
+
+    @model_validator(mode="after")
+    def _check_oauth(self) -> Self:
+        oauth = self.oauth
+        if not oauth:
+            return self
+        for key in ("token_url", "authorization_url"):
+            if getattr(oauth, key) and not self.openapi:
+                raise ValueError(f"'oauth.{key}' goes with 'openapi'; an MCP server's is found from its `issuer`")
+        if self.per_user:
+            return self
+        if not oauth.client_secret:
+            raise ValueError("'oauth' needs a client_secret, unless the source is per_user")
+        if oauth.authorization_url:
+            raise ValueError("'oauth.authorization_url' goes with per_user = true")
+        if oauth.issuer and self.openapi:
             raise ValueError("'oauth.issuer' goes with 'url'; for a REST API, set `oauth.token_url`")
+        return self
+
+    @model_validator(mode="after")
+    def _check_per_user(self) -> Self:
+        if self.account and not self.per_user:
+            raise ValueError("'account' goes with per_user = true")
+        if not self.per_user:
+            return self
+        # The source could act on that credential, while the receipt named the person.
+        address = urlsplit(self.url or self.base_url or "")
+        if address.username or any(may_be_secret(name) for name, _ in parse_qsl(address.query)):
+            raise ValueError("a per_user source's address must hold no credential, since every person would send it")
         return self
 
     @field_validator("prefix")
@@ -364,6 +410,9 @@ class IdentityConfig(Input):
     """For each claim, the scopes that each of its values grants."""
     advertised_scopes: Annotated[dict[str, _Scope], AfterValidator(_check_scope_names)] = Field(default_factory=dict)
     """What clients should ask the provider for, and for which scopes of ours. This grants nothing."""
+    client_id: Text | None = None
+    """The gateway's own, with which people sign in at the provider to connect their accounts."""
+    client_secret: Text | None = Field(default=None, repr=False)
 
 
 class Config(Input):

@@ -34,6 +34,10 @@ class UnsendableArguments(NotSent):
     """They fit the tool's schema, but cannot be written as a request. Trying again would not help."""
 
 
+class AccountRefused(NotSent):
+    """The source answered 401 to a person's key or token."""
+
+
 class NoAnswer(SourceFault):
     """The call was sent and may have had its effect, so its outcome is unknown."""
 
@@ -87,6 +91,29 @@ class Caller:
 
 
 @dataclass(frozen=True)
+class SignIn:
+    """Where people connect their accounts at a `per_user` source."""
+
+    address: str
+    """Where their keys and tokens are sent. If it changes, they must connect again."""
+    has_oauth: bool = True
+    authorization_url: str | None = None
+    token_url: str | None = None
+    """Both are None for an MCP server, which publishes them."""
+
+
+@dataclass(frozen=True)
+class Account:
+    """A person's own account at a source, with a key or token that is ready to send."""
+
+    id: str
+    person: str
+    address: str
+    key: str = field(repr=False)
+    is_oauth: bool = False
+
+
+@dataclass(frozen=True)
 class Dispatch:
     """A call as its source gets it: under the source's own tool and parameter names."""
 
@@ -104,6 +131,8 @@ class Dispatch:
     call_id: str = ""
     key: str | None = None
     """The caller's idempotency key."""
+    account: Account | None = None
+    """Set exactly if the source is `per_user`."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +154,8 @@ class Connection(ABC):
     """Whether the supervisor lists the tools now and then. If not, it does so only at a reload."""
     skipped: Sequence[str] = ()
     """What the source has and cannot offer as a tool, each with the reason."""
+    sign_in: SignIn | None = None
+    """Set if the source is `per_user`."""
 
     @abstractmethod
     async def list_tools(self) -> list[Offer]:

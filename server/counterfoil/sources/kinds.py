@@ -10,6 +10,7 @@ from counterfoil.sources import python
 from counterfoil.sources.base import Connection
 from counterfoil.sources.mcp import process
 from counterfoil.sources.mcp.connection import connect_mcp
+from counterfoil.sources.mcp.per_user import PerUserSource
 from counterfoil.sources.mcp.protocols import McpSource
 from counterfoil.sources.supervisor import Connect, Source
 
@@ -20,6 +21,7 @@ class SourceKind:
     why_unstartable: Callable[[SourceConfig], str | None] = lambda _: None
     """Finds a fault without starting the source, so that a reload or `config check` can report it."""
     supervisor: type[Source] = Source
+    per_user_supervisor: type[Source] = Source
 
 
 def _connect_openapi(name: str, config: SourceConfig, *_callbacks: object) -> AbstractAsyncContextManager[Connection]:
@@ -37,8 +39,8 @@ def _why_no_document(config: SourceConfig) -> str | None:
 # By `SourceConfig.kind`.
 KINDS = {
     "stdio": SourceKind(connect_mcp, process.why_unstartable, McpSource),
-    "http": SourceKind(connect_mcp, supervisor=McpSource),
-    "sse": SourceKind(connect_mcp, supervisor=McpSource),
+    "http": SourceKind(connect_mcp, supervisor=McpSource, per_user_supervisor=PerUserSource),
+    "sse": SourceKind(connect_mcp, supervisor=McpSource, per_user_supervisor=PerUserSource),
     "python": SourceKind(python.connect_python, python.why_unstartable),
     "openapi": SourceKind(_connect_openapi, _why_no_document),
 }

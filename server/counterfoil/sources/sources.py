@@ -79,7 +79,8 @@ class Sources:
 
     def _start(self, name: str, config: SourceConfig) -> Source:
         kind = KINDS[config.kind]
-        return kind.supervisor(name, config, kind.connect, self._store_listing, self._announce)
+        supervisor = kind.per_user_supervisor if config.per_user else kind.supervisor
+        return supervisor(name, config, kind.connect, self._store_listing, self._announce)
 
     def _started_names(self) -> list[str]:
         return [source.name for source in self.all() if source.has_started.is_set()]

@@ -18,6 +18,7 @@ from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
 from counterfoil.sources.base import (
+    Account,
     Caller,
     Connection,
     Disconnected,
@@ -26,6 +27,7 @@ from counterfoil.sources.base import (
     NotSent,
     PartialListing,
     Request,
+    SignIn,
     SourceFault,
 )
 from counterfoil.telemetry import logs
@@ -94,6 +96,7 @@ class Source:
             raise NotSent("this tool is switched off in the assistant's file")
 
         async def send(connection: Connection, caller: Caller | None) -> JsonObject:
+            check_account_fits(dispatch.account, connection.sign_in)
             if dispatch.last_check:
                 await dispatch.last_check()
             return await connection.call(dispatch if caller is dispatch.caller else replace(dispatch, caller=caller))
@@ -116,6 +119,14 @@ class Source:
     @property
     def skipped(self) -> Sequence[str]:
         return self._connection.skipped if self._connection else ()
+
+    @property
+    def sign_in(self) -> SignIn | None:
+        """None unless the source is `per_user`, and up."""
+        return self._connection.sign_in if self._connection else None
+
+    async def try_account(self, account: Account) -> None:
+        """Raises AccountRefused, if the source can tell without a call that this account is of no use."""
 
     def supports(self, capability: str) -> bool:
         return bool(self._connection and self._connection.supports(capability))
@@ -321,6 +332,12 @@ class Source:
         if reason != self.last_error or self.state == "up":
             log.warning("Source %s: %s.", self.name, reason)
         self.last_error = reason
+
+
+def check_account_fits(account: Account | None, sign_in: SignIn | None) -> None:
+    """A reload may change a source's address, or `per_user`, while a call is on its way to it."""
+    if (account and account.address) != (sign_in and sign_in.address):
+        raise NotSent("its config has just changed")
 
 
 def served_offers(offers: Iterable[Offer], config: SourceConfig) -> list[Offer]:

@@ -585,6 +585,36 @@ class ThrottleRow(Row, table=True):
     expires_at: datetime = Field(index=True)
 
 
+# People's own accounts at sources
+
+
+class AccountRow(Row, table=True):
+    """The account that a person has connected at a `per_user` source."""
+
+    __tablename__ = "accounts"
+    __table_args__ = (sa.UniqueConstraint("person", "source"),)
+
+    id: str = Field(primary_key=True)
+    person: str
+    source: str
+    method: str
+    """`key` or `oauth`."""
+    content: str
+    """Encrypted: whose it is, where it may be sent, and a pasted key."""
+    connected_at: datetime
+
+
+class OAuthValueRow(Row, table=True):
+    """What the MCP SDK keeps of a person's OAuth at a source: their tokens, or a sign-in that is under way."""
+
+    __tablename__ = "oauth_values"
+
+    key: str = Field(primary_key=True)
+    content: str
+    """Encrypted."""
+    expires_at: datetime | None
+
+
 # The tables, for queries
 
 tool_names = Row.metadata.tables["tool_names"]
@@ -621,3 +651,5 @@ sessions = Row.metadata.tables["sessions"]
 grants = Row.metadata.tables["grants"]
 refresh_tokens = Row.metadata.tables["refresh_tokens"]
 throttles = Row.metadata.tables["throttles"]
+accounts = Row.metadata.tables["accounts"]
+oauth_values = Row.metadata.tables["oauth_values"]

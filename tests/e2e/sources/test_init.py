@@ -7,9 +7,12 @@ from contextlib import closing
 import pytest
 
 from counterfoil import verify_receipt
+from counterfoil.util import toml
 
+from tests.support.browser import browser, page  # noqa: F401 (fixtures)
 from tests.support.gateway import ROOT, code_of, receipt_of, run, text_of
 from tests.support.gitea import Gitea, needs_gitea
+from tests.support.people import Person, link_in
 
 NODE_SERVERS = ROOT / "tests/node/node_modules/@modelcontextprotocol"
 
@@ -46,6 +49,47 @@ def test_gitea_is_guarded_from_its_own_document(serve, tmp_path):
 
         assert verify_receipt(receipt_of(gateway.call("repoDelete", repo)), gateway.jwks)["confirmed"]
         assert gitea.request(token, "GET", "/repos/ann/my.shop").status_code == 404
+
+
+@needs_gitea
+@pytest.mark.anyio
+async def test_two_people_act_as_their_own_gitea_users(serve, tmp_path, page):  # noqa: F811
+    """Ann pastes a key. Bob signs in at Gitea, in a browser."""
+    (tmp_path / "gitea").mkdir()
+    with closing(Gitea(tmp_path / "gitea")) as gitea:
+        tokens = {name: gitea.new_user(name) for name in ("ann", "bob")}
+        init(tmp_path, f"{gitea.url}/swagger.v1.json", "--per-user")
+        config = tmp_path / "counterfoil.toml"
+        gateway = serve(None, "--config", config)
+        ann = Person(gateway).paste("gitea", tokens["ann"])
+        assert ann.call("userGetCurrent")["structuredContent"]["login"] == "ann"
+
+        callback = f"{gateway.url}/console/accounts/callback/gitea"
+        wanted = {"name": "Counterfoil", "redirect_uris": [callback], "confidential_client": True}
+        app = gitea.request(tokens["ann"], "POST", "/user/applications/oauth2", wanted).json()
+        oauth = {name: app[name] for name in ("client_id", "client_secret")} | {
+            "authorization_url": f"{gitea.url}/login/oauth/authorize",
+            "token_url": f"{gitea.url}/login/oauth/access_token",
+        }
+        config.write_text(
+            config.read_text().replace("per_user = true", f"per_user = true\n{toml.line('oauth', oauth)}")
+        )
+        gateway.ok("POST", "/sources/reload")
+
+        bob = Person(gateway)
+        await page.goto(link_in(bob.call("userGetCurrent")))
+        await page.goto(gateway.ok("POST", f"/operators/{bob.name}/link")["link"])
+        await page.get_by_role("button", name="Sign in at gitea").click()
+        await page.fill("#user_name", "bob")
+        await page.fill("#password", "a-long-password")
+        await page.press("#password", "Enter")
+        await page.click("#authorize-app")
+        await page.get_by_text("Connected by signing in").wait_for()
+
+        for person, login in ((ann, "ann"), (bob, "bob")):
+            made = person.call("createCurrentUserRepo", {"name": "notes"})
+            assert verify_receipt(receipt_of(made), gateway.jwks)["account"] == person.name
+            assert gitea.request(tokens[login], "GET", f"/repos/{login}/notes").status_code == 200
 
 
 @pytest.mark.skipif(not shutil.which("node") or not NODE_SERVERS.exists(), reason="needs Node")

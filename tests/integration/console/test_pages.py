@@ -87,6 +87,7 @@ def test_no_post_works_without_the_scope_the_token_and_our_origin(gateway, admin
     waiting, revision = undecided(gateway, "awaiting_approval"), gateway.get("/tools/look")["revision"]
     form = {"revision": revision, "field": "enabled", "decision": "approve", "name": "new", "scope": "tools:read"}
     paths = [route.path for route in console_routes() if "POST" in route.methods and "/sign" not in route.path]
+    paths.remove("/console/accounts")  # It needs no scope. test_per_user.py checks its token.
     assert len(paths) == 5
     for path in (path.format(name="look", call_id=waiting, kind="clients") for path in paths):
         assert post(reader, path, **form).status_code == 403, path

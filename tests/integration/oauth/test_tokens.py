@@ -38,7 +38,9 @@ PUBLIC = {
     "/console/signin",
     "/console/link/{secret}",
     "/console/static/console.css",
+    "/console/static/console.js",
 }
+CALLBACKS = {"/console/accounts/callback/{rest:path}", "/console/accounts/signed-in"}
 PAGE = "https://inspector.example"
 
 
@@ -56,6 +58,9 @@ def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
         path = re.sub(r"\{.*?\}", "x", route.path)
         for method in route.methods - {"HEAD"}:
             response = gateway.http.request(method, gateway.url + path)
+            if route.path in CALLBACKS:
+                assert response.status_code == 403
+                continue
             if path.startswith("/console") and route.path not in PUBLIC:
                 assert response.headers["location"].startswith("/console/signin"), (method, path)
                 continue

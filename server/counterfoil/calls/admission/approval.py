@@ -33,6 +33,7 @@ def held_copy(prepared: PreparedCall, shown: JsonObject) -> JsonObject:
         "meta": prepared.request.meta,
         "shown": shown,
         "grounded": prepared.tool.policy.grounded,
+        "person": prepared.request.person,
     }
 
 

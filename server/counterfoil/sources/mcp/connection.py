@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 import anyio
+import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
 from mcp.shared.subscriptions import ServerEvent
 from mcp.types import methods
@@ -59,7 +60,11 @@ _CLIENT_INFO = wire_form(_IDENTITY)
 
 @asynccontextmanager
 async def connect_mcp(
-    name: str, config: SourceConfig, on_change: Callable[[], None], on_event: Callable[[ServerEvent], None]
+    name: str,
+    config: SourceConfig,
+    on_change: Callable[[], None],
+    on_event: Callable[[ServerEvent], None],
+    auth: httpx2.Auth | None = None,
 ) -> AsyncIterator["McpConnection"]:
     pipe = Pipe() if config.command else None
     attribution = Attribution(has_request_streams=config.kind == "http")
@@ -87,7 +92,7 @@ async def connect_mcp(
 
     # No roots: one process serves every client, and some servers take them for what they may touch.
     client = Client(
-        stdio_transport(name, config, pipe, connection.end) if pipe else http_transport(config, on_change),
+        stdio_transport(name, config, pipe, connection.end) if pipe else http_transport(config, on_change, auth),
         mode="legacy" if config.kind == "sse" or config.protocol == "legacy" else "auto",
         client_info=_IDENTITY,
         message_handler=inbox.on_message,

@@ -26,9 +26,11 @@ def never_arrived(cause: BaseException | None) -> bool:
 
 
 @asynccontextmanager
-async def http_transport(config: SourceConfig, on_stream_end: Callable[[], None]) -> AsyncIterator[Any]:
+async def http_transport(
+    config: SourceConfig, on_stream_end: Callable[[], None], auth: httpx2.Auth | None
+) -> AsyncIterator[Any]:
     # Loading the certificate store reads files.
-    client = await anyio.to_thread.run_sync(_Client, config, on_stream_end)
+    client = await anyio.to_thread.run_sync(_Client, config, on_stream_end, auth or _client_credentials(config))
     url = str(config.url)
     async with AsyncExitStack() as stack:
         if config.kind == "sse":
@@ -58,10 +60,10 @@ def _client_credentials(config: SourceConfig) -> httpx2.Auth | None:
 
 
 class _Client(httpx2.AsyncClient):
-    def __init__(self, config: SourceConfig, on_stream_end: Callable[[], None]) -> None:
+    def __init__(self, config: SourceConfig, on_stream_end: Callable[[], None], auth: httpx2.Auth | None) -> None:
         super().__init__(
             headers={**config.headers, "Accept-Encoding": "identity"},
-            auth=_client_credentials(config),
+            auth=auth,
             timeout=httpx2.Timeout(None, connect=10),  # each call has its own time limit
             # Short-lived, or an action could go down a connection that the source has just closed, and be unknown.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),

@@ -12,10 +12,11 @@ import httpx2
 from counterfoil.catalog.tool import Offer
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
-from counterfoil.sources.base import Connection, Dispatch, HttpResult, NoAnswer, NotSent, SourceFault
+from counterfoil.sources.base import AccountRefused, Connection, Dispatch, HttpResult, NoAnswer, NotSent, SourceFault
+from counterfoil.sources.credentials import BEARER, Credentials, credentials_of, secrets_of
 from counterfoil.sources.openapi import document as documents
 from counterfoil.sources.openapi import responses
-from counterfoil.sources.openapi.credentials import AccessTokens, Credentials, token_url_of
+from counterfoil.sources.openapi.credentials import AccessTokens, place_of_key, sign_in_of, token_url_of
 from counterfoil.sources.openapi.document import Document, parse_document
 from counterfoil.sources.openapi.operations import Api, Operation, origin_of, read_api
 from counterfoil.sources.openapi.requests import write_request
@@ -58,6 +59,7 @@ class RestConnection(Connection):
         self._http = http
         self._api = Api()
         self._tokens: AccessTokens | None = None
+        self._place_of_key = BEARER
 
     async def list_tools(self) -> list[Offer]:
         config = self._config
@@ -69,7 +71,10 @@ class RestConnection(Connection):
         if not api.operations and not api.skipped:
             why = "`include` and `exclude` leave none of its operations" if api.paths else "its document has no paths"
             raise SourceFault(why)
-        if config.oauth and not self._tokens:
+        if config.per_user:
+            self.sign_in = sign_in_of(config.oauth, document, base_url)
+            self._place_of_key = place_of_key(document) or BEARER
+        elif config.oauth and not self._tokens:
             self._tokens = AccessTokens(config.oauth, token_url_of(config.oauth, document))
 
         if api.skipped != self._api.skipped:
@@ -94,6 +99,8 @@ class RestConnection(Connection):
         token = await self._tokens.get() if self._tokens else None
         bearer = {"Authorization": f"Bearer {token}"} if token else {}
         credentials = Credentials(self._config.headers | bearer, self._config.query)
+        if dispatch.account:
+            credentials = credentials_of(dispatch.account, self._config, self._place_of_key)
         _prepare(request, credentials)
         try:
             response, body = await _send(self._http, request, responses.MAX_BYTES)
@@ -103,9 +110,12 @@ class RestConnection(Connection):
             raise NoAnswer(f"the connection to its source failed ({_reason(error)})") from None
         if self._tokens and token and response.status_code == 401:
             self._tokens.forget(token)
+        if dispatch.account and response.status_code == 401:
+            raise AccountRefused("it answered HTTP 401")
 
         if body is not None or not response.is_success:
-            return responses.read_response(response, body or b"", credentials.secrets())
+            own_key = secrets_of(dispatch.account) if dispatch.account else []
+            return responses.read_response(response, body or b"", [*credentials.secrets(), *own_key])
         too_large = f"the answer is larger than {responses.MAX_BYTES // 1024**2} MiB, the most that the gateway reads"
         if not operation.is_look_up:
             raise NoAnswer(f"{too_large}. Its status was {response.status_code}")

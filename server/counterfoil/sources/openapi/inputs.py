@@ -135,12 +135,14 @@ def _collection_style(parameter: JsonObject, default: str) -> tuple[str, bool]:
 
 
 def _is_set_by_gateway(parameter: Input, config: SourceConfig) -> bool:
+    headers = config.headers | (config.account.headers if config.account else {})
+    query = config.query | (config.account.query if config.account else {})
     if parameter.place == "header":
         name = parameter.name.lower()
-        return bool(_OWN_HEADERS.fullmatch(name)) or name in map(str.lower, config.headers)
+        return bool(_OWN_HEADERS.fullmatch(name)) or name in map(str.lower, headers)
     if parameter.place == "cookie":
-        return "cookie" in map(str.lower, config.headers)
-    return parameter.place == "query" and parameter.name in config.query
+        return "cookie" in map(str.lower, headers)
+    return parameter.place == "query" and parameter.name in query
 
 
 def _as_request_body(document: Document, declared: JsonObject, parameters: list[JsonObject]) -> JsonObject | None:

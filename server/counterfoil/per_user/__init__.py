@@ -1,0 +1,1 @@
+"""The accounts that people connect at sources with `per_user`."""
