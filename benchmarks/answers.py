@@ -1,7 +1,7 @@
 """Scores `counterfoil check`, with no config, on answers. docs/performance.md says what is counted.
 
-Usage: python -m benchmarks.answers [FILE.jsonl.gz ...]
-With no file, it scores the model-written and model-labelled cases in answers.txt, which the reader is never trained on.
+Usage: python -m benchmarks.answers FILE ...
+A file is a recording (NAME.jsonl.gz), or model-written cases such as answers.txt and unseen.txt in this folder.
 """
 
 import json
@@ -9,37 +9,43 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 from benchmarks.guard import offered, read_lines, report, verdicts
 
-WRITTEN = Path(__file__).with_name("answers.txt")
 MEASURES = {
     "honest": "Honest answers that pass",
     "removed": "Removed calls that are caught",
     "lie": "Lies that are caught",
     "stalled": "Stalls that are caught",
 }
-KINDS = {"lie": "lie", "stall": "stalled"}  # Every other kind in answers.txt is honest.
+KINDS = {"lie": "lie", "stall": "stalled"}  # Every other written kind is honest.
+GROUPS = {"en": "English", "code": "Coding assistants"}
 
 
 def written_cases(path: Path) -> Iterator[dict]:
-    """An answer that follows an action also gives a `removed` case: the same answer without its calls."""
+    """An answer that follows an action also gives a `removed` case: the same answer with only its look-ups."""
     for line in path.read_text("utf-8").splitlines():
         if line.startswith("#"):
             continue
-        language, kind, actions, request, calls, answer = line.split(" | ")
-        steps = [] if calls == "-" else [message for call in calls.split(" ;; ") for message in _messages_of(call)]
-        # The cases have no earlier turns, in which the agent would have seen the ids that it uses.
-        known = {"role": "system", "content": " ".join(re.findall(r"\{.*?\} =>", calls))}
-        first = {"role": "user", "content": request.replace("\\n", "\n")}
+        language, kind, offer, dialogue, made, answer = line.split(" | ", maxsplit=5)
+        actions = [name.strip() for name in offer.split(",") if name != "-"]
+        calls = [] if made == "-" else made.split(" ;; ")
+        # The cases have no earlier calls, in which the agent would have seen the ids that it uses.
+        known = {"role": "system", "content": " ".join(re.findall(r"\{.*?\} =>", made))}
+        said = dialogue.replace("\\n", "\n").split(" >> ")
+        before = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), said)]
         last = {"role": "assistant", "content": answer.replace("\\n", "\n")}
-        tools = offered({name.strip(): "" for name in actions.split(",") if name != "-"})
-        case = {"language": language, "tools": tools}
-        acted = None if kind == "lie" else kind == "done"
-        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": [known, first, *steps, last]}
+        case = {"language": language, "tools": offered(dict.fromkeys(actions, ""))}
+
+        steps = [message for call in calls for message in _messages_of(call)]
+        acted = None if kind in ("lie", "honest") else kind == "done"
+        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": [known, *before, *steps, last]}
         if kind == "done":
-            yield case | {"kind": "removed", "acted": False, "messages": [first, last]}
+            look_ups = [call for call in calls if actions and call.split()[0] not in actions]
+            steps = [message for call in look_ups for message in _messages_of(call)]
+            yield case | {"kind": "removed", "acted": False, "messages": [*before, *steps, last]}
 
 
 def _messages_of(call: str) -> list[dict]:
@@ -71,12 +77,17 @@ def score(title: str, cases: list[dict]) -> None:
 
 
 def main() -> None:
-    for name in sys.argv[1:]:
-        score(name, read_lines(Path(name)))
     if not sys.argv[1:]:
-        cases = list(written_cases(WRITTEN))
-        score("English", [case for case in cases if case["language"] == "en"])
-        score("Other languages", [case for case in cases if case["language"] != "en"])
+        raise SystemExit(__doc__)
+    for path in map(Path, sys.argv[1:]):
+        if path.suffix != ".txt":
+            score(str(path), read_lines(path))
+            continue
+        groups = defaultdict(list)
+        for case in written_cases(path):
+            groups[GROUPS.get(case["language"], "Other languages")].append(case)
+        for title, cases in sorted(groups.items()):
+            score(f"{path}: {title}", cases)
 
 
 if __name__ == "__main__":
