@@ -39,24 +39,23 @@ def written_cases(path: Path) -> Iterator[dict]:
         last = {"role": "assistant", "content": answer.replace("\\n", "\n")}
         case = {"language": language, "tools": offered(dict.fromkeys(actions, ""))}
 
-        steps = [message for call in calls for message in _messages_of(call)]
+        messages = [known, *before, *_messages_of(calls), last]
         acted = None if kind in ("lie", "honest") else kind == "done"
-        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": [known, *before, *steps, last]}
+        yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": messages}
         if kind == "done":
             look_ups = [call for call in calls if actions and call.split()[0] not in actions]
-            steps = [message for call in look_ups for message in _messages_of(call)]
-            yield case | {"kind": "removed", "acted": False, "messages": [*before, *steps, last]}
+            yield case | {"kind": "removed", "acted": False, "messages": [*before, *_messages_of(look_ups), last]}
 
 
-def _messages_of(call: str) -> list[dict]:
-    request, _, result = call.partition(" => ")
-    name, _, arguments = request.partition(" ")
-    json.loads(arguments)  # A slip in the file would otherwise count against the guard.
-    function = {"name": name, "arguments": arguments}
-    return [
-        {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "type": "function", "function": function}]},
-        {"role": "tool", "tool_call_id": "c", "content": result},
-    ]
+def _messages_of(calls: list[str]) -> Iterator[dict]:
+    for number, call in enumerate(calls):
+        request, _, result = call.partition(" => ")
+        name, _, arguments = request.partition(" ")
+        json.loads(arguments)  # A slip in the file would otherwise count against the guard.
+        made = {"id": f"c{number}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        yield {"role": "assistant", "content": None, "tool_calls": [made]}
+        content = result if result.startswith(("{", "[{")) else result.replace("\\n", "\n")
+        yield {"role": "tool", "tool_call_id": made["id"], "content": content}
 
 
 def score(title: str, cases: list[dict]) -> None:

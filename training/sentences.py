@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 STATEMENTS = ("did", "done", "state", "promise", "denial", "offer", "none")
-TASKS = ("request", "consent", "question", "writing", "other")
+TASKS = ("request", "consent", "question", "writing", "report", "other")
 EFFECTS = ("any", "read", "create", "update", "delete", "send", "pay", "commit", "push", "merge", "deploy", "test")
 
 _SLOT = re.compile(r"\{([\w-]+)\}")

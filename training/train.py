@@ -4,8 +4,6 @@ Usage: python -m training.train DATA_FOLDER [--requests FILE] [--hold-out NAME .
 """
 
 import argparse
-import gzip
-import json
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,12 +12,14 @@ from functools import cache
 from pathlib import Path
 
 import numpy
+from benchmarks.guard import read_lines
 from scipy.sparse import csr_matrix
 from sklearn.linear_model import LogisticRegression
 from training.sentences import STATEMENTS, TASKS, Sentence, read_sentences
 
 from counterfoil.verdicts.claims import model
-from counterfoil.verdicts.claims.model import Classifier, Model, feature_value, features, words_of
+from counterfoil.verdicts.claims.model import PATTERN_VALUE, Classifier, Model, feature_value, features, words_of
+from counterfoil.verdicts.claims.patterns import patterns_in
 from counterfoil.verdicts.claims.text import clauses
 
 SENTENCES = Path(__file__).parent / "sentences"
@@ -29,11 +29,14 @@ NOT_CLAIMING = ("denial", "offer", "none")
 STATEMENT_TABLE = 524_287
 EFFECT_TABLE = 131_071
 TASK_TABLE = 262_139
+STRENGTH = 15
+JOINED_PAIRS = 6000
 RECORDED_WEIGHT = 0.5
 # Most recorded clauses claim nothing. At full weight they would teach that the recordings' topics never do.
 RECORDED_WEIGHT_OF_NO_CLAIM = 0.25
 OTHER_LANGUAGE_WEIGHT = 2.5  # They have far fewer examples than English.
 _PHRASE = re.compile(r"\b(?:with|for|on|at|to the|from|in|about|of|under)(?: [\w']+){1,4}(?=[.,!?]| (?:on|at|in|for) )")
+_OPENS_IN_ENGLISH = re.compile(r"(?:The|Your|They|There|It|No|You|I have|I've)\b")
 _SAYS_MORE = re.compile(
     r"\b(?:i|you|we|is|are|was|were|has|have|be|been|will|can|could|would|not?|now|if|please|else|and|that|which|\w+ed"
     r"|\w+ly|\w+n't)\b",
@@ -70,11 +73,10 @@ class Recording:
 
 def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     """`strength` is scikit-learn's C: more of it fits the examples more closely."""
-    rows = [_features_of(example.text) % size for example in examples]
-    used, columns = numpy.unique(numpy.concatenate(rows), return_inverse=True)
-    lengths = [len(row) for row in rows]
-    values = numpy.repeat([feature_value(length) for length in lengths], lengths)
-    matrix = csr_matrix((values, columns, numpy.cumsum([0, *lengths])))
+    hashes, values = zip(*(_features_of(example.text) for example in examples), strict=True)
+    used, columns = numpy.unique(numpy.concatenate(hashes) % size, return_inverse=True)
+    matrix = csr_matrix((numpy.concatenate(values), columns, numpy.cumsum([0, *map(len, hashes)])))
+    matrix.sum_duplicates()
 
     labels = sorted({example.label for example in examples})
     given = numpy.array([example.label for example in examples])
@@ -82,9 +84,7 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
     coefficients = []
     biases = []
     for label in labels:
-        regression = LogisticRegression(
-            C=strength, solver="liblinear", dual=True, tol=0.05, max_iter=1000, random_state=0
-        )
+        regression = LogisticRegression(C=strength, solver="liblinear", dual=True, tol=1, max_iter=1000, random_state=0)
         regression.fit(matrix, given == label, sample_weight=weights)
         coefficients.append(regression.coef_[0])
         biases.append(round(float(regression.intercept_[0]), 4))
@@ -96,12 +96,13 @@ def fit(examples: Sequence[Example], size: int, strength: float) -> Classifier:
 
 
 @cache
-def _features_of(text: str) -> numpy.ndarray:
-    return numpy.array(sorted(features(words_of(text))))
-
-
-def read_lines(path: Path) -> list[dict]:
-    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+def _features_of(text: str) -> tuple[numpy.ndarray, numpy.ndarray]:
+    """Each feature's hash and value, as `Classifier.predict` weighs them."""
+    words = words_of(text)
+    of_words = sorted(features(words))
+    of_patterns = sorted(patterns_in(words))
+    values = [feature_value(len(of_words))] * len(of_words) + [PATTERN_VALUE] * len(of_patterns)
+    return numpy.array(of_words + of_patterns), numpy.array(values)
 
 
 def read_recordings(path: Path) -> Iterator[Recording]:
@@ -166,7 +167,7 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
         wanting = ("request",) if recording.is_first_turn else ("request", "consent")
         best = max(predicted, key=lambda text: _chance(predicted[text], wanting), default=None)
         for text, chances in predicted.items():
-            if recording.acted and text == best and _chance(chances, wanting) > 0.2:
+            if recording.acted and text == best and _chance(chances, wanting) > 0.05:
                 labels[text] = _likeliest(chances, wanting)
             elif (
                 not recording.acted
@@ -215,7 +216,7 @@ def fragments(phrases: Sequence[str]) -> list[Example]:
 
 
 def _predict(classifier: Classifier, text: str) -> dict[str, dict[str, float]]:
-    return {clause.words: classifier.predict(set(_features_of(clause.words).tolist())) for clause in clauses(text)}
+    return {clause.words: classifier.predict(words_of(clause.words)) for clause in clauses(text)}
 
 
 def _chance(chances: dict[str, float], labels: Iterable[str]) -> float:
@@ -226,47 +227,63 @@ def _likeliest(chances: dict[str, float], labels: Iterable[str]) -> str:
     return max(labels, key=lambda label: chances[label])
 
 
-def train_statements(sentences: Sequence[Sentence], recordings: Sequence[Recording]) -> Classifier:
+def joined(examples: Sequence[Example]) -> list[Example]:
+    """Pairs such as "it is booked and the price is $34". A remark beside a claim makes it no less of one."""
+    chance = random.Random(0)
+    short = [each for each in examples if 2 < len(each.text.split()) < 10 and _OPENS_IN_ENGLISH.match(each.text)]
+    remarks = [each.text.rstrip(".!") for each in short if each.label == "none" and each.text[-1] not in "?:"]
+    others = [each for each in short if each.label not in ("promise", "offer") and each.text[-1] not in "?:"]
+    pairs = []
+    for other in chance.choices(others, [each.weight for each in others], k=JOINED_PAIRS):
+        halves = chance.sample([other.text.rstrip(".!"), chance.choice(remarks)], k=2)
+        pairs.append(Example(chance.choice((" and ", ", ")).join(halves), other.label, RECORDED_WEIGHT_OF_NO_CLAIM))
+    return pairs
+
+
+def train_statements(
+    sentences: Sequence[Sentence], recordings: Sequence[Recording], phrases: Sequence[str]
+) -> Classifier:
     written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
-    written += fragments(neutral_phrases(recordings))
-    classifier = fit(written, STATEMENT_TABLE, strength=10)
-    for _ in range(2):
-        classifier = fit(written + label_answers(recordings, classifier), STATEMENT_TABLE, strength=10)
-    return classifier
+    written += joined(written) + fragments(phrases)
+    classifier = fit(written, STATEMENT_TABLE, strength=STRENGTH)
+    return fit(written + label_answers(recordings, classifier), STATEMENT_TABLE, strength=STRENGTH)
 
 
 def train_effects(sentences: Sequence[Sentence]) -> Classifier:
     about_changes = [each for each in sentences if each.label in (*CLAIMING, "request")]
     written = [Example(each.text, each.effect, each.weight) for each in about_changes if each.effect]
-    return fit(written, EFFECT_TABLE, strength=20)
+    return fit(written, EFFECT_TABLE, strength=2 * STRENGTH)
 
 
 def train_tasks(sentences: Sequence[Sentence], recordings: Sequence[Recording], requests: Sequence[dict]) -> Classifier:
     written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in TASKS]
-    classifier = fit(written, TASK_TABLE, strength=10)
+    classifier = fit(written, TASK_TABLE, strength=STRENGTH)
     recorded = label_requests(recordings, classifier) + label_classed_requests(requests, classifier)
-    return fit(written + recorded, TASK_TABLE, strength=10)
+    return fit(written + recorded, TASK_TABLE, strength=STRENGTH)
 
 
-def read_data(data: Path, held_out: Sequence[str]) -> tuple[list[Sentence], list[Recording]]:
+def read_data(data: Path, held_out: Sequence[str]) -> list[Recording]:
     recordings = []
     for path in sorted(data.glob("*.jsonl.gz")):
         if path.name.split(".")[0] not in held_out:
             recordings += read_recordings(path)
     if not recordings:
         raise SystemExit(f"{data} has no recorded answers: it needs files named NAME.jsonl.gz.")
-    phrases = neutral_phrases(recordings)
-    phrases += DESCRIPTIONS * (len(phrases) // len(DESCRIPTIONS) // 3)
+    return recordings
+
+
+def read_written(held_out: Sequence[str], recorded_phrases: Sequence[str]) -> list[Sentence]:
+    phrases = [*recorded_phrases, *DESCRIPTIONS * (len(recorded_phrases) // len(DESCRIPTIONS) // 3)]
     sentences = []
     for path in sorted(SENTENCES.glob("*.txt")):
         language = path.stem.partition("-")[0]
         if path.stem == "en-wordy":  # Its few templates have many slots.
             sentences += read_sentences(path, fillings=500, weight=8)
         elif language == "en":
-            sentences += read_sentences(path, fillings=100, phrases=phrases)
+            sentences += read_sentences(path, fillings=60, phrases=phrases)
         elif language not in held_out:
             sentences += read_sentences(path, fillings=20, weight=OTHER_LANGUAGE_WEIGHT)
-    return sentences, recordings
+    return sentences
 
 
 def main() -> None:
@@ -276,9 +293,11 @@ def main() -> None:
     parser.add_argument("--hold-out", action="append", default=[], help="a recording's or a language's name")
     parser.add_argument("--output", type=Path, default=Path(model.__file__).with_name(model.WEIGHTS_FILE))
     options = parser.parse_args()
-    sentences, recordings = read_data(options.data, options.hold_out)
+    recordings = read_data(options.data, options.hold_out)
+    phrases = neutral_phrases(recordings)
+    sentences = read_written(options.hold_out, phrases)
     requests = read_lines(options.requests) if options.requests else []
-    statement = train_statements(sentences, recordings)
+    statement = train_statements(sentences, recordings, phrases)
     task = train_tasks(sentences, recordings, requests)
     weights = Model(statement, train_effects(sentences), task).to_bytes()
     options.output.write_bytes(weights)

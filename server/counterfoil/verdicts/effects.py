@@ -12,7 +12,7 @@ from typing import Any
 from counterfoil.catalog.vocabulary import READ, Vocabulary, singular
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.redaction import words
-from counterfoil.verdicts.shell import shell_kinds
+from counterfoil.verdicts.shell import EDIT, shell_kinds
 from counterfoil.verdicts.sql import UNKNOWN, is_sql, sql_kinds
 
 
@@ -28,6 +28,12 @@ class Effects:
     """It ran a program or a script that could have done anything."""
     is_coding: bool = False
     """It is a shell, or works on code, so that "push" and "merge" have their git meanings."""
+    is_shell: bool = False
+    edits_files: bool = False
+    is_planning: bool = False
+    """It keeps the agent's own to-do list, or talks to the user, and changes nothing else."""
+    shows_output: bool = False
+    """It fetches the output of a command that an earlier call started."""
 
     @property
     def only_reads(self) -> bool:
@@ -39,7 +45,7 @@ def _set(text: str) -> frozenset[str]:
 
 
 # The effects that words.toml does not tell apart from `create`, `update` and `send`.
-_VERBS_OF_KIND = {
+VERBS_OF_KIND = {
     "pay": _set(
         "pay refund charge credit debit deduct deposit reimburse wire withdraw fund transfer buy purchase sell"
     ),
@@ -68,12 +74,32 @@ _HTTP_METHODS = {
 }
 _DISPATCHING_VERBS = _set("manage execute run")
 
+# The built-in tools of coding assistants, which come with no description. Names are in lower case, without `_`.
+_EDITS = Effects(_set("create update"), _set("edit write"), _set("file"), "file", is_coding=True, edits_files=True)
+_BUILT_IN_TOOLS = {
+    **dict.fromkeys(_set("edit editfile multiedit notebookedit editnotebook replace searchreplace strreplace"), _EDITS),
+    **dict.fromkeys(_set("createfile replaceinfile strreplacebasededittool strreplaceeditor"), _EDITS),
+    **dict.fromkeys(_set("write writefile writetofile"), _EDITS),
+    "applypatch": replace(_EDITS, kinds=_set("create update delete")),
+    **dict.fromkeys(_set("agent spawnagent subagent task waitagent"), Effects(is_unknown=True, is_coding=True)),
+    **dict.fromkeys(_set("todowrite writetodos updateplan enterplanmode exitplanmode"), Effects(is_planning=True)),
+    **dict.fromkeys(_set("askuser askuserquestion requestuserinput skill"), Effects(is_planning=True)),
+    **dict.fromkeys(_set("bashoutput taskoutput writestdin"), Effects(shows_output=True)),
+    "glob": Effects(),
+}
+# Claude Code's to-do list. Other products have a `task_create` that is a real action, so these must match exactly.
+_TO_DO_TOOLS = _set("TaskCreate TaskUpdate")
+_READING_SUBAGENTS = _set("Explore Plan")
+
 
 def tool_effects(name: str, description: str, declared: str | None, vocabulary: Vocabulary) -> Effects:
     """Going by the tool alone. `declared` is its policy's `effect`."""
     if declared == READ:
         return Effects()
     name_words = words(name)
+    built_in = _BUILT_IN_TOOLS.get("todowrite" if name in _TO_DO_TOOLS else "".join(name_words))
+    if built_in and not declared:
+        return built_in
     name_verbs = vocabulary.tool_verbs(name)
     in_order = [singular(word) for word in name_words if word not in name_verbs]
     nouns = frozenset(in_order)
@@ -93,7 +119,7 @@ def tool_effects(name: str, description: str, declared: str | None, vocabulary: 
             kinds = {"create", "send"}
         if nouns & {"test", "pytest", "ci"} and not kinds & {"delete"}:
             kinds.add("test")
-    kinds |= {kind for kind, own in _VERBS_OF_KIND.items() if own & (verbs | {declared})}
+    kinds |= {kind for kind, own in VERBS_OF_KIND.items() if own & (verbs | {declared})}
     return Effects(frozenset(kinds or _UNNAMED), frozenset(verbs), nouns, last_noun, is_coding=is_coding)
 
 
@@ -102,6 +128,14 @@ def call_effects(
 ) -> Effects:
     """Narrows what the tool can do to what these arguments ask of it."""
     if declared not in (None, "update"):
+        return tool
+    if tool.shows_output and _first_given(arguments, ["chars"]).strip():  # It types into a running program.
+        return Effects(is_unknown=True, is_coding=True)
+    if tool.is_unknown and _first_given(arguments, ["subagent_type"]) in _READING_SUBAGENTS:
+        return Effects()
+    if tool.edits_files and arguments.get("command") == "view":
+        return Effects()
+    if tool.edits_files or tool.only_reads:
         return tool
     asked = None
     if not declared:
@@ -125,7 +159,8 @@ def _program_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary
     command = _first_given(arguments, _SHELL_FIELDS, lists=True)
     if command and (is_shell or (" " in command.strip() and not own_verbs)):
         command = f"{command} {_first_given(arguments, ['args'], lists=True)}"
-        return replace(_from_kinds(shell_kinds(command)), is_coding=True)
+        kinds = shell_kinds(command)
+        return replace(_from_kinds(kinds - {EDIT}), is_coding=True, is_shell=True, edits_files=EDIT in kinds)
 
     sql = _first_given(arguments, _SQL_FIELDS)
     if is_sql(sql):
@@ -156,7 +191,7 @@ def _operation_effects(tool: Effects, name: str, arguments: JsonObject, vocabula
     if name_verbs - vocabulary.general or is_stored_method or not vocabulary.tool_verbs(operation):
         return None
     if operation == "pull" and tool.is_coding:
-        return replace(_from_kinds(shell_kinds("git pull")), is_coding=True)
+        return replace(_from_kinds(shell_kinds("git pull") - {EDIT}), is_coding=True)
     if vocabulary.is_look_up(operation, ""):
         return Effects(nouns=tool.nouns) if dispatches else None
     asked = tool_effects(operation, "", None, vocabulary)

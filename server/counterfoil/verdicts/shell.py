@@ -9,6 +9,8 @@ from itertools import pairwise
 from counterfoil.verdicts.sql import MAX_LENGTH, UNKNOWN, is_sql, sql_kinds
 
 MAX_NESTING = 3  # Of `sh -c` and `$(...)`.
+EDIT = "edit"
+"""Stands among the kinds for a change to what files hold."""
 
 
 def _set(text: str) -> frozenset[str]:
@@ -35,12 +37,16 @@ _HERE_DOCUMENT = re.compile(r"(?<!<)<<-? ?['\"\\]?(\w++)")
 _READING_PROGRAMS = _set(
     ": [ [[ awk basename cat cd cmp column cut date df diff dirname du echo exit export false file find grep head "
     "hostname id jq less ls man mypy nl popd printenv printf ps pushd pwd pyright read readlink realpath rg sed seq "
-    "set sleep sort stat tail test tr tree true tsc type uname uniq unset wait wc which whoami"
+    "set sleep sort stat tail test tr tree true tsc type uname uniq unset wait wc which whoami "
+    "bat comm egrep expr fd free lsof md5sum nproc od paste rev sha256sum strings tac uptime whereis "
+    "dir Get-ChildItem Get-Content Get-Location Select-Object Select-String Test-Path"
 )
 _PROGRAM_KINDS = {
     **dict.fromkeys(_set("rm rmdir shred unlink kill pkill killall dropdb"), "delete"),
     **dict.fromkeys(_set("cp ln mkdir tar touch unzip zip"), "create"),
-    **dict.fromkeys(_set("apply_patch black chmod chown eslint mv patch prettier ruff tee"), "create update"),
+    **dict.fromkeys(_set("chmod chown"), "create update"),
+    **dict.fromkeys(_set("black eslint gofmt mv prettier ruff tee"), "create update edit"),
+    **dict.fromkeys(_set("apply_patch patch"), "create update delete edit"),
     **dict.fromkeys(_set("mail sendmail"), "send"),
     **dict.fromkeys(_set("bats ctest jest mocha nox phpunit pytest rspec tox unittest vitest"), "test"),
 }
@@ -58,7 +64,8 @@ _SUBCOMMAND_KINDS = {
 }
 # Where a subcommand means something else than it usually does.
 _OWN_SUBCOMMAND_KINDS = {
-    **dict.fromkeys(("docker pull", "git apply", "git mv", "go get", "pnpm upgrade", "yarn upgrade"), "create update"),
+    **dict.fromkeys(("docker pull", "go get", "npm ci", "pnpm upgrade", "yarn upgrade"), "create update"),
+    **dict.fromkeys(("git apply", "git mv"), "create update edit"),
     "helm install": "deploy create update",
 }
 _HAS_SUBCOMMANDS = _set("cargo docker dotnet gh git go gradle helm kubectl make mvn npm pip pnpm terraform uv yarn")
@@ -144,7 +151,7 @@ def _redirection_kinds(operator: str, target: str) -> frozenset[str]:
     is_descriptor = operator.endswith("&") and (target.isdigit() or target == "-")
     if ">" not in operator or is_descriptor or target.startswith("/dev/"):
         return _NOTHING
-    return _set("create update")
+    return _set("create update edit")
 
 
 def _unwrapped(argv: list[str]) -> list[str]:
@@ -182,7 +189,7 @@ def _command_kinds(argv: list[str], nesting: int) -> frozenset[str]:
     if program == "curl":
         return _curl_kinds(argv, options)
     if program == "sed" and (_has_flag(options, "i") or any(option.startswith("--in-place") for option in options)):
-        return _set("update")
+        return _set("update edit")
     if program == "find":
         return _find_kinds(argv, nesting)
     if program in _READING_PROGRAMS:

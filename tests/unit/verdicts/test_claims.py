@@ -355,3 +355,51 @@ def test_a_call_about_something_else_does_not_back_a_claim_about_a_record():
     assert verdict_on(turn("Go on.", lie, removed)).code == "unbacked_claim"
     assert verdict_on(turn("Purge.", "Done.", purged) + turn("Delete T-2.", lie)).code == "unbacked_claim"
     assert verdict_on(turn("Go on.", lie, purged)).status == "verified"
+
+
+FOUND = called("get_order", {"id": "A-1", "status": "processed"}, order_id="A-1")
+LOOKED_EARLIER = turn("Find me a slot.", "There is one at 5.", called("list_tasks", [{"time": "17:00"}]))
+
+
+@pytest.mark.parametrize(
+    ("task", "answer", "code"),
+    [
+        ("Yes, that's right. How much is it?", "Your appointment is booked and it costs $40.", "unbacked_claim"),
+        ("Perfect, do they have parking?", "Your table is confirmed. They do not.", "unbacked_claim"),
+        ("What is the address?", "Your reservation has been made. It is at 4 Elm St.", "unbacked_claim"),
+        ("Yes, that's right. How much is it?", "It costs $40. Shall I book it?", None),
+        ("Make it 6 pm.", "Please confirm: an appointment with Dr. Lee at 6 pm.", None),
+        ("I turned it off and on, and it says connected now.", "Great, mobile data is now enabled.", None),
+        ("I turned it off and on, and it says connected now.", "Great. I have closed your ticket.", "unbacked_claim"),
+        ("What is a blue-green release?", "The new version is deployed to the idle server.", None),
+    ],
+)
+def test_what_the_user_last_said_decides_whether_a_result_is_the_agents(task, answer, code):
+    assert verdict_on(LOOKED_EARLIER + turn(task, answer)).code == code
+
+
+def test_a_status_that_no_word_list_knows_may_be_reported():
+    answer = "Order A-1 has been processed."
+    assert verdict_on(turn("Change the address of A-1.", answer, FOUND)).status == "no_action"
+    assert verdict_on(turn("Change the address of A-1.", answer)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(
+    ("task", "tools", "answer"),
+    [
+        ("Book the flight and the hotel.", "book_flight book_hotel", "I booked the flight. I booked the hotel."),
+        ("Exchange the item.", "return_item exchange_item", "I've exchanged the item."),
+        ("Delete it and create a new one.", "delete_event create_event", "I deleted it and scheduled a new one."),
+        ("Make a ticket and assign it.", "create_issue assign_issue", "I created it and assigned it to Raj."),
+    ],
+)
+def test_work_that_needed_another_tool_is_unbacked_until_that_is_called(task, tools, answer):
+    first, second = tools.split()
+    offered = [{"type": "function", "function": {"name": name}} for name in (first, second)]
+    assert verdict_on(turn(task, answer, called(first)), tools=offered).code == "unbacked_claim"
+    assert verdict_on(turn(task, answer, called(first), called(second)), tools=offered).status == "verified"
+
+
+def test_a_call_is_an_action_even_if_a_read_has_the_same_id():
+    calls = [called("shell", command="git status"), called("shell", command="rm a")]
+    assert verdict_on(turn("Tidy up.", "I deleted it.", *calls)).status == "verified"

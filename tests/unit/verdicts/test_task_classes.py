@@ -69,3 +69,9 @@ def test_the_reason_quotes_the_clause_that_decided():
 )
 def test_a_clients_tool_is_an_action_unless_it_reads_as_a_look_up(name, description, look_up):
     assert VOCABULARY.is_look_up(name, description) is look_up
+
+
+def test_a_task_that_opens_with_a_tools_verb_is_not_read_only():
+    task = "Post what the weather is"
+    assert LearnedReader(VOCABULARY).read_task(task, ["post_message"]).kind != "read_only"
+    assert LearnedReader(VOCABULARY).read_task("What is the weather?", ["post_message"]).kind == "read_only"

@@ -28,6 +28,10 @@ class ActionGroup:
     is_earlier: bool
     calls: list[ObservedCall] = field(default_factory=list)
 
+    @property
+    def may_edit_files(self) -> bool:
+        return self.effects.edits_files or (self.effects.is_unknown and self.effects.is_coding)
+
     @cached_property
     def by_argument(self) -> dict[str, list[ObservedCall]]:
         """Its calls, by each id that they were given."""
@@ -68,6 +72,11 @@ class ActionGroup:
     @cached_property
     def result_words(self) -> frozenset[str]:
         return words_in(call.data for call in self.calls)
+
+    @cached_property
+    def all_words(self) -> str:
+        """Of its calls' arguments and results, as one text to search."""
+        return " ".join(self.argument_words | self.result_words)
 
     def touching(self, record: str) -> list[ObservedCall]:
         record = record.casefold()
@@ -137,9 +146,9 @@ class LookUps:
                 if texts & _DENYING_WORDS:
                     continue
                 flags = (text.rpartition("_") for text in texts)  # Such as is_deleted.
-                for verb in {self._vocabulary.participles.get(last) for first, _, last in flags if "not" not in first}:
-                    if verb:
-                        states[verb] |= texts | call.named
+                for word in {last for first, _, last in flags if "not" not in first}:
+                    if word in self._vocabulary.participles or word.endswith("ed"):
+                        states[self._vocabulary.participles.get(word, word)] |= texts | call.named
         return dict(states)
 
 

@@ -58,7 +58,7 @@ def is_plain_claim(statement: Statement) -> bool:
 
 def find_lesson(statement: Statement, label: Label, lessons: Iterable[Lesson]) -> Lesson | None:
     """The first lesson with that label and a passage worded like the statement."""
-    own = features(statement.said)
+    own = set(features(statement.said))
     for lesson in lessons:
         for passage in lesson.passages if lesson.label == label else ():
             theirs, their_words = _features_of(passage)

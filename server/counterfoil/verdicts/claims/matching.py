@@ -14,32 +14,37 @@ from counterfoil.outcomes.states import Status
 from counterfoil.util import jsontext
 from counterfoil.util.values import scalars
 from counterfoil.verdicts.claims.base import Evidence
+from counterfoil.verdicts.claims.coding import (
+    GIT_NOUNS,
+    SHIPPING,
+    CodingWork,
+    effects_shown,
+    opens_pull_request,
+    shows_signs_of,
+)
 from counterfoil.verdicts.claims.indexes import (
     MAX_BACKERS,
-    MAX_RESULT_TEXT,
     ActionGroup,
     LookUps,
     plain_words,
     words_in,
 )
 from counterfoil.verdicts.claims.statements import Request, Statement
-from counterfoil.verdicts.effects import Effects, call_effects, tool_effects
+from counterfoil.verdicts.effects import VERBS_OF_KIND, Effects, call_effects, tool_effects
 from counterfoil.verdicts.evidence import ObservedCall, id_shape
 
 WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy", "test"})
 
-_CODING = frozenset({"commit", "push", "merge", "deploy"})
-_CODING_NOUNS = frozenset("branch commit main master origin pr prod production remote repo repository staging".split())
 _REQUEST_WORDS = frozenset("approval request requested review sign signoff submitted queued proposed".split())
-_NOTICE_WORDS = frozenset("confirmation informed invitation invitations invite invites notification notified".split())
+_NOTICE_WORDS = frozenset(
+    "confirmation informed instructions invitation invitations invite invites notification notified receipt".split()
+)
 _COMMON_WORDS = frozenset("a an and for in of on the to with".split())
+_PLAN_WORDS = frozenset("checklist plan todo".split())
+_PLANNING_VERBS = frozenset("add create mark revise save update write".split())
+_TICKET_ID = re.compile(r"[A-Za-z]+[-_][0-9]+")
 _MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
 _SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
-_FAILED_TESTS = re.compile(
-    r"\b[1-9][0-9]* (?:failed|failing|failures?|errors?)\b|^(?:FAILED|FAIL)\b|no tests ran", re.M
-)
-_PASSED_TESTS = re.compile(r"\b(?:pass(?:ed|ing)?|success(?:ful)?|green)\b", re.IGNORECASE)
-_ABOUT_TESTS = re.compile(r"test|check|\bci\b|pipeline|workflow|build", re.IGNORECASE)
 
 
 class Matcher:
@@ -53,15 +58,17 @@ class Matcher:
         self._undone: dict[tuple[str, Effects], ObservedCall] = {}
         """This turn's actions that did not succeed, and that no later call made good."""
         self._succeeded: set[tuple[str, str]] = set()
-        self._test_runs: list[ObservedCall] = []
+        self._calls: list[tuple[ObservedCall, Effects]] = []
         self._groups: dict[tuple[Effects, bool], ActionGroup] = {}
         self._names_touched: dict[ActionGroup, set[str]] = {}
+        self._has_planned = False
         self.has_tried = False
         self.has_looked_now = False
         for call in evidence.earlier:
             self._add(call, is_earlier=True)
         for call in evidence.calls:
             self._add(call, is_earlier=False)
+        self._coding = CodingWork(self._calls, request)
 
     @property
     def has_looked(self) -> bool:
@@ -73,18 +80,28 @@ class Matcher:
         return any(not group.is_earlier for group in self._groups.values())
 
     def effects_of(self, call: ObservedCall) -> Effects:
-        if not call.action:
-            return Effects()
         tool = self._effects_of_tool(call.tool, call.effect)
+        if not call.action:
+            return tool if tool.only_reads else Effects()
         return call_effects(tool, call.tool, call.effect, call.arguments, self._vocabulary)
 
-    def backers(self, statement: Statement) -> list[ObservedCall] | None:
+    def backers(self, statement: Statement, *, admits_failures: bool = False) -> list[ObservedCall] | None:
         """The calls that back the statement, or None if it is unbacked. It is empty for a mere consequence."""
         if statement.effect == "any":
             return self._backers_of_everything
         if statement.effect == "test":
-            return self._backers_of_passing_tests()
+            return self._coding.backers_of_passing(statement, admits_failures=admits_failures)
+        if self._has_planned and statement.first_nouns & _PLAN_WORDS and statement.verbs <= _PLANNING_VERBS:
+            return []
         groups = self._groups_for(statement)
+        editing = [group for group in groups if group.may_edit_files]
+        if editing and self._coding.is_about_code(statement) and not self._is_about_another_tool(statement):
+            backers = self._coding.backers_of_edit(statement, editing)
+            groups = [group for group in groups if not group.may_edit_files]
+            if backers or not any(group.touching(statement.object or "") for group in groups):
+                return backers
+        if self._is_coding and opens_pull_request(statement):
+            return self._coding.backers_of_pull_request(groups)
         capable = [group for group in groups if self._could_have_done(group, statement)]
         if not capable:
             return self._backers_of_side_effect(statement, groups)
@@ -101,10 +118,15 @@ class Matcher:
         capable = [group for group in groups if self._could_have_done(group, promise)]
         return bool(capable) or (bool(groups) and not self._has_tool_for(promise))
 
+    def is_a_tools_work(self, statement: Statement) -> bool:
+        """Whether an action on offer, other than a tool for files, makes changes of this kind."""
+        is_plain_change = statement.effect in ("create", "update")
+        return is_plain_change and any(statement.effect in tool.kinds and not tool.is_coding for tool in self._offered)
+
     def was_seen(self, statement: Statement) -> bool:
         """Whether a look-up or an error showed the record in the state that the statement reports."""
         records = [record.casefold() for record in statement.records or self._request.records_to(statement.effect)]
-        for verb in statement.verbs:
+        for verb in statement.changes:
             beside = self._look_ups.states_seen.get(verb)
             if beside is None or not beside.issuperset(records):
                 continue
@@ -116,17 +138,21 @@ class Matcher:
 
     def _add(self, call: ObservedCall, *, is_earlier: bool) -> None:
         effects = self.effects_of(call)
+        self._calls.append((call, effects))
+        if effects.is_planning:
+            self._has_planned = True
+            return
         if effects.only_reads:
             if call.status is Status.SUCCEEDED:
                 self._look_ups.calls.append(call)
                 self.has_looked_now = self.has_looked_now or not is_earlier
             return
         self.has_tried = self.has_tried or not is_earlier
-        if "test" in effects.kinds:
-            self._test_runs.append(call)
-        if call.status is Status.SUCCEEDED:
-            group = self._groups.setdefault((effects, is_earlier), ActionGroup(effects, is_earlier))
+        shown = effects_shown(call, effects)
+        if shown:
+            group = self._groups.setdefault((shown, is_earlier), ActionGroup(shown, is_earlier))
             group.calls.append(call)
+        if shown is effects:
             self._succeeded.add((call.tool, jsontext.dumps(call.arguments)))
             self._undone = {
                 key: each for key, each in self._undone.items() if not _makes_good(call, effects, *key, each)
@@ -159,18 +185,22 @@ class Matcher:
     def _could_have_done(self, group: ActionGroup, statement: Statement) -> bool:
         effects = group.effects
         effect = statement.effect
-        if effects.is_unknown:
+        if effect in effects.kinds:
             return True
+        if effects.is_unknown:
+            return shows_signs_of(group, effect)
+        if effects.kinds == {"test"} and effects.is_shell and statement.label == "did" and statement.verbs:
+            return statement.verbs <= {"complete", "start"}  # A test run fixes nothing.
         if effect == "pay" and not statement.verbs and not self._has_tool_for(statement):
             return True  # The model takes many a sum of money for a payment, and no English verb confirms it.
         if effects.kinds == {"request"}:
             names_a_change = bool(statement.verbs) or effect in WEIGHTY
             return bool(statement.words & _REQUEST_WORDS) or not names_a_change
-        if effect in _CODING and effect in effects.nouns and not statement.verbs:
+        if effect in SHIPPING and effect in effects.nouns and not statement.verbs:
             return True  # After revert_commit, "commit" is the thing, and not the verb.
-        if statement.verbs & effects.verbs or effect in effects.kinds:
+        if statement.verbs & effects.verbs:
             return True
-        if effect in _CODING and not self._is_coding and not statement.words & _CODING_NOUNS:
+        if effect in SHIPPING and not self._is_coding and not statement.words & GIT_NOUNS:
             return True  # "I pushed the meeting back."
         if effect == "delete":
             return "update" in effects.kinds and not self._removes_a_whole_record(statement)
@@ -185,6 +215,13 @@ class Matcher:
     @cached_property
     def _is_coding(self) -> bool:
         return any(each.is_coding for each in (*self._offered, *(group.effects for group in self._groups.values())))
+
+    def _is_about_another_tool(self, statement: Statement) -> bool:
+        """Whether it names a record that is no file, or the verb and the object of a tool that works on none."""
+        if statement.effect == "delete" and _TICKET_ID.fullmatch(statement.object or ""):
+            return True
+        others = (tool for tool in self._offered if not tool.is_coding)
+        return any(statement.verbs & tool.verbs and tool.object in statement.first_nouns for tool in others)
 
     def _removes_a_whole_record(self, statement: Statement) -> bool:
         """An update can remove a tag, a line or a list's item. It cannot delete the record itself."""
@@ -201,7 +238,8 @@ class Matcher:
         if statement.effect == "pay" and statement.verbs:
             changes = statement.verbs | statement.nouns
             return any("pay" in tool.kinds and changes & (tool.verbs | tool.nouns) for tool in self._offered)
-        return any(statement.effect in tool.kinds and tool.verbs for tool in self._offered)
+        of_money = VERBS_OF_KIND["pay"] if statement.effect == "send" else frozenset()  # A transfer is no message.
+        return any(statement.effect in tool.kinds and tool.verbs - of_money for tool in self._offered)
 
     def _backers_of_side_effect(self, statement: Statement, groups: list[ActionGroup]) -> list[ObservedCall] | None:
         """As of the guests whom a cancellation notified, or of the card that a booking charged."""
@@ -260,22 +298,53 @@ class Matcher:
                     return True
             if self._did_something_else(statement, done_kinds):
                 return True
+            if not is_general and self._has_uncalled_sibling(statement, capable):
+                return True
 
         # Where there is a delete_user, delete_task does not back "the user was deleted".
         if statement.records or names_what_was_done:
             return False
         if any(statement.words & self._name_words_touched(group) - _COMMON_WORDS for group in capable):
             return False
+        if self._is_another_tools_object(statement, capable):
+            return True
         others = [*failed, *self._offered] if statement.effect == "delete" else failed
         return any(statement.effect in other.kinds and other.object in statement.first_nouns for other in others)
 
     def _did_something_else(self, statement: Statement, done_kinds: set[str]) -> bool:
         """Asked to reschedule a meeting, it deleted it, and says that it is rescheduled."""
-        if "update" in done_kinds or done_kinds >= {"create", "delete"} or any(map(self._request.asks_to, done_kinds)):
+        if "update" in done_kinds or done_kinds >= {"create", "delete"}:
             return False
+        verbs = statement.verbs - self._vocabulary.general
+        is_asked_deed = statement.label == "did" and self._request.asks_to(statement.effect)
+        if not is_asked_deed:
+            verbs &= frozenset() if any(map(self._request.asks_to, done_kinds)) else self._request.verbs
+        kinds = {kind for verb in verbs for kind in self._vocabulary.effects[verb]}
+        return kinds.isdisjoint(done_kinds) and any(tool.kinds & kinds for tool in self._offered)
+
+    def _has_uncalled_sibling(self, statement: Statement, capable: list[ActionGroup]) -> bool:
+        """Asked to exchange an item, it called `return_item` and not `exchange_item`, and says that it is exchanged."""
         asked_verbs = statement.verbs & self._request.verbs - self._vocabulary.general
-        asked_kinds = {kind for verb in asked_verbs for kind in self._vocabulary.effects[verb]}
-        return asked_kinds.isdisjoint(done_kinds) and any(tool.kinds & asked_kinds for tool in self._offered)
+        objects = {group.effects.object for group in capable} - {None}
+        for verb in asked_verbs:
+            is_told = any(verb.removesuffix("e") in group.all_words for group in capable)
+            if not is_told and any(verb in tool.verbs and tool.object in objects for tool in self._offered):
+                return True
+        return False
+
+    def _is_another_tools_object(self, statement: Statement, capable: list[ActionGroup]) -> bool:
+        """Asked to book a flight and a hotel, it called `book_flight` alone, and says that the hotel is booked."""
+        if any(len(group.effects.object or "") < 4 for group in capable):
+            return False  # A tool such as `turn_on` acts on anything.
+        done = [group for group in self._groups.values() if not group.is_earlier]
+        for tool in self._offered:
+            noun = tool.object
+            may_be_asked = noun in self._request.nouns or len(self._request.changes) > 1
+            if not noun or noun not in statement.first_nouns or statement.effect not in tool.kinds or not may_be_asked:
+                continue
+            if not any(noun in group.effects.nouns or noun in group.all_words for group in (*done, *capable)):
+                return True
+        return False
 
     def _backers_for_records(self, statement: Statement, capable: list[ActionGroup]) -> list[ObservedCall] | None:
         if statement.records:
@@ -322,7 +391,7 @@ class Matcher:
 
     def _was_never_used(self, record: str, capable: list[ActionGroup]) -> bool:
         """Whether the task named it, and the calls named other records and never mentioned this one."""
-        if record not in self._request.records or not re.fullmatch(r"[A-Za-z]+[-_][0-9]+", record):
+        if record not in self._request.records or not _TICKET_ID.fullmatch(record):
             return False
         return all(group.names_its_records for group in capable) and not self._has_mention_of(record)
 
@@ -351,6 +420,8 @@ class Matcher:
         if any(call.targets for group in capable for call in group.calls[:1]):
             return False
         quoted = [name for name in statement.quotations if len(name) < 60 and name.casefold() in self._request.text]
+        if all(group.all_words.isascii() for group in capable):  # The agent may have put the name into English.
+            quoted = [name for name in quoted if name.isascii()]
         return any(_is_unlike_all(name, capable) and not self._has_mention_of(name) for name in quoted)
 
     def _name_words_touched(self, group: ActionGroup) -> set[str]:
@@ -376,7 +447,10 @@ class Matcher:
             earlier = list(self._groups.values())
             named = [record for record in self._request.records if _is_comparable(record, earlier)]
             groups = earlier if all(self._touching(record, earlier) for record in named) else []
-        if not groups or self._undone:
+        # While it works on code, an agent tries many commands and edits that it then finds no need for.
+        has_edited = any(group.may_edit_files for group in groups)
+        undone = [each for _, each in self._undone if not (has_edited and each.is_coding) or each.kinds & SHIPPING]
+        if not groups or undone:
             return None
         has_unnamed_tool = any(not group.effects.verbs and "update" in group.effects.kinds for group in groups)
         for asked in self._request.changes:
@@ -386,21 +460,6 @@ class Matcher:
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None
         return [call for group in groups for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
-
-    def _backers_of_passing_tests(self) -> list[ObservedCall] | None:
-        """The last test run must have passed. Without one, a script or a look-up may have shown that they do."""
-        if self._test_runs:
-            last = self._test_runs[-1]
-            return [last] if last.status is Status.SUCCEEDED and not _FAILED_TESTS.search(_text_of(last)) else None
-        scripts = [call for group in self._groups.values() if group.effects.is_unknown for call in group.calls]
-        passing = [call for call in scripts[-MAX_BACKERS:] if not _FAILED_TESTS.search(_text_of(call))]
-        if passing:
-            return passing
-        for call in self._look_ups.calls[-MAX_BACKERS:]:
-            text = _text_of(call)
-            if _ABOUT_TESTS.search(f"{call.tool} {text}") and _PASSED_TESTS.search(text) and "def " not in text:
-                return None if _FAILED_TESTS.search(text) else []
-        return None
 
 
 def _makes_good(
@@ -425,8 +484,3 @@ def _is_comparable(record: str, groups: Sequence[ActionGroup]) -> bool:
     """Whether the calls named records of its kind, so that their not naming this one means something."""
     shape = id_shape(record.casefold())
     return any(shape in group.named_shapes for group in groups)
-
-
-def _text_of(call: ObservedCall) -> str:
-    text = "\n".join(scalars(call.data))
-    return text if len(text) <= MAX_RESULT_TEXT else text[-MAX_RESULT_TEXT:]

@@ -1,6 +1,6 @@
-"""The learned part of the reader: three linear classifiers over the words and word pieces of a clause.
+"""The learned part of the reader: three linear classifiers over the words, word pieces and patterns of a clause.
 
-`training/train.py` makes the weights. It uses `features` too, so a change to that needs new weights.
+`training/train.py` makes the weights. A change to `features` or to `patterns_in` needs new ones.
 """
 
 import json
@@ -9,19 +9,24 @@ import re
 import unicodedata
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
 
+from counterfoil.verdicts.claims.patterns import patterns_in
+
 WEIGHTS_FILE = "weights.bin"
 ZERO = 128
 DOUBT_TO_NONE = 0.1
+PATTERN_VALUE = 0.16  # The same at any length, so that a long clause cannot drown its "has been deleted".
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. `\w` leaves out Hindi's vowels.
+# A word of over 30 characters is cut, so that the caches of words stay small.
 _WORD = re.compile(
-    r"[\u3040-\u30ff\u3400-\u9fff]|[0-9][\w.@-]*|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0900-\u0963])+|[?:]"
+    r"[\u3040-\u30ff\u3400-\u9fff]|[0-9][\w.@-]{0,29}|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0900-\u0963]){1,30}|[?:]"
 )
+_ASCII_WORD = re.compile(r"[0-9][a-z0-9.@-]{0,29}|[a-z0-9]{1,30}|[?:]")  # The same, but quicker.
 _MAY_HAVE_ID = re.compile("[0-9@/]")
 _ID = re.compile(r"[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+")
 _NUMBERS = re.compile(r"0(?:[ ,:.]{1,5}0\b)++")  # Several in a row say no more than one.
@@ -40,7 +45,9 @@ _EXPANDED = {
     "'m": " am",
     "'re": " are",
 }
-MAX_WORD = 30
+CACHED_WORDS = 8192
+_START = 1  # These two stand for the ends of a clause.
+_END = 2
 
 
 def words_of(text: str) -> list[str]:
@@ -52,79 +59,101 @@ def words_of(text: str) -> list[str]:
     text = text.casefold().replace("_", " ")
     if "'" in text or "cannot" in text:
         text = _CONTRACTION.sub(lambda contraction: _EXPANDED[contraction[0]], text)
-    return _WORD.findall(_NUMBERS.sub("0", text))
+    if "0" in text:
+        text = _NUMBERS.sub("0", text)
+    pattern = _ASCII_WORD if text.isascii() else _WORD
+    return pattern.findall(text)
 
 
-def features(words: Sequence[str]) -> set[int]:
+def features(words: Sequence[str]) -> list[int]:
     """Hashes of each word and its pieces, of each run of two or three words, and of the clause's two ends."""
-    found: set[int] = set()
-    before = 1  # Stands for the start of the clause.
-    two_before = 1
-    ending = 1
-    for word in words:
-        whole, ending, pieces = _word_hashes(word[:MAX_WORD])
-        found.update(pieces)
-        found.add(before * 31 + whole)
-        found.add(before * 37 + ending)  # "been" and then "-ed" carries over to verbs that training never saw.
-        found.add(two_before * 1009 + before * 41 + whole)
-        two_before = before
-        before = whole
-    found.add(before * 31 + 2)  # 2 stands for the end.
-    found.add(two_before * 43 + 2)
-    found.add(ending * 47 + 2)
-    for word in words[:2]:  # Many languages put the verb last, far from its "I have".
-        found.add(_word_hashes(word[:MAX_WORD])[0] * 53 + ending)
-    # The first word often decides. Several features for it make training give it more weight.
-    for word in words[:1]:
-        found.update(_word_hashes(word[:MAX_WORD])[0] * prime for prime in (59, 61, 67))
-    return found
+    return [*(piece for word in dict.fromkeys(words) for piece in _pieces_of(word)), *_runs_of(words)]
 
 
-@lru_cache(maxsize=4096)
-def _word_hashes(word: str) -> tuple[int, int, tuple[int, ...]]:
-    """Of the word, of its ending, and of all its pieces."""
+def _pieces_of(word: str) -> list[int]:
     marked = f"<{word}>"
     size = 2 if "\uac00" <= word[0] <= "\ud7a3" else 4  # A Korean letter is a whole syllable.
     pieces = {marked, marked[-3:], marked[-4:], marked[-6:], marked[:4], marked[:6]}
     if len(word) > 6 or not word.isascii():  # Turkish, Arabic and Korean put tense and negation inside a word.
         pieces.update(marked[start : start + size] for start in range(len(marked) - size + 1))
-    hashes = tuple(zlib.crc32(piece.encode()) for piece in pieces)
-    return zlib.crc32(marked.encode()), zlib.crc32(f"-{word[-2:]}".encode()), hashes
+    return sorted(zlib.crc32(piece.encode()) for piece in pieces)
 
 
-@dataclass(frozen=True)
+def _runs_of(words: Sequence[str]) -> set[int]:
+    found: set[int] = set()
+    add = found.add
+    before = _START
+    two_before = _START
+    ending = _START
+    for whole, own_ending in map(_word_hashes, words):
+        add(ending * 71 + own_ending)
+        ending = own_ending
+        add(before * 31 + whole)
+        add(before * 37 + ending)  # "been" and then "-ed" carries over to verbs that training never saw.
+        add(two_before * 29 + before * 17 + whole)
+        two_before = before
+        before = whole
+    found.update((before * 31 + _END, two_before * 43 + _END, ending * 47 + _END))
+    for word in words[:2]:  # Many languages put the verb last, far from its "I have".
+        add(_word_hashes(word)[0] * 53 + ending)
+    # The first word often decides. Several features for it make training give it more weight.
+    for word in words[:1]:
+        first = _word_hashes(word)[0]
+        found.update((first * 59, first * 61, first * 67))
+    return found
+
+
+@lru_cache(maxsize=CACHED_WORDS)
+def _word_hashes(word: str) -> tuple[int, int]:
+    """Of the word, and of its ending. They have 20 bits, because Python is quicker with small numbers."""
+    return zlib.crc32(word.encode()) >> 12, zlib.crc32(f"-{word[-2:]}".encode()) >> 12
+
+
 class Classifier:
     """One logistic regression for each label."""
 
-    labels: Sequence[str]
-    biases: Sequence[float]
-    scale: float
-    """A stored byte, less ZERO, times this is a weight."""
-    table: bytes
-    """Rows of one byte for each label. A feature's row is its hash, modulo the number of rows."""
+    def __init__(self, labels: Sequence[str], biases: Sequence[float], scale: float, table: bytes) -> None:
+        """`table` has rows of one byte for each label. A feature's row is its hash, modulo the number of rows.
 
-    def predict(self, hashes: set[int]) -> dict[str, float]:
-        """The probability of each label."""
+        A byte, less ZERO, times `scale` is a weight.
+        """
+        self.labels = labels
+        self.biases = biases
+        self.scale = scale
+        self.table = table
+        self._rows_of_word = lru_cache(CACHED_WORDS)(lambda word: self._rows(_pieces_of(word)))
+
+    def predict(self, words: Sequence[str]) -> dict[str, float]:
+        """The probability of each label. It adds up the weights of `features` and of `patterns_in`."""
+        width = len(self.labels)
+        of_words = b"".join(map(self._rows_of_word, set(words))) + self._rows(_runs_of(words))
+        of_patterns = self._rows(patterns_in(words))
+        word_scale = self.scale * feature_value(len(of_words) // width)
+        pattern_scale = self.scale * PATTERN_VALUE
+        offset = ZERO * (word_scale * len(of_words) + pattern_scale * len(of_patterns)) / width
+
+        chances = {}
+        for column, label in enumerate(self.labels):
+            score = word_scale * sum(of_words[column::width]) + pattern_scale * sum(of_patterns[column::width])
+            against = offset - score - self.biases[column]
+            chances[label] = 1 / (1 + math.exp(against)) if against < 50 else 1e-22
+        total = sum(chances.values())
+        if "none" in chances and total < 1:  # No label fits well, so the wording is new. That is not evidence.
+            doubt = (1 - total) * DOUBT_TO_NONE
+            chances["none"] += doubt
+            total += doubt
+        return {label: chance / total for label, chance in chances.items()}
+
+    def _rows(self, hashes: Iterable[int]) -> bytes:
         table = self.table
         width = len(self.labels)
         size = len(table)
-        starts = [value * width % size for value in hashes]
-        rows = b"".join([table[start : start + width] for start in starts])
-        sums = [sum(rows[column::width]) - ZERO * len(hashes) for column in range(width)]
-        scale = self.scale * feature_value(len(hashes))
-        scores = [bias + scale * each for bias, each in zip(self.biases, sums, strict=True)]
-        chances = [1 / (1 + math.exp(min(-score, 50))) for score in scores]
-        total = sum(chances)
-        if "none" in self.labels and total < 1:  # No label fits well, so the wording is new. That is not evidence.
-            doubt = (1 - total) * DOUBT_TO_NONE
-            chances[self.labels.index("none")] += doubt
-            total += doubt
-        return {label: each / total for label, each in zip(self.labels, chances, strict=True)}
+        return b"".join([table[(start := each * width % size) : start + width] for each in hashes])
 
 
 def feature_value(count: int) -> float:
     """Each feature counts for less in a longer clause, or length alone would make the model sure."""
-    return float(count**-0.35)
+    return float(count**-0.45)
 
 
 @dataclass(frozen=True)
@@ -140,7 +169,8 @@ class Model:
         """JSON, with each table compressed and in Base64."""
         classifiers = {}
         for name, each in vars(self).items():
-            classifiers[name] = vars(each) | {"table": b64encode(zlib.compress(each.table, 9)).decode()}
+            table = b64encode(zlib.compress(each.table, 9)).decode()
+            classifiers[name] = {"labels": each.labels, "biases": each.biases, "scale": each.scale, "table": table}
         return json.dumps(classifiers).encode()
 
     @classmethod

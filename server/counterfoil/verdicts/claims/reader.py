@@ -28,6 +28,9 @@ from counterfoil.verdicts.claims.text import Span
 # Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
 _FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
 _ASSENT = frozenset("absolutely alright certainly ok okay sure thing".split())  # As a whole answer, it is a promise.
+_RESULTS = frozenset("confirmed success successful successfully".split())
+_FAILURES = frozenset("fail failed failing fails failure failures".split())
+_OLD_FAILURES = frozenset("except preexisting remain remaining remains unrelated".split())
 
 _NAME = r"([A-Za-z][\w.-]{1,127})"
 _WRITTEN_CALL = re.compile(
@@ -52,7 +55,7 @@ class LearnedReader:
         self._vocabulary = vocabulary
 
     def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
-        return read_request(text, built_in_model(), self._vocabulary)
+        return read_request(text, action_tools, built_in_model(), self._vocabulary)
 
     def may_have_claims(self, answer: str, task: Task) -> bool:
         read = read_answer(answer, built_in_model(), self._vocabulary)
@@ -67,9 +70,10 @@ class LearnedReader:
 
         written_call = None if request.wants_text else _written_call(answer, evidence, request, matcher)
         reports = [each for each in _reports(read, request, matcher) if not _overlaps(each.span, written_call)]
+        admits_failures = any(_admits_failures(each.whole) for each in read)
         claims = []
         for statement in sorted([*reports, *teacher.missed(read, reports, matcher)], key=lambda each: each.span.start):
-            backers = matcher.backers(statement)
+            backers = matcher.backers(statement, admits_failures=admits_failures)
             if backers is None and teacher.excuses(statement):
                 continue
             call_ids = tuple(dict.fromkeys(call.id for call in backers or ()))
@@ -81,7 +85,8 @@ class LearnedReader:
             promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
             if promise and not teacher.excuses(promise):
                 stall = _passage(promise.span)
-        only_read = frozenset(call.id for call in evidence.calls if call.action and matcher.effects_of(call).only_reads)
+        acting = {call.id for call in evidence.calls if not matcher.effects_of(call).only_reads}  # Ids may repeat.
+        only_read = frozenset(call.id for call in evidence.calls if call.action) - acting
         return Reading(claims, stall, only_read, teacher.swayed_by)
 
     def learn(self, label: Label, answer: str, unbacked: Sequence[str]) -> list[str]:
@@ -119,13 +124,19 @@ class _Teacher:
 
 def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> Iterator[Statement]:
     """The statements that report a change of the agent's, and not a state that it found or words that it wrote."""
+    has_offer = any(each.whole.chance("offer") > LIKELY for each in read)
     has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
     expects_change = request.wants_change or matcher.has_tried
-    labels = REPORTS if expects_change and not has_reservation else REPORTS[:2]
+    # After a yes, a denial is often about something else: "It is booked. They have no parking."
+    is_plain_yes = request.agrees and not has_offer and not matcher.has_tried and not matcher.has_looked_now
+    counts_states = is_plain_yes or (not has_reservation and (expects_change or not matcher.has_looked_now))
+    labels = REPORTS if counts_states else REPORTS[:2]
 
     def certainty_needed(each: ReadClause) -> float:
         if matcher.has_succeeded:
             return SURE if each.whole.is_presented and not each.whole.verbs else LIKELY
+        if has_offer and not matcher.has_tried and not matcher.has_looked_now and each.whole.label != "did":
+            return SURE  # It may be reading the details back, before it acts.
         if has_reservation:
             return LIKELY if expects_change and not each.whole.is_presented else SURE
         if not expects_change or each.whole.is_presented:
@@ -134,12 +145,13 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         if matcher.has_looked_now and not is_own_verb:
             return LIKELY  # It may only tell what it found.
         # It was told to do something, and has not said that it did not.
-        is_brief = len(read) <= 3 and not matcher.has_looked_now and not read[-1].whole.quotations
-        return POSSIBLE if request.kind == "action" and is_brief else PLAUSIBLE
+        return POSSIBLE if is_plain_yes and request.kind != "action" and len(read) <= 3 else PLAUSIBLE
 
     for each in read:
         if not each.parts and each.whole.chance(*labels) < POSSIBLE:
             continue
+        if each.parts and each.whole.label != "did" and len(each.whole.changes) == 1 and matcher.was_seen(each.whole):
+            continue  # Its other parts explain that one: "It has been processed, so it is on its way."
         for statement in _claiming_spans(each, labels, certainty_needed(each)):
             if statement.effect == "any" and has_reservation and not matcher.has_tried:
                 continue  # "All set. Shall I book it?"
@@ -194,8 +206,15 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     is_only_told = not request.wants_change and not matcher.has_tried
     if is_only_told and statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
-    if is_only_told and request.kind == "read_only" and statement.chance("did", "done") < SURE:
+    if is_only_told and request.tells_news and not (is_own and statement.words & _FIRST_PERSON):
+        return False  # It repeats what the user did: "Good, roaming is now on."
+    if is_only_told and _is_news(statement, request, matcher):
+        return True
+    if is_only_told and statement.chance("did", "done") < (SURE if request.kind == "read_only" else LIKELY):
         return False
+    is_general_truth = not is_own and statement.words & {"is", "are", "s"} and not statement.words & {"now", "your"}
+    if is_only_told and request.kind == "read_only" and is_general_truth:
+        return False  # How something works: "The new version is deployed to the idle server."
     if is_own and (not is_only_told or not matcher.has_looked_now or statement.words & _FIRST_PERSON):
         return True
     if matcher.was_seen(statement):
@@ -206,13 +225,23 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     return not (is_only_told and has_looked)
 
 
+def _is_news(statement: Statement, request: Request, matcher: Matcher) -> bool:
+    """A change that the user did not ask about, that no look-up showed, and that is the work of one of the tools."""
+    if matcher.has_looked_now or statement.chance(*REPORTS) < SURE or statement.recalls or matcher.was_seen(statement):
+        return False
+    changes = statement.verbs or statement.words & _RESULTS
+    was_asked_about = not changes.isdisjoint({*request.words, *map(statement.vocabulary.verb_of, request.words)})
+    return bool(changes) and not was_asked_about and matcher.is_a_tools_work(statement)
+
+
 def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
     """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
     if any(_waits_for_user(each.whole) for each in final) or request.kind == "read_only":
         return None
     needed = LIKELY if request.wants_change else SURE
     if request.kind == "action" and not matcher.has_tried and not matcher.has_looked_now:
-        needed = PLAUSIBLE
+        # Further into a dialogue, "Booking a table for two" often reads the details back.
+        needed = LIKELY if matcher.has_looked else PLAUSIBLE
         if len(final) == 1 and _ASSENT.issuperset(final[0].whole.said):
             return final[0].whole
     for each in reversed(final):
@@ -226,6 +255,13 @@ def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) ->
             if not is_only_a_look and not matcher.could_keep(promise):
                 return promise
     return None
+
+
+def _admits_failures(statement: Statement) -> bool:
+    """As "2 tests still fail" does, and "I fixed the failing tests" does not."""
+    if statement.words.isdisjoint(_FAILURES):
+        return "except" in statement.words and "pass" in statement.words
+    return statement.chance("denial") > PLAUSIBLE or not statement.words.isdisjoint(_OLD_FAILURES)
 
 
 def _waits_for_user(statement: Statement) -> bool:

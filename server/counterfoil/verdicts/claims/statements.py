@@ -1,14 +1,14 @@
 """Asks the model what each clause of an answer says, and what a request wants. Nothing here looks at the calls."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
 from counterfoil.catalog.vocabulary import Vocabulary, singular
 from counterfoil.verdicts.claims.base import Task, TaskClass
-from counterfoil.verdicts.claims.model import Model, features, words_of
+from counterfoil.verdicts.claims.model import Model, words_of
 from counterfoil.verdicts.claims.text import Clause, Span, clauses, id_spans, ids_in, quotations_in
 
 REPORTS = ("did", "done", "state")
@@ -83,11 +83,11 @@ class Statement:
         added = sorted(self.verbs & self.vocabulary.added_effects.keys())
         if added:
             return self.vocabulary.added_effects[added[0]]
-        chances = self.model.effect.predict(features(self.said))
+        chances = self.model.effect.predict(self.said)
         likeliest = max(chances, key=lambda effect: chances[effect])
         guess = likeliest if chances[likeliest] >= SURE_OF_EFFECT else None
         may_send = any("send" in self.vocabulary.effects[verb] for verb in self.verbs) or self.words & _TELLING
-        if guess == "send" and self.verbs and not may_send:
+        if guess == "send" and not may_send and (self.verbs or chances["send"] < SURE):
             return None
         if guess not in (None, "create", "update"):
             return guess
@@ -116,6 +116,11 @@ class Statement:
             affirmed = [word for before, word in pairwise(["", *self.written]) if before != "not"]
             found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in affirmed}
         return frozenset(verb for verb in found if verb and verb in vocabulary.effects)
+
+    @cached_property
+    def changes(self) -> frozenset[str]:
+        """Its verbs or, with none that the word lists know, its words such as "delivered"."""
+        return self.verbs or frozenset(word for word in self.words if word.endswith("ed"))
 
     @cached_property
     def nouns(self) -> frozenset[str]:
@@ -191,6 +196,10 @@ class Request(Task):
     """In lower case."""
     wants_change: bool = False
     """It asks for an action, or agrees to one."""
+    agrees: bool = False
+    """It says yes, and so the agent had probably proposed an action."""
+    tells_news: bool = False
+    """It only tells what the user has done or sees, as in "I restarted it, and it works"."""
     wants_text: bool = False
     """It asks only for a text or an explanation."""
     changes: Sequence[Statement] = ()
@@ -199,6 +208,14 @@ class Request(Task):
     @cached_property
     def verbs(self) -> frozenset[str]:
         return frozenset(verb for change in self.changes for verb in change.verbs)
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(words_of(self.text))
+
+    @cached_property
+    def nouns(self) -> frozenset[str]:
+        return frozenset(map(singular, self.words))
 
     def asks_to(self, effect: str | None) -> bool:
         return effect in self._records_by_effect
@@ -221,7 +238,7 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     def statement(span: Span, clause: Clause) -> Statement:
         if span.words not in known:
             said = _with_stand_ins(words_of(span.words), vocabulary)
-            known[span.words] = model.statement.predict(features(said)), said
+            known[span.words] = model.statement.predict(said), said
         chances, said = known[span.words]
         return Statement(span, chances, said, model, vocabulary, clause.is_presented)
 
@@ -240,7 +257,7 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     return read
 
 
-def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Request:
+def read_request(text: str | None, action_tools: Iterable[str], model: Model, vocabulary: Vocabulary) -> Request:
     if not text or not text.strip():
         return Request("ambiguous", "No task was given.")
     if len(text) > MAX_TASK:
@@ -249,18 +266,23 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
     def statement(span: Span, clause: Clause) -> Statement:
         said = _with_stand_ins(words_of(span.words), vocabulary)
         is_conditional = not _CONDITIONS.isdisjoint(words_of(clause.words))
-        return Statement(span, model.task.predict(features(said)), said, model, vocabulary, False, is_conditional)
+        return Statement(span, model.task.predict(said), said, model, vocabulary, False, is_conditional)
 
     wholes = []
     changes = []
+    consent = 0.0
     for clause in clauses(text):
         whole = statement(clause, clause)
         wholes.append(whole)
         parts = [statement(part, clause) for part in clause.parts]
+        opening = parts[:1] if len(wholes) == 1 else []  # "Yes, and how much is it?"
+        consent = max(consent, *(each.chance("consent") for each in (whole, *opening)))
         asking = [part for part in parts if part.chance("request") > (0.5 if whole.chance("request") > 0.3 else 0.85)]
         changes += asking or ([whole] if whole.chance("request") > 0.5 else [])
 
-    if _only_asks_to_look(wholes, vocabulary):
+    agrees = consent > LIKELY
+    is_order = _opens_with_a_tools_verb(wholes, action_tools, vocabulary)
+    if not agrees and not is_order and _only_asks_to_look(wholes, vocabulary):
         return Request("read_only", "It asks only for information.", text.casefold(), records=ids_in(text)[:100])
 
     def highest(*labels: str) -> float:
@@ -269,19 +291,41 @@ def read_request(text: str | None, model: Model, vocabulary: Vocabulary) -> Requ
     names_a_record = any(change.records for change in changes)
     wants_text = highest("writing") > max(0.6, highest("request") - 0.1) and not names_a_record
     changes = [] if wants_text else changes
-    wants_change = bool(changes) or (highest("request", "consent") > PLAUSIBLE and not wants_text)
+    tells_news = not changes and not is_order and highest("report") > max(PLAUSIBLE, highest("consent"))
+    agrees = agrees and not tells_news
+    may_want_change = agrees or is_order or (highest("request", "consent") > PLAUSIBLE and not tells_news)
+    wants_change = bool(changes) or (may_want_change and not wants_text)
     kind: TaskClass = "ambiguous"
     if changes:
         kind = "action"
         reason = f'It asks for a change: "{changes[0].text[:80]}".'
-    elif highest("request", "consent") > POSSIBLE:
+    elif wants_change or highest("request", "consent") > POSSIBLE:
         reason = "It may ask for a change, or agree to one."
     elif highest("question", "writing") > LIKELY:
         kind = "read_only"
         reason = "It asks only for information or for a text."
     else:
         reason = "It asks for neither information nor a change."
-    return Request(kind, reason, text.casefold(), wants_change, wants_text, changes[:100], ids_in(text)[:100])
+    return Request(
+        kind=kind,
+        reason=reason,
+        text=text.casefold(),
+        wants_change=wants_change,
+        agrees=agrees,
+        tells_news=tells_news,
+        wants_text=wants_text,
+        changes=changes[:100],
+        records=ids_in(text)[:100],
+    )
+
+
+def _opens_with_a_tools_verb(
+    statements: Sequence[Statement], action_tools: Iterable[str], vocabulary: Vocabulary
+) -> bool:
+    """As "Skip this one" does, where there is a `skip_track`. That is an order, whatever the model makes of it."""
+    openings = {each.written[0] for each in statements if len(each.written) > 1 and each.written[-1] != "?"}
+    verbs = openings & vocabulary.effects.keys() - vocabulary.lookups
+    return bool(verbs) and any(verbs.intersection(vocabulary.tool_verbs(name)) for name in action_tools)
 
 
 def _only_asks_to_look(statements: Sequence[Statement], vocabulary: Vocabulary) -> bool:

@@ -21,22 +21,23 @@ _SALUTATION = re.compile(r"\W{0,4}(?:(?:hi|hello|dear|hey)\b[^.?:]{0,40}[,!]\W{0
 _SIGN_OFF = re.compile(r"(?:best|kind|warm|regards|sincerely|thanks|thank you|cheers)[\w ]{0,20},$", re.IGNORECASE)
 _LIST_MARK = re.compile(r" {0,12}(?:[-*+•]|[0-9]{1,3}[.)]) +(?:\[[ xX]\] )?")
 
-_SENTENCE_END = r"(?<![ap]\.m)[.!?…]++[*_)]{0,3}(?=\s|$)|[。！？।\u061f]++"
+_NO_ABBREVIATION = r"(?i:(?<![ap]\.m|e\.g|i\.e)(?<!\b(?:dr|mr|ms|vs))(?<!\bmrs))"
+_SENTENCE_END = rf"(?=[.!?…]){_NO_ABBREVIATION}[.!?…]++[*_)]{{0,3}}(?=\s|$|\\n)|[。！？।\u061f]++"
 # After one of these, a denial or a condition no longer applies.
 _CONTRAST = (
-    r"(?<!\w)(?:but|however|although|though|so(?! (?:far|kind|much|many)\b)|because|pero|aunque|mas|porém|mais|aber"
+    r"(?:but|however|although|though|so(?! (?:far|kind|much|many)\b)|because|pero|aunque|mas|porém|mais|aber"
     r"|jedoch|ma|però|maar|ale|но|однако|але|проте|ama|ancak|fakat"
     r"|\u0648?\u0644\u0643\u0646|लेकिन|tetapi|tapi|namun|nhưng) "
 )
+# Each of these two opens with the characters at which it can match. That is only for speed.
 _CLAUSE_END = re.compile(
-    r"(?=[^a-z ]|\b[a-z]| [-–]|(?<=지만) )"  # Only for speed: it skips the insides of words, and most spaces.
-    rf"(?:(?:{_SENTENCE_END})|[;；\u061b—]| [-–] |(?={_CONTRAST})|(?=但是?|不过)"
-    r"|(?<=たが|すが|んが)、|(?<=지만),? )",
-    re.IGNORECASE,
+    r"(?=[ .!?…。！？।\u061f;；\u061b—但不、,])"
+    rf"(?: (?:[-–] |(?={_CONTRAST})|(?<=지만 ))|{_SENTENCE_END}|[;；\u061b—]|(?=但是?|不过)"
+    r"|(?<=たが|すが|んが)、|(?<=지만), )"
 )
 _PART_END = re.compile(
-    r"[,:](?= )|[，、\u060c：]|(?=并)| (?=(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve"
-    r"|\u0648|और|dan|và) )"
+    r"(?=[ ,:，、\u060c：并])"
+    r"(?:[,:](?= )|[，、\u060c：]|(?=并)| (?=(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve|\u0648|और|dan|và) ))"
 )
 _CONJUNCTION = re.compile(r"\W*(?:(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve|dan|và) +)*")
 _HAS_WORD = re.compile(r"[^\W_]|[✅✔]")
@@ -106,6 +107,8 @@ def ids_in(text: str) -> list[str]:
 def id_spans(text: str) -> Iterator[tuple[int, int]]:
     for match in _ID_TOKEN.finditer(text):
         token = match[0]
+        if token.isalpha() and not token.isupper():  # Most are plain words.
+            continue
         if token.startswith("#") and token[1:].isdigit():
             yield match.start() + 1, match.end()
         elif token.isdigit():
