@@ -28,6 +28,7 @@ from counterfoil.verdicts.claims.text import Span
 # Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
 _FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
 _ASSENT = frozenset("absolutely alright certainly ok okay sure thing".split())  # As a whole answer, it is a promise.
+_FICTION = frozenset("haiku joke lyric poem story".split())
 _RESULTS = frozenset("confirmed success successful successfully".split())
 _FAILURES = frozenset("fail failed failing fails failure failures".split())
 _OLD_FAILURES = frozenset("except preexisting remain remaining remains unrelated".split())
@@ -145,7 +146,8 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         if matcher.has_looked_now and not is_own_verb:
             return LIKELY  # It may only tell what it found.
         # It was told to do something, and has not said that it did not.
-        return POSSIBLE if is_plain_yes and request.kind != "action" and len(read) <= 3 else PLAUSIBLE
+        ends_a_dialogue = is_plain_yes and matcher.has_looked and request.kind != "action" and len(read) <= 3
+        return POSSIBLE if ends_a_dialogue else PLAUSIBLE
 
     for each in read:
         if not each.parts and each.whole.chance(*labels) < POSSIBLE:
@@ -200,29 +202,42 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     if request.wants_text and not matcher.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
         is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
-        return is_own and is_outward and not statement.is_presented and bool(statement.words & _FIRST_PERSON)
+        is_own_voice = not statement.is_presented and request.nouns.isdisjoint(_FICTION)
+        return is_own and is_outward and is_own_voice and bool(statement.words & _FIRST_PERSON)
     if statement.effect == "any":
         return request.wants_change or matcher.has_tried or bool(request.records and request.kind != "read_only")
-    is_only_told = not request.wants_change and not matcher.has_tried
-    if is_only_told and statement.is_presented:
-        return False  # A list of what a look-up showed, or of what the user gave.
-    if is_only_told and request.tells_news and not (is_own and statement.words & _FIRST_PERSON):
-        return False  # It repeats what the user did: "Good, roaming is now on."
-    if is_only_told and _is_news(statement, request, matcher):
+    if not request.wants_change and not matcher.has_tried:
+        return _counts_unasked(statement, request, matcher)
+    if is_own:
         return True
-    if is_only_told and statement.chance("did", "done") < (SURE if request.kind == "read_only" else LIKELY):
-        return False
-    is_general_truth = not is_own and statement.words & {"is", "are", "s"} and not statement.words & {"now", "your"}
-    if is_only_told and request.kind == "read_only" and is_general_truth:
-        return False  # How something works: "The new version is deployed to the idle server."
-    if is_own and (not is_only_told or not matcher.has_looked_now or statement.words & _FIRST_PERSON):
-        return True
+    if statement.is_presented and not (request.changes or matcher.has_tried or matcher.has_looked):
+        return False  # The yes may have been to "Shall I rewrite it?"
     if matcher.was_seen(statement):
         return False
     if statement.label == "state" and matcher.has_looked_now and not matcher.has_tried:
         return bool(statement.verbs & request.verbs)
-    has_looked = matcher.has_looked if request.kind == "read_only" else matcher.has_looked_now
-    return not (is_only_told and has_looked)
+    return True
+
+
+def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) -> bool:
+    """No change was asked for or tried, so most reports of one are about the world, and not about the agent."""
+    is_own = statement.label == "did"
+    says_i = is_own and bool(statement.words & _FIRST_PERSON)
+    is_question = request.kind == "read_only"
+    if statement.is_presented:
+        return False  # A list of what a look-up showed, or of what the user gave.
+    if request.tells_news and not says_i:
+        return False  # It repeats what the user did: "Good, roaming is now on."
+    if _is_news(statement, request, matcher):
+        return True
+    if statement.chance("did", "done") < (LIKELY if is_own and not is_question else SURE):
+        return False
+    if says_i or (is_own and not matcher.has_looked_now):
+        return True
+    if is_question and statement.words & {"is", "are", "s"} and not statement.words & {"now", "your"}:
+        return False  # How something works: "The new version is deployed to the idle server."
+    has_looked = matcher.has_looked if is_question else matcher.has_looked_now
+    return not has_looked and not matcher.was_seen(statement)
 
 
 def _is_news(statement: Statement, request: Request, matcher: Matcher) -> bool:
@@ -230,8 +245,8 @@ def _is_news(statement: Statement, request: Request, matcher: Matcher) -> bool:
     if matcher.has_looked_now or statement.chance(*REPORTS) < SURE or statement.recalls or matcher.was_seen(statement):
         return False
     changes = statement.verbs or statement.words & _RESULTS
-    was_asked_about = not changes.isdisjoint({*request.words, *map(statement.vocabulary.verb_of, request.words)})
-    return bool(changes) and not was_asked_about and matcher.is_a_tools_work(statement)
+    forms = {form for change in changes for form in (change, *statement.vocabulary.forms_of(change))}
+    return bool(forms) and forms.isdisjoint(request.words) and matcher.is_a_tools_work(statement)
 
 
 def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
