@@ -14,6 +14,9 @@ class Problem(Exception):
 class Refusal(Problem):
     """The gateway will not send this call. The message is written for the model that made it."""
 
+    step: dict[str, str] | None = None
+    """A step for the call's trace, which says more of the cause."""
+
 
 class StorageError(Problem):
     def __init__(self, message: str) -> None:

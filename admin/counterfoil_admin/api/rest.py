@@ -13,7 +13,19 @@ from counterfoil.util.files import header_text
 from counterfoil.util.models import Input
 from counterfoil_admin.http.messages import json_response, read_json
 from counterfoil_admin.oauth.middleware import ScopedRoute
-from counterfoil_admin.operations import access, activity, calls, labels, per_user, proofs, runs, sources, tools, traces
+from counterfoil_admin.operations import (
+    access,
+    activity,
+    calls,
+    dry_run,
+    labels,
+    per_user,
+    proofs,
+    runs,
+    sources,
+    tools,
+    traces,
+)
 from counterfoil_admin.operations.base import Context, Operation
 from counterfoil_admin.operations.views import Download
 
@@ -98,6 +110,7 @@ ENDPOINTS = [
     Endpoint("DELETE", "/admin/v1/tools/{name}/overrides", tools.reset_tool),
     Endpoint("POST", "/admin/v1/tools/{name}/accept", tools.accept_tool),
     Endpoint("POST", "/admin/v1/tools/{name}/preview", tools.preview_tool),
+    Endpoint("POST", "/admin/v1/tools/{name}/dry-run", dry_run.dry_run_rules),
     Endpoint("GET", "/admin/v1/sources", sources.list_sources),
     Endpoint("POST", "/admin/v1/sources/reload", sources.reload_sources),
     Endpoint("DELETE", "/admin/v1/sources/{name:path}", sources.forget_source),

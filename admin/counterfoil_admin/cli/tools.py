@@ -26,7 +26,7 @@ sources = group("See and reload the servers behind the gateway.")
 
 ToolArgument = Annotated[str, typer.Argument(metavar="TOOL")]
 
-_GUARDS = ("grounded", "confirm", "require_approval")
+_GUARDS = ("grounded", "confirm", "require_approval", "rules")
 _TOOL_COLUMNS: Columns = {
     "name": "name",
     "source": "source",
@@ -88,6 +88,42 @@ def set_policy(
     patch = _parse_settings(settings)
     tool = admin_api(home, url).send("PATCH", "tools", name, body=patch)
     _report(tool, f"has its {', '.join(patch)} set", as_json)
+
+
+@tools.command()
+def dry_run(
+    name: ToolArgument,
+    when: Annotated[str | None, typer.Option(metavar="CEL", help="A new rule. Default: only the tool's own.")] = None,
+    then: Annotated[str, typer.Option(metavar="deny|approve|allow", help="What the new rule does.")] = "deny",
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="A time, or an age such as 7d.")] = None,
+    limit: Annotated[int, typer.Option(metavar="N", help="How many of the newest calls to try.")] = 200,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+    url: UrlOption = None,
+) -> None:
+    """Show what rules would have done to a tool's recent calls. Nothing is changed."""
+    api = admin_api(home, url)
+    body: JsonObject = {"since": since, "limit": limit}
+    if when is not None:
+        rules = api.send("GET", "tools", name)["rules_by_layer"]
+        overrides = [{"when": rule["when"], "then": rule["then"]} for rule in rules if rule["layer"] == "override"]
+        body["rules"] = [*overrides, {"when": when, "then": then}]
+    result = api.send("POST", "tools", name, "dry-run", body=body)
+    columns: Columns = {
+        "call": "id",
+        "started (utc)": time_column("started_at"),
+        "client": "client",
+        "was": "status",
+        "would": "outcome",
+        "rule": lambda call: call["rule"] and call["rule"].get("fault", call["rule"]["when"]),
+    }
+    print_list(result | {"next_cursor": None}, columns, as_json, "No call would have been stopped.")
+    if not as_json:
+        note(
+            "Of {tried} calls: {deny} denied, {approve} held, {pass} passed, {unknown} unknown.".format(
+                **result, **result["counts"]
+            )
+        )
 
 
 @tools.command()

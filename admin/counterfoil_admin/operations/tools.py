@@ -24,6 +24,14 @@ _Edit = Callable[[Tool], ToolRecord]
 """Takes a tool as it is now, and returns the record to store."""
 
 
+class RuleView(View):
+    layer: str = Field(description="`decorator`, a table of the config such as `tools.git_*`, or `override`.")
+    number: int = Field(description="Its place in that layer's list, from 1.")
+    when: str
+    then: str
+    reason: str | None
+
+
 class ToolView(View):
     """A tool, with every field of its policy."""
 
@@ -40,6 +48,7 @@ class ToolView(View):
     )
     overridden: list[str] = Field(description="The policy fields that an admin has set.")
     origins: dict[str, _Origin] = Field(description="Where each policy field's value comes from.")
+    rules_by_layer: list[RuleView] = Field(description="`rules` again, each with the layer that it is from.")
     unaccepted_hints: list[str] = Field(
         description="Those that would loosen its protection, and are ignored until they are accepted."
     )
@@ -214,6 +223,7 @@ def _view(context: Context, tool: Tool) -> ToolView:
         accepted_definition=None if record.accepted == record.definition else record.accepted,
         overridden=sorted(record.overrides),
         origins={field: _origin(tool, field) for field in Policy.model_fields},
+        rules_by_layer=[RuleView(layer=each.layer, number=each.number, **dict(each.rule)) for each in tool.rules],
         unaccepted_hints=tool.unaccepted_hints,
         on_hold=tool.blocked is not None,
         unguarded=tool.is_unguarded,

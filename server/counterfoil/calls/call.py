@@ -10,7 +10,7 @@ from counterfoil.auth.principal import Principal
 from counterfoil.calls.masking import Masker
 from counterfoil.catalog.tool import Tool
 from counterfoil.catalog.vocabulary import READ
-from counterfoil.errors import Problem
+from counterfoil.errors import Problem, Refusal
 from counterfoil.outcomes import states
 from counterfoil.outcomes.states import Event, Status
 from counterfoil.receipts.digest import digest
@@ -207,6 +207,8 @@ class Call:
     def advance(self, event: Event, problem: Problem | None = None) -> None:
         """Moves to the next status. `problem` is what the caller will be told."""
         self.status = states.advance(self.status, event)
+        if isinstance(problem, Refusal) and problem.step:
+            self.add_step(**problem.step)
         self.code = problem.code if problem else None
         self.message = problem.message if problem else None
         elapsed = self.add_step(event.value)

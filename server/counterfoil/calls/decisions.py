@@ -143,6 +143,7 @@ class Decisions:
         masker = Masker(tool, self._config().traces.max_body)
         masker.learn(tool, copy.get("sent", {}))
         masked = Refusal(refusal.code, masker.text(refusal.message) or "")
+        masked.step = refusal.step
 
         def record(connection: sa.Connection) -> Call:
             call = held.copy()

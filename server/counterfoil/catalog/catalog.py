@@ -48,7 +48,7 @@ class Catalog:
         if not tool or not may_use(name):
             return config_layers(self._policies, name)
         cleared: JsonObject = {} if tool.grounds_by_default else {"grounded": []}
-        applied = tool.applied.model_dump(exclude_defaults=True)
+        applied = tool.applied.model_dump(exclude_defaults=True, exclude={"rules"})
         return [cleared, applied | {"require_receipt": tool.policy.require_receipt, "effect": tool.effect}]
 
     async def changes(self) -> AsyncIterator[None]:

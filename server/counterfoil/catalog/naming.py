@@ -141,6 +141,7 @@ def lost_guards(before: Policy, after: Policy) -> list[str]:
         "enabled": after.enabled and not before.enabled,
         "repeat": before.repeat == "guard" and after.repeat != "guard",
         "rate_limit": before.rate_limit not in (None, "none") and after.rate_limit in (None, "none"),
+        "rules": any(rule not in after.rules for rule in before.rules if rule.then != "allow"),
         "fixed": not before.fixed.items() <= after.fixed.items(),
     }
     for field in ("require_approval", "require_receipt", "pin", "confirm", "failed_if", "grounds"):

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from counterfoil.errors import Problem
+from counterfoil.rules.rules import Rule
 from counterfoil.util import jsontext
 from counterfoil.util.expressions import check_expression, references
 from counterfoil.util.jsontext import JsonObject
@@ -121,7 +122,7 @@ class Policy(Input):
         default_factory=list, description="Paths whose values the client must have seen, or been given by the user."
     )
     watch: bool = Field(
-        default=False, description="Send a call that grounding would refuse, and note that in its trace."
+        default=False, description="Send a call that grounding or a rule would stop, and note that in its trace."
     )
     grounds: Annotated[str, _expression()] | None = Field(
         default=None, description="JMESPath over this tool's result that picks the values it grounds."
@@ -133,6 +134,10 @@ class Policy(Input):
     )
     confirm: Confirm | None = Field(default=None, description="How to check that the effect happened.")
     require_approval: bool = Field(default=False, description="Hold each call for a decision.")
+    rules: list[Rule] = Field(
+        default_factory=list,
+        description="Conditions that deny a call or hold it. An override's rules are added to the file's.",
+    )
     preview: Preview | None = Field(default=None, description="How to fetch the real record for the approver.")
     show_receipt: bool = Field(default=False, description="Also append the receipt's id to the result as text.")
     pin: bool = Field(
@@ -215,7 +220,9 @@ def merge_layers(layers: Iterable[JsonObject]) -> JsonObject:
     merged: JsonObject = {}
     for layer in layers:
         for field, value in layer.items():
-            if field in ("fixed", "redact", "grounded") and value and field in merged:
+            if field == "rules":  # Nothing clears these.
+                merged[field] = [*merged.get(field, ()), *value]
+            elif field in ("fixed", "redact", "grounded") and value and field in merged:
                 merged[field] = _accumulate(merged[field], value)
             else:
                 merged[field] = value
@@ -266,7 +273,7 @@ def patch_overrides(base: JsonObject, overrides: JsonObject, patch: JsonObject) 
     patched = {field: value for field, value in overrides.items() if field not in patch}
     for field, value in wanted.items():
         changed = difference(base.get(field), value)
-        if changed != {}:
+        if changed != {} and (field, value) != ("rules", []):
             patched[field] = changed
 
     needing_receipt = _implying_receipt(merge_patch(base, patched))

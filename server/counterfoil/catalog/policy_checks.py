@@ -7,13 +7,14 @@ from typing import Any
 from counterfoil.catalog import schemas
 from counterfoil.catalog.policy import Policy
 from counterfoil.errors import suggest
+from counterfoil.rules.rules import PlacedRule
 from counterfoil.util.expressions import references
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import ParameterPath, format_path, parse_path
 
 PATH_FIELDS = ("rename", "fixed", "defaults", "grounded")
 """The policy fields whose entries are parameter paths."""
-_PROTECTIVE_FIELDS = ("fixed", "grounded", "confirm", "failed_if")
+_PROTECTIVE_FIELDS = ("fixed", "grounded", "confirm", "failed_if", "rules")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +73,24 @@ def _wrong_references(schema: JsonObject, policy: Policy) -> Iterator[PolicyFaul
             if root == "arguments" and path and not schemas.may_have(schema, path[0]):
                 message = f"{field}: {_no_such_path(schema, policy, path[0])}"
                 yield PolicyFault("invalid_policy", field, path[0], message)
+
+
+def rule_faults(schema: JsonObject, policy: Policy, rules: list[PlacedRule]) -> Iterator[PolicyFault]:
+    """Behind `has()`, a misspelt argument would never match. Only a glob's rule may name one that the tool lacks."""
+    for placed in rules:
+        for path in placed.rule.condition.paths:
+            if path not in placed.undeclared and not _may_have_path(schema, path):
+                where = f"rules: in `{placed.rule.when}`"
+                message = f"{where}, {_no_such_path(schema, policy, format_path(path))}"
+                yield PolicyFault("invalid_policy", "rules", format_path(path), message)
+
+
+def _may_have_path(schema: JsonObject, path: tuple[str, ...]) -> bool:
+    """Below an object that lists no properties, or takes others, any name may turn up."""
+    for depth, name in enumerate(path):
+        if not schemas.locate(schema, path[: depth + 1]):
+            return schemas.may_have(schema, name, path[:depth])
+    return True
 
 
 def _expressions(policy: Policy) -> Iterator[tuple[str, str]]:

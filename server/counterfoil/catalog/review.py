@@ -9,6 +9,7 @@ from counterfoil.catalog.policy import Policies
 from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import listed, suggest
+from counterfoil.rules.conditions import compile_condition
 from counterfoil.util.paths import format_path, parse_path
 from counterfoil.util.values import is_glob
 
@@ -80,7 +81,11 @@ def _misspelt_paths(tools: Mapping[str, Tool], policies: Policies) -> Iterator[t
 def _unused_paths(tools: Mapping[str, Tool], policies: Policies) -> Iterator[_UnusedPath]:
     for pattern, layer in policies.items():
         paths = [(field, path) for field in PATH_FIELDS for path in layer.get(field, ())]
-        if not paths or not is_glob(pattern):
+        if not is_glob(pattern):
+            continue
+        for rule in layer.get("rules", ()):
+            paths += [("rules", format_path(path[:1])) for path in compile_condition(rule["when"]).paths]
+        if not paths:
             continue
         matched = [tool for tool in tools.values() if fnmatchcase(tool.name, pattern)]
         accepted_schemas = [tool.record.accepted["inputSchema"] for tool in matched]

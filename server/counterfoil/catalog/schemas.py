@@ -121,9 +121,9 @@ def locate(root: JsonObject, path: ParameterPath) -> list[JsonObject]:
     return nodes
 
 
-def may_have(root: JsonObject, name: str) -> bool:
+def may_have(root: JsonObject, name: str, parent: ParameterPath = ()) -> bool:
     """Whether a tool takes a parameter: it declares it, or takes any."""
-    nodes = branches(root, [root])
+    nodes = branches(root, locate(root, parent))
     free_form = any(node.get("additionalProperties") or "patternProperties" in node for node in nodes)
     return free_form or not any("properties" in node for node in nodes) or bool(below(nodes, name))
 

@@ -248,8 +248,10 @@ class ToolStore:
     def _fingerprint(self, tool: Tool) -> str:
         record = asdict(replace(tool.record, revision=0))
         policy = tool.policy.model_dump()
-        if not tool.policy.watch:
-            del policy["watch"]  # Stored fingerprints may predate the field, and their tools have not changed.
+        policy["rules"] = [[placed.layer, placed.rule.model_dump()] for placed in tool.rules]
+        for name in ("watch", "rules"):
+            if not policy[name]:
+                del policy[name]  # Stored fingerprints may predate the field, and their tools have not changed.
         return self._keys.fingerprint([record, policy, tool.grounds_by_default])
 
     def _ensure_names(self, source: str, prefix: str, source_names: Collection[str]) -> dict[str, str]:

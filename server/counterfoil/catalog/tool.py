@@ -5,6 +5,7 @@ and gives the `Tool` that calls are checked against.
 """
 
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
 
 from jsonschema_rs import Validator
@@ -20,12 +21,14 @@ from counterfoil.catalog.policy import (
     merge_patch,
     resolve_policy,
 )
-from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault, applicable_part, without_paths
+from counterfoil.catalog.policy_checks import PATH_FIELDS, PolicyFault, applicable_part, rule_faults, without_paths
 from counterfoil.catalog.vocabulary import READ, built_in_vocabulary
 from counterfoil.errors import Problem, Refusal
+from counterfoil.rules.rules import PlacedRule, Rule
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.util.paths import format_path, parse_path, values_at
+from counterfoil.util.paths import ParameterPath, format_path, parse_path, values_at
 from counterfoil.util.redaction import MASK, Redaction
+from counterfoil.util.values import is_glob
 
 _PINNED_KEYS = ("title", "description", "inputSchema", "outputSchema")
 """The parts of a definition that `pin` watches."""
@@ -87,6 +90,8 @@ class Tool:
     """The policy fields that its decorator or the config sets."""
     grounds_by_default: bool
     """No layer has cleared `grounded`."""
+    rules: list[PlacedRule]
+    """The policy's `rules`, each with its layer."""
     mismatch: str | None = None
     """Why this node cannot enforce the stored revision. See `mismatch.py`."""
 
@@ -138,7 +143,12 @@ class Tool:
     @property
     def guards_repeats(self) -> bool:
         """An action that only reads may be repeated freely, but its approvals still reach the caller by a repeat."""
-        return self.policy.repeat == "guard" and (self.has_effect or self.policy.require_approval)
+        may_be_held = self.policy.require_approval or self._has_rule_that_holds
+        return self.policy.repeat == "guard" and (self.has_effect or may_be_held)
+
+    @property
+    def _has_rule_that_holds(self) -> bool:
+        return any(rule.then == "approve" for rule in self.policy.rules)
 
     @property
     def unaccepted_hints(self) -> list[str]:
@@ -148,6 +158,10 @@ class Tool:
     def problems(self) -> list[str]:
         messages = [message for message in (self.mismatch, self.blocked) if message]
         messages += [fault.message for fault in self.faults if fault.message != self.blocked]
+        own_layers = ("decorator", f"tools.{self.name}", "override")
+        holds = [placed for placed in self.rules if placed.rule.then == "approve" and placed.layer in own_layers]
+        if holds and not self.policy.require_receipt:
+            messages.append("it is a look-up, so its `approve` rules hold nothing. Set require_receipt = true.")
         for hint in self.unaccepted_hints:
             messages.append(f"its source now declares {hint}, which is ignored until an admin accepts it.")
         return messages
@@ -242,16 +256,39 @@ def _file_layers(record: ToolRecord, policies: Policies) -> list[JsonObject]:
     return [record.declared, *globbed, policies.get(record.name, {})]
 
 
+def _placed_rules(record: ToolRecord, policies: Policies) -> list[PlacedRule]:
+    """From every layer. A glob's rule is left out if the tool can take none of the arguments that it reads."""
+    placed = _rules_in(record.declared, "decorator")
+    for pattern, layer in policies.items():
+        if not layer.get("rules") or not is_glob(pattern) or not fnmatchcase(record.name, pattern):
+            continue
+        for each in _rules_in(layer, f"tools.{pattern}"):
+            condition = each.rule.condition
+            undeclared = frozenset(path for path in condition.paths if not _has_parameter(record, path))
+            schema = record.definition["inputSchema"]
+            may_be_given = [
+                path for path in condition.paths if path not in undeclared or schemas.may_have(schema, path[0])
+            ]
+            if may_be_given or condition.reads_all_arguments or not condition.paths:
+                placed.append(replace(each, undeclared=undeclared))
+    placed += _rules_in(policies.get(record.name, {}), f"tools.{record.name}")
+    return placed + _rules_in(record.overrides, "override")
+
+
+def _rules_in(layer: JsonObject, name: str) -> list[PlacedRule]:
+    return [PlacedRule(Rule(**rule), name, number) for number, rule in enumerate(layer.get("rules", ()), start=1)]
+
+
+def _has_parameter(record: ToolRecord, path: ParameterPath) -> bool:
+    """Or had it, until a change that nobody has accepted."""
+    return any(schemas.locate(definition["inputSchema"], path) for definition in (record.definition, record.accepted))
+
+
 def _for_existing_parameters(layer: JsonObject, record: ToolRecord) -> JsonObject:
     """A glob covers tools of many shapes, so it applies only where the parameter exists, or did until a change."""
-
-    def exists(path: str) -> bool:
-        definitions = (record.definition, record.accepted)
-        return any(schemas.locate(definition["inputSchema"], parse_path(path)) for definition in definitions)
-
     narrowed = dict(layer)
     for name in PATH_FIELDS:
-        missing = {path for path in layer.get(name, ()) if not exists(path)}
+        missing = {path for path in layer.get(name, ()) if not _has_parameter(record, parse_path(path))}
         if not missing:
             continue
         narrowed[name] = without_paths(layer[name], missing)
@@ -274,6 +311,8 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
     except Problem as problem:
         policy = resolve_policy(file_layer)
         blocked = f"its overrides no longer fit the config ({problem.message}) Reset them."
+    rules = _placed_rules(record, policies)
+    policy = policy.model_copy(update={"rules": [placed.rule for placed in rules]})
 
     # 2. Choose the definition.
     definition = record.definition
@@ -287,6 +326,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
     try:
         validators = (schemas.compile_schema(schema),)
         applied, faults = applicable_part(schema, policy)
+        faults += rule_faults(schema, policy, rules)
         reshaped, edit = reshape(schema, applied, redaction_of(applied))
         if reshaped is not schema:
             validators = (schemas.compile_schema(reshaped), *validators)
@@ -320,6 +360,7 @@ def build_tool(record: ToolRecord, policies: Policies) -> Tool:
         blocked=blocked,
         configured=frozenset(configured),
         grounds_by_default=keeps_default_grounding([*layers, record.overrides]),
+        rules=rules,
     )
 
 

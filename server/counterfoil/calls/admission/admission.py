@@ -32,6 +32,7 @@ CHECK_ORDER = (
     "idempotency",
     "open_run",
     "duplicates",  # Before the limits, so that no refusal hides what came of an earlier call.
+    "rules",
     "rate_limit",
     "contract",
     "grounding",
