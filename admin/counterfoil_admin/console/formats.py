@@ -77,6 +77,23 @@ def number(value: int) -> str:
     return f"{value:,}"
 
 
+def condition(expression: str) -> str:
+    """A policy's `that` in words, where it is one of the usual forms. Any other is quoted whole."""
+    phrases = []
+    for alternative in expression.split(" || "):
+        status = re.fullmatch(r"check_status == `(\d+)`", alternative)
+        equality = re.fullmatch(r"check\.([\w.]+) == (?:'([^']*)'|`(\w+)`)", alternative)
+        if alternative == "check_failed":
+            phrases.append("it answers with an error")
+        elif status:
+            phrases.append(f"it answers with HTTP {status[1]}")
+        elif equality:
+            phrases.append(f"the record's {equality[1]} is “{equality[2] or equality[3] or ''}”")
+        else:
+            return visible(f"“{expression}” holds")
+    return visible(" or ".join(phrases))
+
+
 def diff(before: Any, after: Any) -> list[str]:
     """The difference between two JSON values. Each line starts with +, - or a space."""
     lines = list(difflib.unified_diff(_json_lines(before), _json_lines(after), lineterm="", n=4))
@@ -149,5 +166,5 @@ def percentile(counts: Sequence[int], share: float) -> int:
 
 FILTERS = {
     each.__name__: each
-    for each in (visible, pretty, brief, moment, ago, duration, number, diff, with_claims, percentile)
+    for each in (visible, pretty, brief, moment, ago, duration, number, condition, diff, with_claims, percentile)
 }

@@ -1,12 +1,13 @@
 """Operations that read tools and change their policies."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from counterfoil.catalog import review
 from counterfoil.catalog.policy import Policy, patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord, accepted
 from counterfoil.drafts.policies import draft_for
@@ -61,6 +62,32 @@ class DraftView(View):
     tool: str
     policy: dict[str, Any] = Field(description="Fields that its policy lacks, ready to be sent as a patch.")
     gaps: list[str] = Field(description="What could not be worked out, and why.")
+    offers_approval: bool = Field(description="It is destructive, so `require_approval` is worth considering.")
+    look_up: dict[str, Any] | None = Field(description="The `tool` and `arguments` that fetch its record, if known.")
+
+
+@dataclass(frozen=True)
+class PolicyEdit:
+    """What a console form asks for, which is more than a merge patch can say."""
+
+    patch: JsonObject = field(default_factory=dict)
+    emptied: list[str] = field(default_factory=list)
+    """Fields that are to have no value, even if the file gives one."""
+    reset: bool = False
+    """Drop every override."""
+
+
+class SideEffect(View):
+    tool: str
+    message: str
+
+
+class AffectsOthers(Exception):
+    """An edit would break other tools' read-backs or previews, and so was not saved."""
+
+    def __init__(self, effects: list[SideEffect]) -> None:
+        super().__init__()
+        self.effects = effects
 
 
 class ToolQuery(Paging):
@@ -103,7 +130,9 @@ async def draft_policy(context: Context, name: str) -> DraftView:
     """Draft guards for a tool, as `counterfoil init` would. Nothing is changed."""
     tool = await _find(context, name)
     draft = draft_for(tool, context.node.catalog.all())
-    return DraftView(tool=name, policy=draft.fields, gaps=draft.gaps)
+    return DraftView(
+        tool=name, policy=draft.fields, gaps=draft.gaps, offers_approval=draft.offers_approval, look_up=draft.look_up
+    )
 
 
 @operation("tools:read")
@@ -123,6 +152,27 @@ async def preview_tool(context: Context, name: str, body: PolicyPatch, if_match:
     """See a tool as a patch would leave it, and change nothing."""
     await _find(context, name)
     edit = _only_if_current(if_match, _patching(context, body))
+    return _view(context, context.node.catalog.preview(name, edit))
+
+
+@operation("tools:write")
+async def edit_tool(context: Context, name: str, wanted: PolicyEdit, revision: str, despite_others: bool) -> ToolView:
+    """Change a tool's policy from a form. Raises AffectsOthers, unless the admin has been warned."""
+    tool = await _find(context, name)
+    edit = _editing(context, wanted)
+    if not despite_others:
+        await context.node.catalog_sync.refresh()
+        after = context.node.catalog.preview(name, _only_if_current(revision, edit))
+        effects = _side_effects(tool, after, context.node.catalog.all())
+        if effects:
+            raise AffectsOthers(effects)
+    return await _change(context, name, "tool.reset" if wanted.reset else "tool.update", revision, edit)
+
+
+@operation("tools:write")
+async def preview_edit(context: Context, name: str, wanted: PolicyEdit, revision: str) -> ToolView:
+    """See a tool as a form would leave it, and change nothing."""
+    edit = _only_if_current(revision, _editing(context, wanted))
     return _view(context, context.node.catalog.preview(name, edit))
 
 
@@ -188,6 +238,41 @@ def _patching(context: Context, patch: JsonObject) -> _Edit:
     return edit
 
 
+def _editing(context: Context, wanted: PolicyEdit) -> _Edit:
+    def edit(tool: Tool) -> ToolRecord:
+        if wanted.reset:
+            return replace(tool.record, overrides={})
+        # Overrides are a merge patch over the file's policy, so a null among them removes the file's value.
+        kept = {name: value for name, value in tool.record.overrides.items() if name not in wanted.emptied}
+        removals = {name: None for name in wanted.emptied if name in tool.file_layer}
+        emptied = replace(tool, record=replace(tool.record, overrides=kept | removals))
+        return _patching(context, wanted.patch)(emptied)
+
+    return edit
+
+
+def _side_effects(before: Tool, after: Tool, tools: list[Tool]) -> list[SideEffect]:
+    """What a change to a look-up does to the tools whose `confirm` or `preview` names it."""
+    old_tools = {tool.name: tool for tool in tools}
+    new_tools = old_tools | {after.name: after}
+    is_switched_off = before.policy.enabled and not after.policy.enabled
+    effects = []
+    for tool in tools:
+        if tool.name == after.name or not tool.policy.enabled:
+            continue
+        known = list(review.look_up_faults(tool, old_tools))
+        broken = {fault.field for fault in review.look_up_faults(tool, new_tools) if fault not in known}
+        messages = []
+        if "confirm" in broken:
+            messages.append(f"will be put on hold, and its calls refused, because {after.name} is its read-back.")
+        elif is_switched_off and tool.policy.confirm and tool.policy.confirm.tool == after.name:
+            messages.append(f"will have an unknown outcome on every call, because {after.name} is its read-back.")
+        if "preview" in broken or (is_switched_off and tool.policy.preview and tool.policy.preview.tool == after.name):
+            messages.append(f"will show its approvers no record, because {after.name} fetches it.")
+        effects += [SideEffect(tool=tool.name, message=message) for message in messages]
+    return effects
+
+
 def _only_if_current(if_match: str | None, edit: _Edit) -> _Edit:
     """`if_match` is an If-Match header: the revisions that the admin expects, or * for any."""
     if if_match is None:
@@ -222,8 +307,8 @@ def _view(context: Context, tool: Tool) -> ToolView:
         source_definition=record.definition,
         accepted_definition=None if record.accepted == record.definition else record.accepted,
         overridden=sorted(record.overrides),
-        origins={field: _origin(tool, field) for field in Policy.model_fields},
         rules_by_layer=[RuleView(layer=each.layer, number=each.number, **dict(each.rule)) for each in tool.rules],
+        origins={name: _origin(tool, name) for name in Policy.model_fields},
         unaccepted_hints=tool.unaccepted_hints,
         on_hold=tool.blocked is not None,
         unguarded=tool.is_unguarded,
@@ -242,9 +327,9 @@ def _effect(context: Context, tool: Tool) -> str | None:
     return next(iter(suggested), None)
 
 
-def _origin(tool: Tool, field: str) -> _Origin:
-    if field in tool.record.overrides:
+def _origin(tool: Tool, name: str) -> _Origin:
+    if name in tool.record.overrides:
         return "override"
-    if field in tool.configured:
+    if name in tool.configured:
         return "file"
     return "default"

@@ -28,6 +28,8 @@ class Draft:
     tool: str
     fields: JsonObject = field(default_factory=dict)
     offers_approval: bool = False
+    look_up: JsonObject | None = None
+    """For a destructive tool: the look-up that fetches its record, as `preview` would name it."""
     gaps: list[str] = field(default_factory=list)
     """What could not be worked out for a destructive tool, and why."""
 
@@ -84,6 +86,7 @@ def _draft(tool: Tool, look_ups: Sequence[Tool]) -> Draft:
         return draft
 
     pair = find_pair(tool, look_ups)
+    draft.look_up = pair.as_rule() if pair else None
     if tool.deletes and not policy.confirm:
         try:
             rule = deleted_if(tool, pair)

@@ -23,7 +23,7 @@ PREVIEW = {"tool": "get_task", "arguments": {"task_id": "arguments.task_id"}}
 
 
 @pytest.fixture
-async def page(browser):  # noqa: F811
+async def page(browser):
     async with tab(browser) as opened:
         opened.on("dialog", lambda dialog: dialog.accept())
         yield opened

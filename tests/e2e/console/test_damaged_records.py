@@ -8,7 +8,7 @@ from tests.support.records import edit_verdict, look_up, lying_run
 
 
 @pytest.mark.anyio
-async def test_an_auditor_is_warned_of_each_edit_in_the_browser(tasks, page):  # noqa: F811
+async def test_an_auditor_is_warned_of_each_edit_in_the_browser(tasks, page):
     run, forged, damaged = lying_run(tasks), look_up(tasks), look_up(tasks)
     edit_verdict(tasks, run, status="verified", code=None)
     tasks.sql("UPDATE calls SET tool = 'delete_task', confirmed = true WHERE id = ?", forged)

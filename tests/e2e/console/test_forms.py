@@ -56,7 +56,7 @@ def gateway(tasks):
 
 
 @pytest.fixture
-async def page(browser, gateway):  # noqa: F811
+async def page(browser, gateway):
     """Signed in, with no JavaScript, so that every click reaches the server."""
     async with tab(browser, java_script_enabled=False, viewport={"width": 1200, "height": 900}) as opened:
         await opened.goto(gateway.ok("POST", "/operators", {"name": new_name()})["link"])
@@ -161,7 +161,7 @@ async def test_a_double_click_on_save_or_a_switch_makes_one_change_and_says_so(g
 
 
 @pytest.mark.anyio
-async def test_a_double_click_on_consent_makes_one_grant(gateway, browser):  # noqa: F811
+async def test_a_double_click_on_consent_makes_one_grant(gateway, browser):
     callback = f"{gateway.url}/healthz"
     app = App(gateway, redirect_uris=[callback])
     async with tab(browser) as page:

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from counterfoil_admin.console import tools as tool_pages
+from counterfoil_admin.console import policy_form
 from counterfoil_admin.console.routes import console_routes
 from counterfoil_admin.operations.tools import ToolView
 
@@ -36,7 +36,7 @@ def words(response):
 
 
 def form_of(gateway, name):
-    form = tool_pages.form_of(ToolView(**gateway.get(f"/tools/{name}")))
+    form = policy_form.form_of(ToolView(**gateway.get(f"/tools/{name}")))
     return {key: form.getlist(key) for key in form} | {"intent": "save"}
 
 
@@ -177,7 +177,7 @@ def test_a_form_loses_no_hidden_value(gateway, admin):
     assert save(fixed="[]") == 422
     assert gateway.get("/tools/refund_order") == before
     assert save(fixed="") == 303
-    assert list(gateway.get("/tools/refund_order")["fixed"]) == ["account"]  # the file's
+    assert gateway.get("/tools/refund_order")["fixed"] == {}
 
 
 def test_an_approver_is_told_when_something_is_hidden(gateway, admin):
