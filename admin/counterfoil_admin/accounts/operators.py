@@ -27,6 +27,7 @@ from counterfoil_admin.http.urls import SIGN_IN_LINK_PATH
 LINK_LIFETIME = timedelta(minutes=15)
 SESSION_LIFETIME = timedelta(hours=12)
 
+_RECENT_SIGN_IN = timedelta(minutes=15)
 _MIN_PASSWORD_LENGTH = 8
 _MAX_PASSWORD_LENGTH = 1024
 _SCRYPT_COST = (2**15, 8, 3)  # N, r and p, which take 32 MiB. Each hash stores its own, so these can be raised.
@@ -67,13 +68,33 @@ def create_operator(
     return row
 
 
-def set_password(connection: Connection, granter: Principal, name: str, password_hash: str) -> JsonObject:
-    """Signs the operator out everywhere, since someone else may know the old password."""
+def set_password(
+    connection: Connection, granter: Principal, name: str, password_hash: str, kept_session: str = ""
+) -> JsonObject:
+    """Signs the operator out everywhere else, since someone else may know the old password."""
     operator = _find_own_operator(connection, granter, name)
     store.update(connection, "operator", name, password_hash=password_hash)
-    store.delete_sessions_and_links(connection, name)
+    store.delete_sessions_and_links(connection, name, kept_session)
+    store.reset_throttle(connection, _sign_ins_as(name))
     record_change(connection, granter.client, "operator.password", name)
     return operator
+
+
+async def set_own_password(database: Database, operator: Principal, session_secret: str, password: str) -> None:
+    """Only just after signing in, so that a browser left open is not enough to take the account."""
+    password_hash = await asyncio.wrap_future(_PASSWORD_CHECKER.submit(hash_password, password))
+
+    def save(connection: Connection) -> None:
+        if not has_just_signed_in(connection, session_secret):
+            raise Problem("forbidden", "The password was not changed. Sign in again first.")
+        set_password(connection, operator, operator.client, password_hash, session_secret)
+
+    await database.write(save)
+
+
+def has_just_signed_in(connection: Connection, session_secret: str) -> bool:
+    ends_at = store.find_session_end(connection, session_secret)
+    return ends_at is not None and clock.now() < ends_at - SESSION_LIFETIME + _RECENT_SIGN_IN
 
 
 def revoke_operator(connection: Connection, actor: str, name: str) -> JsonObject:
@@ -117,8 +138,7 @@ def _find_own_operator(connection: Connection, granter: Principal, name: str) ->
 
 async def sign_in_with_password(database: Database, name: str, password: str) -> str | None:
     """Returns a new session's secret, or None if the name and password do not match. Raises TooManyAttempts."""
-    # The key holds a digest of the name, because people type passwords into that field.
-    for_name = Throttle(f"sign-in:{secret_digest(name)}", 5, timedelta(minutes=5))
+    for_name = _sign_ins_as(name)
     # The attempt is counted before it is checked, so that parallel guesses cannot outrun the count.
     wait_seconds = await database.write(lambda connection: store.count_attempt(connection, _ALL_SIGN_INS, for_name))
     if wait_seconds:
@@ -149,6 +169,11 @@ def sign_in_with_link(connection: Connection, link_secret: str) -> str | None:
 def find_signed_in(connection: Connection, session_secret: str) -> Principal | None:
     name = store.find_session_operator(connection, session_secret)
     return find_operator(connection, name) if name else None
+
+
+def _sign_ins_as(name: str) -> Throttle:
+    # The key holds a digest of the name, because people type passwords into that field.
+    return Throttle(f"sign-in:{secret_digest(name)}", 5, timedelta(minutes=5))
 
 
 def _start_session(connection: Connection, name: str, method: str) -> str:

@@ -145,13 +145,20 @@ def find_session_operator(connection: sa.Connection, secret: str) -> str | None:
     return operator
 
 
+def find_session_end(connection: sa.Connection, secret: str) -> datetime | None:
+    query = sa.select(sessions.c.expires_at).where(sessions.c.sha256 == secret_digest(secret))
+    expires_at: datetime | None = connection.scalar(query)
+    return expires_at
+
+
 def delete_session(connection: sa.Connection, secret: str) -> None:
     connection.execute(sessions.delete().where(sessions.c.sha256 == secret_digest(secret)))
 
 
-def delete_sessions_and_links(connection: sa.Connection, operator: str) -> None:
-    for table in (sessions, links):
-        connection.execute(table.delete().where(table.c.operator == operator))
+def delete_sessions_and_links(connection: sa.Connection, operator: str, kept_session: str = "") -> None:
+    is_kept = sessions.c.sha256 == secret_digest(kept_session)
+    connection.execute(sessions.delete().where(sessions.c.operator == operator, ~is_kept))
+    connection.execute(links.delete().where(links.c.operator == operator))
 
 
 # OAuth grants. A grant is one consent by an operator, with its authorization code and its refresh tokens.

@@ -121,6 +121,7 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/calls", calls.list_undecided),
     Endpoint("GET", "/admin/v1/calls/count", calls.count_undecided),
     Endpoint("GET", "/admin/v1/calls/{call_id}", calls.get_call),
+    Endpoint("GET", "/admin/v1/calls/{call_id}/record", calls.fetch_record),
     Endpoint("POST", "/admin/v1/calls/{call_id}/approve", calls.approve_call),
     Endpoint("POST", "/admin/v1/calls/{call_id}/deny", calls.deny_call),
     Endpoint("POST", "/admin/v1/calls/{call_id}/settle", calls.settle_call),

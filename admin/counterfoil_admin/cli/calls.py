@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from counterfoil.errors import Problem
 from counterfoil.telemetry.logs import printable
 from counterfoil.util.jsontext import JsonObject
-from counterfoil_admin.cli.remote import admin_api
+from counterfoil_admin.cli.remote import AdminApi, admin_api
 from counterfoil_admin.cli.terminal import (
     Columns,
     HomeOption,
@@ -57,12 +58,13 @@ _PAST_TENSE = {"approve": "approved", "deny": "denied", "expire": "expired", "se
 @calls.command("list")
 def list_calls(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
     """Show what needs a person: each waiting or unknown call, with its exact arguments and the real record."""
-    page = admin_api(home, url).collect("calls")
+    api = admin_api(home, url)
+    page = api.collect("calls")
     if as_json or not page["items"]:
         print_list(page, {}, as_json, "Nothing is waiting.")
         return
     for call in page["items"]:
-        _print_undecided(call)
+        _print_undecided(call, _current_record(api, call))
         print()
 
 
@@ -220,10 +222,21 @@ def _print_run(run: JsonObject) -> None:
         print_table(list(_REPORTED_COLUMNS), [row_of(call, _REPORTED_COLUMNS) for call in run["reported_calls"]])
 
 
-def _print_undecided(call: JsonObject) -> None:
-    preview = call["preview"] or {}
+def _current_record(api: AdminApi, call: JsonObject) -> JsonObject:
+    if call["status"] != "awaiting_approval" or not call["preview"]:
+        return {}
+    try:
+        return api.send("GET", "calls", call["id"], "record")
+    except Problem as problem:  # such as for a token that may only read
+        return {"problem": problem.message}
+
+
+def _print_undecided(call: JsonObject, current: JsonObject) -> None:
+    preview = current.get("preview") or call["preview"] or {}
     fields = {name: call[name] for name in ("id", "status", "client", "tool", "source_arguments")}
     fields["record"] = preview.get("record")
+    fields["CHANGED FROM"] = call["preview"]["record"] if current.get("has_changed") else None
+    fields["not fetched again"] = current.get("problem")
     fields["WARNING"] = preview.get("warning")
     fields["why"] = call["message"] if call["status"] == "unknown" else None
     fields["PROBLEM"] = call["problem"]

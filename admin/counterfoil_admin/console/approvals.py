@@ -1,5 +1,8 @@
 """The pages for approving, denying and settling calls."""
 
+import asyncio
+from collections.abc import Iterable
+
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
@@ -7,7 +10,8 @@ from counterfoil.outcomes.states import UNDER_WAY, Status
 from counterfoil_admin.console.pages import PageRequest, console_page
 from counterfoil_admin.http.messages import redirect
 from counterfoil_admin.operations import calls
-from counterfoil_admin.operations.calls import CallView
+from counterfoil_admin.operations.calls import CallView, RecordView
+from counterfoil_admin.operations.traces import TraceView
 
 _PAGE_SIZE = 20
 # Each button, and the status of the calls that show it.
@@ -26,13 +30,24 @@ async def show_all(page: PageRequest) -> Response:
     by_status = {}
     for status in statuses:
         by_status[status] = await calls.list_undecided(page.context, query.model_copy(update={"status": status}))
-    return await page.render("approvals.html", pages=by_status, may_decide=calls.approve_call.allows(page.context))
+    records = await fetch_records(page, [call for found in by_status.values() for call in found.items])
+    may_decide = calls.approve_call.allows(page.context)
+    return await page.render("approvals.html", pages=by_status, records=records, may_decide=may_decide)
+
+
+async def fetch_records(page: PageRequest, shown: Iterable[TraceView]) -> dict[str, RecordView]:
+    """For an approver: what each waiting call's record is now, by the call's id."""
+    if not calls.fetch_record.allows(page.context):
+        return {}
+    waiting = [call.id for call in shown if call.can_be_decided and call.status is Status.AWAITING_APPROVAL]
+    records = await asyncio.gather(*(calls.fetch_record(page.context, call_id) for call_id in waiting))
+    return dict(zip(waiting, records, strict=True))
 
 
 @console_page
 async def show(page: PageRequest) -> Response:
     call = await calls.get_call(page.context, page.path_params["call_id"])
-    response = await _render_call(page, call)
+    response = await _render_call(page, call, may_decide=calls.approve_call.allows(page.context))
     if call.status in UNDER_WAY:
         response.headers["Refresh"] = "1"
     return response
@@ -74,18 +89,19 @@ async def _render_failure(page: PageRequest, call: CallView, button: str, proble
         message = f"Conflict: {call.tool} ({call.id}) had already been decided, as shown below. Nothing was changed."
         problem = Problem("conflict", message)
     still_waits = call.can_be_decided and call.status is _BUTTONS[button]
-    return await _render_call(page, call, problem, may_try_again=still_waits and problem.code != "forbidden")
+    return await _render_call(page, call, problem, may_decide=still_waits and problem.code != "forbidden")
 
 
 async def _render_call(
-    page: PageRequest, call: CallView, problem: Problem | None = None, *, may_try_again: bool = False
+    page: PageRequest, call: CallView, problem: Problem | None = None, *, may_decide: bool
 ) -> Response:
     return await page.render(
         "decision.html",
         problem,
         call=call,
         undecided=await calls.count_undecided(page.context),
-        may_try_again=may_try_again,
+        records=await fetch_records(page, [call]),
+        may_decide=may_decide,
         note=page.form.get("note", ""),
         follows_a_click=True,
     )

@@ -56,7 +56,12 @@ async def _ask_operator(request: Request) -> Response:
 
 
 async def _answer_client(request: Request) -> Response:
-    form = await sessions.read_form(request)
+    try:
+        form = await sessions.read_form(request)
+    except sessions.StaleForm as stale:  # whoever is signed in now must see the request for themselves
+        sent = (await sessions.read_unchecked_form(request)).get("request", "")
+        way_on = ("See the application's request again", f"{AUTHORIZE_PATH}?{urlencode(_parse(sent))}")
+        return await render_error(request, "Nothing was approved yet", stale.message, 403, way_on)
     parameters = _parse(form.get("request", ""))
     operator = await sessions.signed_in(request)
     if not operator:

@@ -11,7 +11,7 @@ from counterfoil.per_user.accounts import ACCOUNTS_PATH, CALLBACK_PATH
 from counterfoil_admin.console import access, approvals, overview, sessions, signin, tools, traces
 from counterfoil_admin.console.accounts import page as accounts
 from counterfoil_admin.console.accounts import provider
-from counterfoil_admin.console.pages import html_errors
+from counterfoil_admin.console.pages import html_errors, offer_to_resend
 from counterfoil_admin.http.urls import AUTHORIZE_PATH, CONSOLE_PATH, SIGN_IN_LINK_PATH
 
 _STYLESHEET_PATH = "/console/static/console.css"
@@ -19,6 +19,7 @@ _SCRIPT_PATH = "/console/static/console.js"
 # The consent and accounts pages ask for a session themselves.
 _OPEN_PATHS = (
     signin.SIGN_IN_PATH,
+    signin.SIGN_OUT_PATH,
     _STYLESHEET_PATH,
     _SCRIPT_PATH,
     AUTHORIZE_PATH,
@@ -36,6 +37,8 @@ async def require_session(request: Request) -> Response | None:
     request.scope["auth"] = await sessions.signed_in(request)
     if request.scope["auth"]:
         return None
+    if request.method == "POST" and sessions.is_from_own_page(request):
+        return await offer_to_resend(request)
     if request.method != "GET":
         return signin.redirect_to_sign_in(CONSOLE_PATH)
     query = request.scope["query_string"].decode(errors="replace")
@@ -46,6 +49,7 @@ def console_routes() -> list[Route]:
     return [
         Route("/console", overview.show),
         Route("/console/", overview.show),
+        Route("/console/reload", overview.show),  # a failed reload leaves the browser at this URL
         Route("/console/reload", overview.reload, methods=["POST"]),
         Route("/console/tools", tools.show_all),
         Route("/console/tools/{name}", tools.show),
@@ -70,7 +74,9 @@ def console_routes() -> list[Route]:
         Route(provider.CALLBACK_PATH, provider.finish_sign_in),
         Route(signin.SIGN_IN_PATH, signin.show_form),
         Route(signin.SIGN_IN_PATH, signin.sign_in, methods=["POST"]),
-        Route("/console/signout", signin.sign_out, methods=["POST"]),
+        Route(signin.SIGN_OUT_PATH, signin.sign_out, methods=["POST"]),
+        Route("/console/password", signin.show_password_form),
+        Route("/console/password", signin.set_password, methods=["POST"]),
         Route(f"{SIGN_IN_LINK_PATH}/{{secret}}", signin.follow_link),
         Route(_STYLESHEET_PATH, _static_file),
         Route(_SCRIPT_PATH, _static_file),

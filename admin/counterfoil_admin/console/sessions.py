@@ -22,6 +22,13 @@ Form = ImmutableMultiDict[str, str]
 SESSION_COOKIE = "session"
 
 
+class StaleForm(Problem):
+    """Its token is not this session's. Usually the browser has signed in again, in another tab."""
+
+    def __init__(self) -> None:
+        super().__init__("invalid_form", "This form is out of date, or cookies are off. Nothing was done.")
+
+
 def database_of(request: Request) -> Database:
     database: Database = request.app.state.node.database
     return database
@@ -108,8 +115,13 @@ async def read_form(request: Request) -> Form:
             raise Problem("invalid_origin", message)
     form = await read_unchecked_form(request)
     if not hmac.compare_digest(form.get("csrf", "").encode(), csrf_token(request).encode()):
-        raise Problem("invalid_form", "This form is out of date, or cookies are off. Reload the page and try again.")
+        raise StaleForm
     return form
+
+
+def is_from_own_page(request: Request) -> bool:
+    """Whether the browser vouches for that. No other site can make it send our origin."""
+    return request.headers.getlist("origin") == [base_url(request)]
 
 
 async def read_unchecked_form(request: Request) -> Form:

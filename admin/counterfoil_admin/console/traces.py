@@ -8,6 +8,7 @@ from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
 from counterfoil.verdicts.judge import VerdictStatus
 from counterfoil_admin.api.rest import download_response
+from counterfoil_admin.console.approvals import fetch_records
 from counterfoil_admin.console.pages import PageRequest, console_page
 from counterfoil_admin.operations import calls, proofs, runs, traces
 
@@ -38,7 +39,8 @@ async def show_trace(page: PageRequest) -> Response:
     to_decide = None
     if trace.can_be_decided and calls.approve_call.allows(page.context):
         to_decide = await calls.get_call(page.context, trace.id)
-    return await page.render("trace.html", trace=trace, proof=proof, to_decide=to_decide)
+    record = (await fetch_records(page, [trace])).get(trace.id)
+    return await page.render("trace.html", trace=trace, proof=proof, to_decide=to_decide, record=record)
 
 
 @console_page

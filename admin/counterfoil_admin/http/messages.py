@@ -51,6 +51,8 @@ _STATUS = {
     "already_decided": 409,
     "account_not_connected": 409,
     "approval_expired": 409,
+    "tool_disabled": 409,
+    "definition_changed": 409,
     "precondition_failed": 412,
     "too_large": 413,
     "invalid_host": 421,

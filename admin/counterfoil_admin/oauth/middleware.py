@@ -107,7 +107,7 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
 
     async def _serve_page(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
+        request = Request(scope, receive)
         try:
             self._check_host(request.headers)
             refusal = await self._require_session(request)

@@ -1,8 +1,9 @@
 """Operations on the calls that need a person: those that wait for approval, and those whose outcome is unknown."""
 
+import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 from sqlalchemy import Connection
@@ -15,6 +16,8 @@ from counterfoil_admin.operations import store
 from counterfoil_admin.operations.base import Context, operation
 from counterfoil_admin.operations.traces import DecisionView, TracePaging, TraceView, read_trace
 from counterfoil_admin.operations.views import Page, RowProblem, StoredView, View, fetch_page
+
+_FETCH_SECONDS = 5
 
 
 class UndecidedQuery(TracePaging):
@@ -41,6 +44,14 @@ class CallView(TraceView):
         description="For a call that waits for approval: the last five identical calls that were decided, "
         "newest first.",
     )
+
+
+class RecordView(View):
+    preview: dict[str, Any] | None = Field(
+        description="As in a trace, but fetched now. Null if the tool has no `preview`, or there is a `problem`."
+    )
+    has_changed: bool = Field(default=False, description="The record differs from when the call was held.")
+    problem: str | None = Field(default=None, description="Why it was not fetched.")
 
 
 class Note(Input):
@@ -81,6 +92,24 @@ async def get_call(context: Context, call_id: str) -> CallView:
         message = "No call with that id has needed a decision. `counterfoil calls list` shows those that wait."
         raise Problem("not_found", message)
     return CallView.model_validate(call)
+
+
+@operation("calls:decide")
+async def fetch_record(context: Context, call_id: str) -> RecordView:
+    """Fetch the record that a waiting call points at, as its source has it now."""
+    call = await get_call(context, call_id)
+    if call.problem:
+        return RecordView(preview=None, problem=call.problem)
+    try:
+        async with asyncio.timeout(_FETCH_SECONDS):
+            preview = await context.node.decisions.fetch_record(call_id, context.principal)
+    except TimeoutError:
+        return RecordView(preview=None, problem=f"Its source did not answer within {_FETCH_SECONDS} seconds.")
+    except Problem as problem:
+        return RecordView(preview=None, problem=problem.message)
+    earlier = call.preview["record"] if call.preview else None
+    has_changed = bool(preview and earlier is not None and preview["record"] not in (None, earlier))
+    return RecordView(preview=preview, has_changed=has_changed)
 
 
 @operation("calls:decide")

@@ -16,6 +16,7 @@ from counterfoil.calls.store.calls import find_body
 from counterfoil.calls.store.copies import find_copy
 from counterfoil.calls.store.decisions import find_overdue, insert_decision
 from counterfoil.catalog.catalog import Catalog
+from counterfoil.catalog.tool import Tool
 from counterfoil.config.model import Config
 from counterfoil.errors import Problem, Refusal
 from counterfoil.outcomes.states import Event, Status
@@ -62,6 +63,21 @@ class Decisions:
         except Refusal as refusal:
             raise await self._refuse(call, copy, approval, refusal) from None
 
+    async def fetch_record(self, call_id: str, approver: Principal) -> JsonObject | None:
+        """Fetches a held call's preview again, and stores only the look-up's trace. None if its tool has no preview."""
+
+        def read(connection: sa.Connection) -> tuple[Call, JsonObject, JsonObject | None]:
+            call = find_to_decide(connection, call_id, approver, Status.AWAITING_APPROVAL)
+            return call, find_copy(connection, call_id) or {}, find_body(connection, call_id)
+
+        call, copy, body = await self._database.read(read)
+        _check_is_as_shown(copy, body)
+        tool = self._catalog.get(call.tool)
+        if not tool or tool.source != call.source:
+            raise Problem("conflict", f"{call.tool} is no longer served.")
+        approval = Approval(approver, None, (), copy.get("person"))
+        return await self._gateway.fetch_preview(self._as_prepared(call, tool, copy, approval, None))
+
     async def deny(self, call_id: str, approver: Principal, note: str | None) -> None:
         def deny(connection: sa.Connection) -> Call:
             call = find_to_decide(connection, call_id, approver, Status.AWAITING_APPROVAL)
@@ -103,6 +119,12 @@ class Decisions:
         Returns the requester's account, if the source is `per_user`.
         """
         tool = self._catalog.get(call.tool)
+        if tool and not tool.policy.enabled:
+            advice = "Switch it on and approve again, or deny the call."
+            raise Problem("tool_disabled", f"{call.tool} is switched off, so the call is still waiting. {advice}")
+        if tool and tool.blocked:
+            message = f"{call.tool} is on hold, so the call is still waiting. For an admin: {tool.blocked}"
+            raise Problem("definition_changed", message)
         try:
             if self._gateway.is_draining:
                 raise source_unavailable(call, "the gateway is shutting down")
@@ -126,7 +148,11 @@ class Decisions:
         if held.account != (account and account.person):
             raise Refusal("definition_changed", f"`per_user` has changed for {held.source}. Nothing was sent.")
         tool.check_source_arguments(copy["arguments"])
+        return self._as_prepared(held, tool, copy, approval, account)
 
+    def _as_prepared(
+        self, held: Call, tool: Tool, copy: JsonObject, approval: Approval, account: Account | None
+    ) -> PreparedCall:
         call = held.copy()
         call.node = self._node_id
         call.policy = tool.record.revision

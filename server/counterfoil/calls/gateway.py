@@ -40,6 +40,7 @@ from counterfoil.sources.base import Account
 from counterfoil.sources.sources import Sources
 from counterfoil.storage.database import Database
 from counterfoil.util import clock
+from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +114,11 @@ class Gateway:
     async def find_account(self, call: Call, tool: Tool, person: str | None) -> Account | None:
         """None unless the tool's source is `per_user`. Raises a Refusal."""
         return await self._executor.find_account(call, tool, person)
+
+    async def fetch_preview(self, prepared: PreparedCall) -> JsonObject | None:
+        """The record that a held action points at. None if its tool has no `preview`."""
+        rule = prepared.tool.policy.preview
+        return await self._executor.fetch_preview(prepared, rule) if rule else None
 
     async def _call_or_refuse(self, request: CallRequest) -> CallResult:
         call = self._new_call(request)
@@ -270,8 +276,7 @@ class Gateway:
 
     async def _answer_held(self, prepared: PreparedCall) -> CallResult:
         """Answers an action that waits for approval, after fetching the record that its approver will be shown."""
-        rule = prepared.tool.policy.preview
-        if rule:
-            preview = await self._executor.fetch_preview(prepared, rule)
+        preview = await self.fetch_preview(prepared)
+        if preview:
             await self._recorder.store_preview(prepared, preview)
         return result_of(prepared.call)

@@ -82,7 +82,7 @@ async def test_a_tools_form_has_every_policy_field_and_keeps_those_left_alone(ta
     await sign_in(page, tasks)
     await go(page, "Tools", "delete_task")
     names = await page.locator("[data-preview] [name]").evaluate_all("fields => fields.map(field => field.name)")
-    assert set(Policy.model_fields) - {name.partition(":")[0] for name in names} == set()
+    assert set(Policy.model_fields) - {name.partition(":")[0] for name in names} == {"rules"}  # which have their own
 
     rule = "result.state == 'locked'"
     await page.get_by_label("It has failed if").fill(rule)

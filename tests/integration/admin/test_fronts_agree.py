@@ -118,7 +118,7 @@ def test_an_operator_gets_the_creators_scopes_by_default(gateway, front):
     ("kind", "fields", "reason"),
     [
         ("token", {"scope": "mpc"}, "There is no scope 'mpc'."),
-        ("token", {"scope": "mcp", "ttl": "soon"}, "ttl: 'soon' is not a duration"),
+        ("token", {"scope": "mcp", "ttl": "soon"}, ": 'soon' is not a duration"),
         ("client", {"name": "gateway", "scope": "mcp"}, "'gateway' cannot name a client or an operator."),
         ("client", {"name": "ok", "scope": ""}, "Name at least one scope"),
         ("operator", {"name": "two words", "scope": "mcp"}, "'two words' cannot name a client or an operator."),

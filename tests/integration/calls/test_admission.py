@@ -228,9 +228,9 @@ def test_on_then_off_then_on_is_a_new_request(tasks, record, waited_together):
 def test_a_new_key_stays_with_the_held_call_that_answered_it(approvals, is_refused):
     waiting, again = (approvals.call("delete_task", T1, meta=key(each)) for each in ("first", "second"))
     assert id_of(again) == id_of(waiting)
-    approvals.patch("delete_task", enabled=not is_refused)
+    approvals.patch("delete_task", fixed={"task_id": "T-2"} if is_refused else None)
     decide(approvals, waiting, "approve")
-    approvals.patch("delete_task", enabled=True)
+    approvals.patch("delete_task", fixed=None)
     later = [id_of(approvals.call("delete_task", T1, meta=key("second"))) for _ in range(2)]
     assert (later[0] == later[1], later[0] == id_of(waiting)) == (True, not is_refused)
 
@@ -283,7 +283,6 @@ def test_nobody_decides_their_own_calls_or_their_familys(approvals):
 @pytest.mark.parametrize(
     ("change", "code"),
     [
-        (lambda gateway, _: gateway.patch("delete_task", enabled=False), "tool_disabled"),
         (lambda gateway, _: gateway.patch("delete_task", fixed={"task_id": "T-2"}), "definition_changed"),
         (lambda gateway, _: gateway.ok("DELETE", f"/clients/{gateway.client_id}"), "approval_expired"),
         (
@@ -299,6 +298,16 @@ def test_approval_checks_again(approvals, change, code):
     response = decide(approvals, waiting, "approve")
     assert (response.status_code, response.json()["code"], approvals.trace(waiting)["code"]) == (409, code, code)
     assert approvals.sent("delete_task") == []
+
+
+def test_a_call_keeps_waiting_while_its_tool_is_off(approvals):
+    waiting = approvals.call("delete_task", T1)
+    approvals.patch("delete_task", enabled=False)
+    response = decide(approvals, waiting, "approve")
+    assert (response.status_code, response.json()["code"]) == (409, "tool_disabled")
+    assert (approvals.trace(waiting)["status"], approvals.sent("delete_task")) == ("awaiting_approval", [])
+    approvals.patch("delete_task", enabled=True)
+    assert decide(approvals, waiting, "approve").json()["status"] == "succeeded"
 
 
 def test_a_look_up_made_before_grounding_was_switched_on_counts(tasks):

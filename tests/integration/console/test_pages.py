@@ -88,6 +88,7 @@ def test_no_post_works_without_the_scope_the_token_and_our_origin(gateway, admin
     form = {"revision": revision, "field": "enabled", "decision": "approve", "name": "new", "scope": "tools:read"}
     paths = [route.path for route in console_routes() if "POST" in route.methods and "/sign" not in route.path]
     paths.remove("/console/accounts")  # It needs no scope. test_per_user.py checks its token.
+    paths.remove("/console/password")  # Nor does this. test_signing_in.py checks its token.
     assert len(paths) == 5
     for path in (path.format(name="look", call_id=waiting, kind="clients") for path in paths):
         assert post(reader, path, **form).status_code == 403, path
@@ -120,7 +121,7 @@ def test_a_bad_form_comes_back_as_typed_with_the_cause(gateway, admin):
     assert answer.is_client_error
     assert "defaults: this is not valid JSON" in answer.text
     assert ">{limit: 5</textarea>" in answer.text
-    assert "since" in words(answer := admin.get("/console/traces?since=soon"))
+    assert "Since: write a time" in words(answer := admin.get("/console/traces?since=soon"))
     assert answer.is_client_error
 
 

@@ -59,7 +59,10 @@ async def show(request: Request, person: str) -> Response:
 
 @_for_a_person
 async def change(request: Request, person: str) -> Response:
-    form = await sessions.read_form(request)
+    try:
+        form = await sessions.read_form(request)
+    except sessions.StaleForm as stale:
+        return await _render(request, person, stale)
     accounts = _accounts(request)
     source = form.get("source", "")
     intent = form.get("intent")
