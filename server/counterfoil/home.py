@@ -49,6 +49,16 @@ class Home:
         return self.keys_file or self.path / "keys.json"
 
     @property
+    def next_keys(self) -> Path:
+        """Where a rotation of the storage key keeps the new keys, until the database is encrypted with them."""
+        return self.path / "keys.next.json"
+
+    @property
+    def has_own_keys(self) -> bool:
+        """False if the user supplies them. Those are only ever read."""
+        return not (self.keys_text or self.keys_file)
+
+    @property
     def has_keys(self) -> bool:
         """If not, they are generated. That never happens for keys that the user named, even if the file is missing."""
         return bool(self.keys_text or self.keys_file) or self.keys.exists()

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 from counterfoil.cluster.node_files import running_servers
 from counterfoil.errors import Problem
 from counterfoil.home import Home, sync_to_disk
-from counterfoil.ledger.audit import Audited, Tampered, audit
+from counterfoil.ledger.audit import Audited, audit
+from counterfoil.ledger.entries import Tampered
 from counterfoil.storage.backup import NOTHING_MOVED, copy_to_postgresql, open_exclusively
 from counterfoil.storage.database import Database
 from counterfoil.storage.engine import open_engine, transaction

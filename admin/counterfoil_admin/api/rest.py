@@ -134,6 +134,7 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/stats", activity.get_stats),
     Endpoint("GET", "/admin/v1/activity", activity.get_activity),
     Endpoint("GET", "/admin/v1/ledger", activity.get_ledger),
+    Endpoint("GET", "/admin/v1/ledger/export", activity.export_bundle),
     Endpoint("GET", "/admin/v1/changes", activity.list_changes),
     Endpoint("GET", "/admin/v1/clients", access.list_clients),
     Endpoint("POST", "/admin/v1/clients", access.create_client, 201),
@@ -151,4 +152,5 @@ ENDPOINTS = [
     Endpoint("DELETE", "/admin/v1/accounts/{account_id}", per_user.revoke_account),
     Endpoint("GET", "/admin/v1/keys", access.list_keys),
     Endpoint("POST", "/admin/v1/keys/rotate", access.rotate_key),
+    Endpoint("POST", "/admin/v1/keys/{kid}/revoke", access.revoke_key),
 ]

@@ -1,4 +1,4 @@
-"""`counterfoil token`, `client`, `operator`, `account`, `console` and `keys`.
+"""`counterfoil token`, `client`, `operator`, `account` and `console`.
 
 The commands that make a first credential need no server. They call `accounts`, as the admin operations do.
 """
@@ -36,7 +36,6 @@ token = group("Create and revoke bearer tokens.")
 client = group("Create, edit and revoke OAuth clients.")
 operator = group("Manage the people who sign in, to consent and to use the console.")
 account = group("See and revoke the accounts that people have connected at sources.")
-keys = group("Make, see and rotate the keys that sign receipts.")
 
 ScopeOption = Annotated[str, typer.Option("--scope", metavar="SCOPES", help='Such as "mcp traces:read".')]
 LinkUrlOption = Annotated[
@@ -313,27 +312,3 @@ def _print_link(link: JsonObject, as_json: bool) -> None:
     else:
         print(link["link"], flush=True)
         note(f"Open this link within 15 minutes to sign in as {link['name']}. It works once.")
-
-
-# Signing keys
-
-
-@keys.command("list")
-def list_keys(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
-    """List signing keys."""
-    columns: Columns = {"kid": "kid", "created (utc)": time_column("created_at"), "retired": time_column("retired_at")}
-    print_list(admin_api(home, url).collect("keys"), columns, as_json, "No keys.")
-
-
-@keys.command("generate")
-def generate_keys() -> None:
-    """Print a new file of keys, for COUNTERFOIL_KEYS_FILE or COUNTERFOIL_KEYS. It is a secret."""
-    from counterfoil.receipts.keys import new_document
-
-    print(new_document())
-
-
-@keys.command("rotate")
-def rotate_key(as_json: JsonOption = False, home: HomeOption = None, url: UrlOption = None) -> None:
-    """Sign with a new key from now on. Earlier receipts still verify."""
-    print_record(admin_api(home, url).send("POST", "keys", "rotate"), as_json)

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from counterfoil.errors import Problem
-from counterfoil_admin.cli import access, calls, check, demo, maintenance, serve, tools, traces, verify
+from counterfoil_admin.cli import access, calls, check, demo, maintenance, serve, tools, traces
 from counterfoil_admin.cli.assistants import connect, stdio
+from counterfoil_admin.cli.evidence import audit, keys, verify
 from counterfoil_admin.cli.remote import InputRejected
 from counterfoil_admin.cli.terminal import group, note
 
@@ -33,12 +34,12 @@ app.add_typer(tools.sources, name="sources")
 app.add_typer(traces.traces, name="traces")
 app.add_typer(calls.calls, name="calls")
 app.add_typer(calls.runs, name="runs")
-app.add_typer(verify.audit, name="audit")
+app.add_typer(audit.audit, name="audit")
 app.add_typer(access.token, name="token")
 app.add_typer(access.client, name="client")
 app.add_typer(access.operator, name="operator")
 app.add_typer(access.account, name="account")
-app.add_typer(access.keys, name="keys")
+app.add_typer(keys.keys, name="keys")
 app.add_typer(maintenance.config, name="config")
 
 

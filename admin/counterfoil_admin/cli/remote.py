@@ -96,6 +96,11 @@ def admin_api(home: Path | None, url: str | None) -> AdminApi:
     return AdminApi(*server_and_token(Home.locate(home), url))
 
 
+def has_server(home: Path | None, url: str | None) -> bool:
+    """For a command that opens the home itself if there is none."""
+    return bool(url or running_servers(Home.locate(home)))
+
+
 def server_and_token(located: Home, url: str | None) -> tuple[str, str]:
     """The server at `url`, or else the one that is running on the home."""
     local_tokens = running_servers(located)

@@ -48,6 +48,7 @@ _STATUS = {
     "already_exists": 409,
     "conflict": 409,
     "revoked": 409,
+    "ledger_broken": 409,
     "already_decided": 409,
     "account_not_connected": 409,
     "approval_expired": 409,

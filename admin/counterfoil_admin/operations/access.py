@@ -7,9 +7,10 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from sqlalchemy import Connection
 
-from counterfoil.ledger.store import record_change
+from counterfoil.ledger import revocation
 from counterfoil.storage import keyring
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.util.models import Input
 from counterfoil_admin import peers
 from counterfoil_admin.accounts import clients, operators
 from counterfoil_admin.accounts.clients import ClientChange, NewClient, NewToken
@@ -201,6 +202,18 @@ class KeyView(View):
     kid: str
     created_at: datetime
     retired_at: datetime | None
+    revoked_at: datetime | None
+    kept_records: int | None = Field(
+        description="For a revoked key: its receipts still verify in so many of the ledger's first records."
+    )
+
+
+class Revocation(Input):
+    checkpoint: str | None = Field(
+        default=None,
+        max_length=2000,
+        description="One that you kept from before the key was stolen. The key's receipts under it still verify.",
+    )
 
 
 @operation("access:write")
@@ -213,13 +226,19 @@ async def list_keys(context: Context, query: Paging) -> Page[KeyView]:
 @operation("access:write")
 async def rotate_key(context: Context) -> KeyView:
     """Sign with a new key from now on. The old one stays in the JWKS, so its receipts still verify."""
-
-    def rotate(connection: Connection) -> None:
-        old_kid, new_kid = keyring.rotate(connection)
-        record_change(connection, context.actor, "key.rotate", new_kid, {"kid": old_kid}, {"kid": new_kid})
-
-    await context.node.database.write(rotate)
+    await context.node.database.write(partial(revocation.rotate, actor=context.actor))
     await context.node.database.read(keyring.refresh)
     await peers.refresh()
     newest = context.node.keys.describe()[0]
     return KeyView.model_validate(newest)
+
+
+@operation("access:write")
+async def revoke_key(context: Context, kid: str, body: Revocation) -> KeyView:
+    """Stop a key's signatures from verifying, except its receipts under a checkpoint. If it signs, it is replaced."""
+    kept = await context.slow_read(partial(revocation.prepare, kid=kid, checkpoint=body.checkpoint))
+    await context.node.database.write(partial(revocation.revoke, actor=context.actor, kid=kid, kept=kept))
+    await context.node.database.read(keyring.refresh)
+    await peers.refresh()
+    (key,) = [key for key in context.node.keys.describe() if key["kid"] == kid]
+    return KeyView.model_validate(key)

@@ -1,7 +1,8 @@
-"""Operations that summarise: counts of calls, the state of the ledger, and the log of admins' changes."""
+"""Operations that summarise: counts of calls, the ledger and its bundles, and the log of admins' changes."""
 
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any, Literal
@@ -9,16 +10,18 @@ from typing import Any, Literal
 from pydantic import Field
 from sqlalchemy import Connection
 
-from counterfoil.ledger import sealing
-from counterfoil.receipts.verify import ReceiptError, verified_claims
+from counterfoil.errors import Problem
+from counterfoil.ledger import bundle, sealing
+from counterfoil.ledger.export import Export
+from counterfoil.receipts.verify import ReceiptError
 from counterfoil.storage import hourly_counts, traces
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil_admin.operations import store
 from counterfoil_admin.operations.base import Context, Label, operation
-from counterfoil_admin.operations.traces import TraceFilter
-from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page
+from counterfoil_admin.operations.traces import EXPORT_MEDIA_TYPES, Time, TraceFilter
+from counterfoil_admin.operations.views import Download, Page, Paging, RowProblem, StoredView, View, fetch_page
 
 # For each period, the number of intervals and the length of one.
 _INTERVALS = {"24h": (24, timedelta(hours=1)), "7d": (28, timedelta(hours=6)), "30d": (30, timedelta(days=1))}
@@ -140,7 +143,7 @@ async def get_ledger(context: Context) -> LedgerView:
         waiting = store.count_unsealed_entries(connection)
         try:
             checkpoint = sealing.latest_checkpoint(connection)
-            claims = verified_claims(checkpoint, context.node.keys.jwks, sealing.CHECKPOINT_TYPE)
+            claims = sealing.checkpoint_claims(context.node.keys, checkpoint)
         except ReceiptError:
             forged = "Its last checkpoint is not genuine."
             return LedgerView(sealed=size, sealed_at=None, waiting=waiting, problem=forged)
@@ -149,6 +152,37 @@ async def get_ledger(context: Context) -> LedgerView:
         return LedgerView(sealed=size, sealed_at=sealed_at, waiting=waiting, problem=problem)
 
     return await context.node.database.read(read)
+
+
+class Period(Input):
+    since: Time = Field(
+        description="Records that entered the ledger at or after this: an ISO 8601 time (UTC if it names no zone), "
+        "or an age such as 7d."
+    )
+    until: Time | None = Field(default=None, description="And before this. Default: now.")
+
+
+@operation("traces:read")
+async def export_bundle(context: Context, query: Period) -> Download:
+    """Stream a period's actions, decisions and changes as a signed bundle, if the whole ledger is intact."""
+    database = context.node.database
+    export = Export(context.node.keys, query.since, query.until)
+    await context.flush_writes()
+    while await database.read(sealing.is_due):
+        if await database.write(sealing.seal, ["ledger"]) < sealing.BATCH:
+            break
+    first_text = await context.slow_read(export.next_text)  # before the download starts, so a fault gets a status
+
+    async def chunks() -> AsyncIterator[str]:
+        yield first_text
+        try:
+            while not export.is_done:
+                # JSON allows a space before a line's value. It keeps the connection open while other pages are checked.
+                yield await context.slow_read(export.next_text) or " "
+        except Problem as problem:
+            yield bundle.as_text({"type": "error", "code": problem.code, "message": problem.message})
+
+    return Download("audit.jsonl", EXPORT_MEDIA_TYPES["jsonl"], chunks())
 
 
 class ChangeQuery(Paging):

@@ -3,7 +3,7 @@
 from pydantic import Field
 from sqlalchemy import Connection
 
-from counterfoil.ledger import audit, entries
+from counterfoil.ledger import audit, entries, revocation
 from counterfoil.outcomes.states import OPEN, Event, Status
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.verify import VERDICT_TYPE, ReceiptError, verified_claims, verify_receipt
@@ -58,13 +58,12 @@ async def verify_trace(context: Context, call_id: str) -> ProofView:
 
 
 def check_trace(connection: Connection, trace: TraceView) -> ProofView:
-    jwks = keys_of(connection).jwks
-    receipt = _check_receipt(trace, jwks)
+    receipt = _check_receipt(trace, revocation.jwks_for_record(connection, "call", trace.id))
     in_ledger = paging.unless_damaged(lambda: _check_ledger(connection, trace))
     checks = [
         *find_contradictions(trace),
         *receipt.checks,
-        *_check_settlement(trace, jwks),
+        *_check_settlement(connection, trace),
         in_ledger or failed("It cannot be compared with the ledger, since a stored value cannot be read."),
     ]
     return ProofView(claims=receipt.claims, checks=checks)
@@ -98,6 +97,8 @@ def _check_receipt(trace: TraceView, jwks: JsonObject) -> ProofView:
         "outcome": trace.status,
         "confirmed": trace.confirmed,
     }
+    if "approved_by" in claims:  # receipts from version 0.1.0 do not name the approver
+        stored["approved_by"] = trace.approved_by
     differing = _differing_names(claims, stored)
     if differing:
         fault = failed(f"The receipt is genuine, but differs from this trace in {differing}.")
@@ -114,10 +115,11 @@ def _check_arguments(trace: TraceView, claims: JsonObject) -> CheckView:
     return not_checked("It cannot be matched to the arguments shown, which may be masked, cut or expired.")
 
 
-def _check_settlement(trace: TraceView, jwks: JsonObject) -> list[CheckView]:
+def _check_settlement(connection: Connection, trace: TraceView) -> list[CheckView]:
     settlement = next((decision for decision in trace.decisions if decision.kind == "settle"), None)
     if not settlement:
         return []
+    jwks = revocation.jwks_for_record(connection, "decision", settlement.id)
     try:
         claims = verify_receipt(settlement.receipt or "", jwks, any_outcome=True)
     except ReceiptError as error:
@@ -135,7 +137,7 @@ def _check_ledger(connection: Connection, trace: TraceView) -> CheckView:
     # The ledger is asked even about a look-up or an open call, since those very fields may have been edited.
     try:
         entry = audit.check_call(connection, trace.id)
-    except audit.Tampered as fault:
+    except entries.Tampered as fault:
         return failed(fault.message)
     if trace.status in OPEN:
         return not_checked("It has not ended, so it has no receipt and is not in the ledger yet.")

@@ -45,7 +45,7 @@ async def issue_secret(
         secret = new_secret(kind)
         return await database.write(lambda connection: create(connection, secret))
 
-    seed = context.node.keys.fingerprint(["secret", kind, context.submission])
+    seed = context.node.keys.tag(["secret", kind, context.submission])
     secret = secret_from(kind, bytes.fromhex(seed))
     done = _done_marker(context.submission)
 

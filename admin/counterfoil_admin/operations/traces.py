@@ -133,6 +133,7 @@ class TraceView(StoredView):
     replays: int = Field(description="How often its outcome was given again in place of a second dispatch.")
     parent: str | None
     steps: list[Annotated[dict[str, Any], shaped_like(_Step)]]
+    approved_by: str | None = Field(description="The client or operator who approved it, if it was held.")
     problem: RowProblem = None
 
     @property

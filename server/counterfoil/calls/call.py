@@ -251,6 +251,11 @@ class PreparedCall:
         return not (self.request.approval or self.request.parent)
 
     @property
+    def approved_by(self) -> str | None:
+        approval = self.request.approval
+        return approval.approver.client if approval else None
+
+    @property
     def rate_limit(self) -> str | None:
         """The limit that this call counts against. An approved call was counted when it was held."""
         limit = self.tool.policy.rate_limit

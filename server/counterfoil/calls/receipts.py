@@ -15,7 +15,7 @@ def salt_of(keys: Keys, call: Call) -> str | None:
 
 def salt_for(keys: Keys, call_id: str) -> str:
     """Derived from the storage key, so that it is never stored, and a replay can still give it."""
-    return keys.fingerprint(["salt", call_id])
+    return keys.salt(call_id)
 
 
 def add_salt(keys: Keys, call: Call, arguments: JsonObject) -> None:
@@ -27,7 +27,15 @@ def had_arguments(keys: Keys, call: Call, arguments: JsonObject) -> bool:
     return call.arguments_sha256 == digest(arguments, salt_of(keys, call))
 
 
-def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None, settled_by: str | None = None) -> str:
+def sign_receipt(
+    keys: Keys,
+    issuer: str,
+    call: Call,
+    result: JsonObject | None,
+    *,
+    approved_by: str | None,
+    settled_by: str | None = None,
+) -> str:
     assert call.status in OUTCOMES, "only a call that was dispatched and has ended gets a receipt"
     claims = {
         "iss": issuer,
@@ -42,5 +50,11 @@ def sign_receipt(keys: Keys, issuer: str, call: Call, result: JsonObject | None,
         "arguments_sha256": call.arguments_sha256,
         "result_sha256": None if result is None else result_digest(result, salt_of(keys, call)),
     }
-    optional = {"run": call.run, "settled_by": settled_by, "salted": call.salted, "account": call.account}
+    optional = {
+        "run": call.run,
+        "approved_by": approved_by,
+        "settled_by": settled_by,
+        "salted": call.salted,
+        "account": call.account,
+    }
     return keys.sign(RECEIPT_TYPE, claims | {name: value for name, value in optional.items() if value})

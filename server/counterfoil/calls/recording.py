@@ -74,7 +74,7 @@ class Recorder:
         if call.action and masker.has_masked and not call.salted:
             add_salt(keys, call, request.arguments)
         if call.action and call.status in OUTCOMES:
-            call.receipt = sign_receipt(keys, self._issuer, call, ending.output)
+            call.receipt = sign_receipt(keys, self._issuer, call, ending.output, approved_by=prepared.approved_by)
 
         seen = []
         if prepared.has_caller and not request.has_gone():  # An output that nobody reads grounds nothing.
@@ -103,7 +103,7 @@ class Recorder:
 
         def record(connection: sa.Connection) -> None:
             # This is queued behind the real outcome. It changes the status only if that was never stored.
-            lost.receipt = sign_receipt(self._database.keys, self._issuer, lost, None)
+            lost.receipt = sign_receipt(self._database.keys, self._issuer, lost, None, approved_by=prepared.approved_by)
             update_call(connection, lost, was=Status.RUNNING)
             mark_told_unknown(connection, lost.id)
 

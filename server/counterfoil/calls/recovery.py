@@ -14,7 +14,7 @@ from counterfoil.calls.call import Call
 from counterfoil.calls.receipts import sign_receipt
 from counterfoil.calls.result import outcome_unknown
 from counterfoil.calls.store.calls import find_call, find_under_way, nodes_with_calls_under_way, update_call
-from counterfoil.calls.store.decisions import find_settlement, insert_decision
+from counterfoil.calls.store.decisions import find_approver, find_settlement, insert_decision
 from counterfoil.calls.store.repeats import unblock_repeats
 from counterfoil.cluster.leases import Membership
 from counterfoil.outcomes.states import Event, Status
@@ -42,7 +42,8 @@ async def recover_calls(database: Database, membership: Membership, issuer: str)
 async def _mark_unknown(database: Database, issuer: str, call: Call) -> None:
     call.advance(Event.LOSE, outcome_unknown(call, "the gateway stopped before it had stored an answer"))
     call.duration_ms = None
-    call.receipt = sign_receipt(database.keys, issuer, call, None)
+    approved_by = await database.read(partial(find_approver, call_id=call.id))
+    call.receipt = sign_receipt(database.keys, issuer, call, None, approved_by=approved_by)
     try:
         is_updated = await database.write(partial(update_call, call=call, was=Status.RUNNING))
     except sa.exc.IntegrityError:  # The row has been tampered with. It is left as evidence, and the node still starts.
@@ -56,7 +57,9 @@ def settle(connection: sa.Connection, issuer: str, call: Call, actor: str, outco
     """Returns False if the call is settled already."""
     if find_settlement(connection, call.id):
         return False
-    receipt = sign_receipt(keys_of(connection), issuer, replace(call, status=outcome), None, actor)
+    settled = replace(call, status=outcome)
+    approved_by = find_approver(connection, call.id)
+    receipt = sign_receipt(keys_of(connection), issuer, settled, None, approved_by=approved_by, settled_by=actor)
     insert_decision(connection, call, "settlement", "settle", actor, note, outcome=outcome, receipt=receipt)
     unblock_repeats(connection, [call.id])
     return True

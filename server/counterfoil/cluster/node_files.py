@@ -56,6 +56,11 @@ def running_servers(home: Home) -> dict[str, str]:
     return {server["url"]: server["token"] for server in _running(home)}
 
 
+def has_running_nodes(home: Home) -> bool:
+    """Unlike `running_servers`, it counts those that are starting or stopping too."""
+    return any(_is_locked(path) for path in home.nodes.glob("node_*"))
+
+
 def running_configs(home: Home) -> dict[str, Path]:
     """The URL of each, oldest first, and the file that it serves."""
     return {server["url"]: Path(server["config"]) for server in _running(home) if "config" in server}

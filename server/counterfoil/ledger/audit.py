@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from counterfoil.errors import Problem
 from counterfoil.ledger import entries, store
-from counterfoil.ledger.sealing import EMPTY_HEAD, read_checkpoint
+from counterfoil.ledger.entries import EMPTY_HEAD, Tampered
+from counterfoil.ledger.sealing import read_checkpoint
 from counterfoil.receipts.keys import Keys
-from counterfoil.receipts.verify import ReceiptError
+from counterfoil.receipts.verify import CHECKPOINT_TYPE, ReceiptError, jwks_at, verified_claims
 from counterfoil.storage import keyring
 from counterfoil.storage.engine import keys_of
 from counterfoil.util.jsontext import JsonObject
@@ -19,14 +19,6 @@ from counterfoil.util.jsontext import JsonObject
 PAGE_SIZE = 500
 
 _T = TypeVar("_T")
-
-
-class Tampered(Problem):
-    """`code` is `edited`, `deleted`, `inserted`, `reordered`, `truncated` or `bad_checkpoint`."""
-
-    def __init__(self, code: str, record: str | None, message: str) -> None:
-        super().__init__(code, message)
-        self.record = record
 
 
 @dataclass(frozen=True)
@@ -43,13 +35,74 @@ def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int
     `earlier` is a checkpoint that was kept outside the database. `advance` is told the size of each page checked.
     """
     keyring.refresh(connection)
-    sealed, head = _audit_sealed(connection, earlier, advance)
-    waiting = _audit_unsealed(connection, advance)
-    for kind in entries.COVERED_COLUMNS:
-        record_id = store.find_record_without_entry(connection, kind)
-        if record_id is not None:
-            raise Tampered("inserted", record_id, f"{kind} {record_id} was inserted: the ledger has no entry for it.")
-    return Audited(sealed, waiting, head)
+    walk = ChainWalk(keys_of(connection), _read_earlier(keys_of(connection), earlier))
+    page = walk.next_page(connection)
+    while page:
+        advance(len(page))
+        page = walk.next_page(connection)
+    return walk.finish(connection, advance)
+
+
+class ChainWalk:
+    """Checks the hash chain from its start, a page at a time. Each page may be read in a transaction of its own."""
+
+    def __init__(self, keys: Keys, earlier: tuple[int, str] = (0, EMPTY_HEAD)) -> None:
+        """`earlier` is the size and the head of a checkpoint that was kept outside the database."""
+        self.size = 0
+        self.head = EMPTY_HEAD
+        self._keys = keys
+        self._signed_size = 0
+        self._previous = "the start"
+        self._known_heads = [(*earlier, "your checkpoint")]
+        for revocation in keys.jwks.get("revoked", ()):
+            name = f"the checkpoint named for the revoked key {revocation['jwk']['kid']}"
+            self._known_heads.append((revocation["size"], revocation["head"], name))
+
+    def next_page(self, connection: sa.Connection, limit: int | None = None) -> list[JsonObject]:
+        """The next entries, each with its `head` and any `checkpoint`. Empty at the end. Raises Tampered."""
+        after = self.size or None  # The first page also finds entries that were moved to position 0 or below.
+        page = store.sealed_page(connection, after, min(PAGE_SIZE, limit or PAGE_SIZE))
+        if not page:
+            return []
+        keyring.refresh(connection)
+        checkpoints = store.checkpoints_between(connection, self.size + 1, self.size + len(page))
+        records = _StoredRecords(connection, page, store.last_expired_call(connection))
+        for entry in page:
+            self.size += 1
+            _check_tag(self._keys, entry)
+            _check_position(self._keys, entry, self.size, self._previous)
+            records.check(entry)
+            self.head = entries.next_head(self.head, entry)
+            self._previous = _name(entry)
+            entry["head"] = self.head
+            entry["checkpoint"] = checkpoints.get(self.size)
+            if self.size in checkpoints:
+                _check_checkpoint(self._keys, checkpoints[self.size], self.size, self.head)
+                self._signed_size = self.size
+            for size, head, name in self._known_heads:
+                if size == self.size and head != self.head:
+                    raise Tampered("edited", None, f"The first {size} records are not those that {name} signed.")
+        return page
+
+    def finish(self, connection: sa.Connection, advance: Callable[[int], None]) -> Audited:
+        """The checks that need the whole chain. Call it in the transaction that found no more pages."""
+        size = self.size
+        promised = max(store.last_checkpoint_size(connection), *(known[0] for known in self._known_heads))
+        if promised > size:
+            counts = f"it has {size} records, and a checkpoint signed {promised}"
+            raise Tampered("truncated", None, f"The ledger is cut off after {self._previous}: {counts}.")
+        if self._signed_size != size:
+            message = f"The checkpoint over records {self._signed_size + 1} to {size} was deleted."
+            raise Tampered("deleted", None, message)
+
+        waiting = _audit_unsealed(connection, advance)
+        for kind in entries.COVERED_COLUMNS:
+            record_id = store.find_record_without_entry(connection, kind)
+            if record_id is not None:
+                message = f"{kind} {record_id} was inserted: the ledger has no entry for it."
+                raise Tampered("inserted", record_id, message)
+        _check_revocations_hold(connection)
+        return Audited(size, waiting, self.head)
 
 
 def check_call(connection: sa.Connection, call_id: str) -> JsonObject | None:
@@ -77,39 +130,13 @@ def _check_one(connection: sa.Connection, kind: str, record_id: str) -> JsonObje
     return entry
 
 
-def _audit_sealed(connection: sa.Connection, earlier: str | None, advance: Callable[[int], None]) -> tuple[int, str]:
-    """Walks the hash chain. Returns its size and its head."""
-    keys = keys_of(connection)
-    earlier_size, earlier_head = _read_earlier(keys, earlier)
-    last_expired = store.last_expired_call(connection)
-    size = 0
-    head = EMPTY_HEAD
-    signed_size = 0
-    previous = "the start"
-    for page in store.sealed_pages(connection, PAGE_SIZE):
-        checkpoints = store.checkpoints_between(connection, page[0]["position"], page[-1]["position"])
-        records = _StoredRecords(connection, page, last_expired)
-        for entry in page:
-            size += 1
-            _check_tag(keys, entry)
-            _check_position(keys, entry, size, previous)
-            records.check(entry)
-            head = entries.next_head(head, entry)
-            previous = _name(entry)
-            if size in checkpoints:
-                _check_checkpoint(keys, checkpoints[size], size, head)
-                signed_size = size
-            if size == earlier_size and head != earlier_head:
-                raise Tampered("edited", None, f"The first {size} records are not those that your checkpoint signed.")
-        advance(len(page))
-
-    promised = max(earlier_size, store.last_checkpoint_size(connection))
-    if promised > size:
-        message = f"The ledger is cut off after {previous}: it has {size} records, and a checkpoint signed {promised}."
-        raise Tampered("truncated", None, message)
-    if signed_size != size:
-        raise Tampered("deleted", None, f"The checkpoint over records {signed_size + 1} to {size} was deleted.")
-    return size, head
+def _check_revocations_hold(connection: sa.Connection) -> None:
+    """An older copy of the stored keys would bring a revoked key back."""
+    keyring.refresh(connection)
+    still_revoked = {key["kid"] for key in keys_of(connection).describe() if key["revoked_at"]}
+    for kid in store.changed_targets(connection, store.KEY_REVOKED):
+        if kid not in still_revoked:
+            raise Tampered("edited", None, f"The stored keys were edited: the revocation of {kid} has been undone.")
 
 
 def _audit_unsealed(connection: sa.Connection, advance: Callable[[int], None]) -> int:
@@ -129,9 +156,11 @@ def _read_earlier(keys: Keys, earlier: str | None) -> tuple[int, str]:
     if earlier is None:
         return 0, EMPTY_HEAD
     try:
-        return read_checkpoint(keys, earlier)
+        size, head = read_checkpoint(keys, earlier)
+        verified_claims(earlier, jwks_at(keys.jwks, size), CHECKPOINT_TYPE)
     except ReceiptError as error:
-        raise Tampered("bad_checkpoint", None, f"The checkpoint that you gave is not this home's. {error}") from None
+        raise Tampered("bad_checkpoint", None, f"The checkpoint that you gave does not verify. {error}") from None
+    return size, head
 
 
 def _check_tag(keys: Keys, entry: JsonObject) -> None:

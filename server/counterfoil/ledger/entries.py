@@ -7,10 +7,12 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
+from counterfoil.errors import Problem
 from counterfoil.receipts.digest import digest
 from counterfoil.receipts.keys import Keys
 from counterfoil.util.jsontext import JsonObject
 
+EMPTY_HEAD = "0" * 64
 COVERED_COLUMNS = {
     "call": tuple(
         "id client subject run tool source action effect policy status code message confirmed idempotency_key "
@@ -20,9 +22,19 @@ COVERED_COLUMNS = {
     "change": tuple("id time actor operation target before after".split()),
 }
 """For each kind of record."""
+TIME_COLUMNS = {"call": "ended_at", "decision": "time", "change": "time"}
+"""When each kind of record entered the ledger."""
 BODY_COLUMNS = ("call", "arguments", "source_arguments", "result", "preview")
 
 _EXPIRED_MESSAGE = re.compile(r"This message has expired\. Its digest was ([0-9a-f]{64})\.")
+
+
+class Tampered(Problem):
+    """`code` is `edited`, `deleted`, `inserted`, `reordered`, `truncated`, `bad_checkpoint` or `bad_signature`."""
+
+    def __init__(self, code: str, record: str | None, message: str) -> None:
+        super().__init__(code, message)
+        self.record = record
 
 
 def record_digest(kind: str, row: JsonObject) -> str:
@@ -40,6 +52,11 @@ def accepted_digests(kind: str, row: JsonObject) -> list[str]:
     return accepted
 
 
+def covered_values(kind: str, row: JsonObject) -> JsonObject:
+    """A record as plain JSON, which has the same digest."""
+    return {name: _normalized(row[name]) for name in COVERED_COLUMNS[kind]}
+
+
 def body_digest(body: JsonObject) -> str:
     return _digest_columns(body, BODY_COLUMNS)
 
@@ -55,12 +72,12 @@ def has_expired(message: str | None) -> bool:
 
 def entry_tag(keys: Keys, entry: JsonObject) -> str:
     """Shows that the gateway wrote the entry."""
-    return keys.fingerprint(["entry", *_content(entry)])
+    return keys.tag(["entry", *_content(entry)])
 
 
 def position_tag(keys: Keys, entry: JsonObject) -> str:
     """Shows that the gateway sealed the entry at this position."""
-    return keys.fingerprint(["position", entry["position"], *_content(entry)])
+    return keys.tag(["position", entry["position"], *_content(entry)])
 
 
 def next_head(head: str, entry: JsonObject) -> str:

@@ -4,16 +4,15 @@ import sqlalchemy as sa
 
 from counterfoil.errors import Problem
 from counterfoil.ledger import store
-from counterfoil.ledger.entries import entry_tag, next_head, position_tag
+from counterfoil.ledger.entries import EMPTY_HEAD, entry_tag, next_head, position_tag
 from counterfoil.receipts.keys import Keys
-from counterfoil.receipts.verify import ReceiptError, verified_claims
+from counterfoil.receipts.verify import CHECKPOINT_TYPE, ReceiptError, jwks_at, verified_claims
 from counterfoil.storage import keyring
+from counterfoil.storage.database import Database
 from counterfoil.storage.engine import keys_of
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
-CHECKPOINT_TYPE = "counterfoil-checkpoint+jwt"
-EMPTY_HEAD = "0" * 64
 BATCH = 500
 
 
@@ -47,6 +46,12 @@ def seal(connection: sa.Connection) -> int:
     return len(entries)
 
 
+def seal_all(database: Database) -> None:
+    while database.read_now(is_due):
+        if database.write_now(seal, ["ledger"]) < BATCH:
+            return
+
+
 def latest_checkpoint(connection: sa.Connection) -> str:
     checkpoint = store.find_last_checkpoint(connection)
     if checkpoint:
@@ -56,8 +61,13 @@ def latest_checkpoint(connection: sa.Connection) -> str:
 
 def read_checkpoint(keys: Keys, signed: str) -> tuple[int, str]:
     """The size and the head that it signs. Raises ReceiptError."""
-    claims = verified_claims(signed, keys.jwks, CHECKPOINT_TYPE)
+    claims = checkpoint_claims(keys, signed)
     return claims["size"], claims["head"]
+
+
+def checkpoint_claims(keys: Keys, signed: str) -> JsonObject:
+    """A revoked key will do: the chain goes on through its checkpoints, and a later one signs the same records."""
+    return verified_claims(signed, jwks_at(keys.jwks, 0), CHECKPOINT_TYPE)
 
 
 def _sign_checkpoint(keys: Keys, size: int, head: str) -> str:

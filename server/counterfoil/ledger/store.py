@@ -1,6 +1,8 @@
 """The `ledger`, `checkpoints` and `changes` tables, and the reading of the records that entries cover."""
 
 from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -15,6 +17,7 @@ from counterfoil.util.jsontext import JsonObject
 
 BODIES_EXPIRED = "bodies.expire"
 """The change by which retention records that it has deleted bodies. Its target is the last of their calls."""
+KEY_REVOKED = "key.revoke"
 BODIES_AT_ONCE = 100  # Few, since each may be large.
 
 _TABLES = {"call": calls, "decision": decisions, "change": changes}
@@ -25,7 +28,7 @@ _SET_POSITION = prepare(ledger.update().where(ledger.c.id == sa.bindparam("entry
 
 def add_entry(connection: sa.Connection, kind: str, record_id: str) -> None:
     """For a record that this transaction has stored. It is read back, so the digest is of what an audit will read."""
-    (row,) = _covered_rows(connection, kind, [record_id])
+    (row,) = covered_rows(connection, kind, [record_id])
     body_digest = None
     if kind == "call":
         body_digest = body_digests(connection, [record_id]).get(record_id)
@@ -86,8 +89,13 @@ def find_entry(connection: sa.Connection, kind: str, record_id: str) -> JsonObje
     return paging.row(connection, ledger.select().where(ledger.c.kind == kind, ledger.c.record == record_id))
 
 
-def sealed_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:
-    return _pages(connection, ledger.c.position, ledger.c.position.is_not(None), size)
+def sealed_page(connection: sa.Connection, after: int | None, size: int) -> list[JsonObject]:
+    is_next = ledger.c.position.is_not(None) if after is None else ledger.c.position > after
+    return paging.rows(connection, ledger.select().where(is_next).order_by(ledger.c.position).limit(size))
+
+
+def all_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:
+    return _pages(connection, ledger.c.id, sa.true(), size)
 
 
 def unsealed_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:
@@ -114,6 +122,11 @@ def set_position(connection: sa.Connection, entry_id: int, position: int, tag: s
     _SET_POSITION.enqueue(connection, {"entry": entry_id, "position": position, "position_tag": tag})
 
 
+def set_tags(connection: sa.Connection, page: list[JsonObject]) -> None:
+    values = [{"entry": entry["id"], "tag": entry["tag"], "position_tag": entry["position_tag"]} for entry in page]
+    connection.execute(ledger.update().where(ledger.c.id == sa.bindparam("entry")), values)
+
+
 def add_checkpoint(connection: sa.Connection, size: int, signed: str) -> None:
     connection.execute(checkpoints.insert(), {"size": size, "signed": signed})
 
@@ -137,10 +150,10 @@ def checkpoints_between(connection: sa.Connection, first: int, last: int) -> dic
 
 def record_digests(connection: sa.Connection, kind: str, record_ids: list[str]) -> dict[str, list[str]]:
     """For each record as it is now stored, the digests that its entry may hold."""
-    return {row["id"]: entries.accepted_digests(kind, row) for row in _covered_rows(connection, kind, record_ids)}
+    return {row["id"]: entries.accepted_digests(kind, row) for row in covered_rows(connection, kind, record_ids)}
 
 
-def _covered_rows(connection: sa.Connection, kind: str, record_ids: list[str]) -> list[JsonObject]:
+def covered_rows(connection: sa.Connection, kind: str, record_ids: list[str]) -> list[JsonObject]:
     table = _TABLES[kind]
     query = sa.select(*table.c[entries.COVERED_COLUMNS[kind]]).where(table.c.id.in_(record_ids))
     return paging.rows(connection, query)
@@ -191,3 +204,56 @@ def find_record_without_entry(connection: sa.Connection, kind: str) -> str | Non
         query = query.where(_NEEDS_ENTRY)
     record_id = connection.scalar(query.limit(1))
     return None if record_id is None else str(record_id)
+
+
+def changed_targets(connection: sa.Connection, operation: str) -> list[str]:
+    return list(connection.scalars(sa.select(changes.c.target).where(changes.c.operation == operation)))
+
+
+# What a bundle needs
+
+
+def positions_between(connection: sa.Connection, since: datetime | None, until: datetime) -> list[int]:
+    """The first and the last position of each kind of record that entered the ledger in this period."""
+    positions = []
+    for kind in _TABLES:
+        query = _entries_between(kind, since, until, sa.func.min(ledger.c.position), sa.func.max(ledger.c.position))
+        positions += connection.execute(query).one()
+    return [position for position in positions if isinstance(position, int)]
+
+
+def has_unsealed_between(connection: sa.Connection, since: datetime, until: datetime) -> bool:
+    for kind in _TABLES:
+        query = _entries_between(kind, since, until, ledger.c.id).where(ledger.c.position.is_(None))
+        if connection.scalar(query.limit(1)) is not None:
+            return True
+    return False
+
+
+def _entries_between(
+    kind: str, since: datetime | None, until: datetime, *columns: sa.ColumnElement[int]
+) -> sa.Select[Any]:
+    table = _TABLES[kind]
+    time = table.c[entries.TIME_COLUMNS[kind]]
+    its_entry = (ledger.c.kind == kind) & (ledger.c.record == table.c.id)
+    query = sa.select(*columns).select_from(table.join(ledger, its_entry)).where(time < until)
+    return query.where(time >= since) if since else query
+
+
+def arguments_of(connection: sa.Connection, call_ids: list[str]) -> dict[str, JsonObject]:
+    """As masked JSON text. A call whose body has expired is left out."""
+    query = sa.select(bodies.c.call, bodies.c.arguments, bodies.c.source_arguments).where(bodies.c.call.in_(call_ids))
+    return {body["call"]: body for body in paging.rows(connection, query)}
+
+
+def decided_among(connection: sa.Connection, call_ids: list[str]) -> set[str]:
+    return set(connection.scalars(sa.select(decisions.c.call).where(decisions.c.call.in_(call_ids))))
+
+
+def actions_open_at(connection: sa.Connection, time: datetime, after: str, limit: int) -> list[JsonObject]:
+    """Those that had started by then and had not ended, in the order of their ids."""
+    is_open = calls.c.status.in_(OPEN) | (calls.c.ended_at >= time)
+    is_next = (calls.c.id > after) & (calls.c.id < clock.id_floor("call", time))
+    columns = calls.c["id", "tool", "client", "status"]
+    query = sa.select(*columns).where(calls.c.action, is_open, is_next).order_by(calls.c.id).limit(limit)
+    return paging.rows(connection, query)

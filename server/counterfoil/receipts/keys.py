@@ -20,40 +20,53 @@ from counterfoil.util.jsontext import JsonObject
 
 
 class Keys:
-    """One ES256 key that signs, the public halves of those before it, and a key for secrets stored in SQL."""
+    """One ES256 key that signs, the public halves of those before it, and a key for secrets stored in SQL.
+
+    Each item of `signing` has a `jwk` and `created_at`. An earlier key's item also has `retired_at`, and may have:
+
+    - `revocations`, oldest first. Only the last counts. Each has its time, the `size` and `head` of the checkpoint
+      under which the key's signatures still hold, and the ids of the newest `receipts` among those.
+    - `storage`, if the storage key was rotated when this key was retired: the `hmac_key` that was derived from the
+      old storage key, and the `last_call` that was made under it.
+    """
 
     def __init__(self, home: Home) -> None:
         self._origin = "COUNTERFOIL_KEYS" if home.keys_text else str(home.keys)
+        self._next_keys = home.next_keys
         self._updating = threading.Lock()
         if not home.has_keys:
             write_private(home.keys, new_document())
         try:
             document = json.loads(home.keys_text or home.keys.read_bytes())
             self._fernet = Fernet(document["storage"])
+            self._hmac_key = hmac.digest(base64.urlsafe_b64decode(document["storage"]), b"fingerprint", "sha256")
             self.signing: list[JsonObject] = []
             """Newest first. Only that one has its private half."""
-            self.update_signing_keys(document["signing"])
+            self.set_signing_keys(document["signing"])
             # Use them once, so that damaged keys fail here and not in the middle of a call.
             self.describe()
             self.sign("check", {})
         except OSError as error:
             raise Problem("invalid_home", f"{self._origin} cannot be read: {error.strerror}.") from None
-        except (ValueError, LookupError, TypeError, JoseError):
+        except (ValueError, LookupError, TypeError, AttributeError, JoseError):
             message = "is not a file of keys. Restore it from a backup; `counterfoil keys generate` makes a new one."
             raise Problem("invalid_home", f"{self._origin} {message}") from None
-        storage_key = base64.urlsafe_b64decode(document["storage"])
-        self._fingerprint_key = hmac.digest(storage_key, b"fingerprint", "sha256")
 
     @property
     def jwks(self) -> JsonObject:
-        return {"keys": [_public(entry["jwk"]) for entry in self.signing]}
+        """A revoked key is not in `keys`, so a JOSE library that knows nothing of revocation rejects its signatures."""
+        trusted = []
+        revoked = []
+        for entry in self.signing:
+            if "revocations" in entry:
+                revoked.append({"jwk": _public(entry["jwk"]), **entry["revocations"][-1]})
+            else:
+                trusted.append(_public(entry["jwk"]))
+        return {"keys": trusted, "revoked": revoked} if revoked else {"keys": trusted}
 
     def describe(self) -> list[JsonObject]:
         """Newest first."""
-        return [
-            {"kid": entry["jwk"]["kid"], "created_at": entry["created_at"], "retired_at": entry.get("retired_at")}
-            for entry in self.signing
-        ]
+        return [_describe(entry) for entry in self.signing]
 
     def sign(self, kind: str, claims: JsonObject) -> str:
         key = self._signing_key
@@ -68,29 +81,78 @@ class Keys:
             return json.loads(self._fernet.decrypt(token))
         except InvalidToken:
             message = f"The database was written with other keys than {self._origin}. Use those, on every node."
+            if self._next_keys.exists():
+                message += " If a rotation of the storage key was interrupted, `counterfoil audit verify` finishes it."
             raise Problem("invalid_home", message) from None
 
+    def can_decrypt(self, token: str) -> bool:
+        try:
+            self._fernet.decrypt(token)
+        except (InvalidToken, ValueError):
+            return False
+        return True
+
+    def reencrypt(self, token: str, new: "Keys") -> str:
+        """The same plain text under the new storage key. What this key cannot decrypt is returned as it is."""
+        try:
+            return new._fernet.encrypt(self._fernet.decrypt(token)).decode()
+        except InvalidToken:
+            return token
+
     def fingerprint(self, value: Any) -> str:
-        """Equal for equal values. It is keyed, so it gives no way to test guesses at a secret inside."""
-        return hmac.new(self._fingerprint_key, canonical(value), hashlib.sha256).hexdigest()
+        """Equal for equal values, across rotations. It is keyed, so it gives no way to test guesses at a secret inside.
+
+        It stays under the first storage key, since stored fingerprints cannot be worked out again without their values.
+        """
+        return _hmac(self._fingerprint_key, value)
+
+    def tag(self, value: Any) -> str:
+        """Shows that its maker has the current storage key."""
+        return _hmac(self._hmac_key, value)
+
+    def salt(self, call_id: str) -> str:
+        """Under the storage key of the call's own time. Ids sort by time."""
+        key = next((key for last_call, key in self._earlier_hmac_keys if call_id <= last_call), self._hmac_key)
+        return _hmac(key, ["salt", call_id])
+
+    def shares_a_key_with(self, other: "Keys") -> bool:
+        """Whether the other's storage key, or any of its signing keys, is or once was one of ours."""
+        our_hmac_keys = [self._hmac_key, *(key for _, key in self._earlier_hmac_keys)]
+        for ours in self.signing:
+            for theirs in other.signing:
+                if any(ours["jwk"][name] == theirs["jwk"][name] for name in ("kid", "x")):
+                    return True
+        return other._hmac_key in our_hmac_keys
+
+    def handed_over_to(self, new: "Keys", last_call: str) -> list[JsonObject]:
+        """The signing keys to store under a new storage key, with all that must outlive the old one."""
+        current, retired, *older = rotated(self.signing, new.signing[0])
+        storage = {"hmac_key": self._hmac_key.hex(), "last_call": last_call}
+        return [current, retired | {"storage": storage}, *older]
 
     def merged_with(self, known: list[JsonObject]) -> list[JsonObject]:
         """The signing keys that a database knows. If ours is new to it, ours becomes the current one."""
         if not known:
             return self.signing
-        ours = self.signing[0]
-        if any(entry["jwk"]["kid"] == ours["jwk"]["kid"] for entry in known):
+        known_ids = {entry["jwk"]["kid"] for entry in known}
+        ours, *older = self.signing
+        if ours["jwk"]["kid"] in known_ids:
             return known
-        return rotated(known, ours)
+        return [*rotated(known, ours), *(entry for entry in older if entry["jwk"]["kid"] not in known_ids)]
 
     def update_signing_keys(self, signing: list[JsonObject]) -> None:
-        """Each rotation makes the list longer. A shorter one, from a stale read or a restored row, is ignored."""
+        """An older list, from a stale read or a restored row, is ignored."""
         with self._updating:
-            if len(signing) <= len(self.signing):
-                return
-            key = ECKey.import_key(signing[0]["jwk"])
-            self.signing = signing  # First, so that the key is published before it signs anything.
-            self._signing_key = key
+            if _version(signing) > _version(self.signing):
+                self.set_signing_keys(signing)
+
+    def set_signing_keys(self, signing: list[JsonObject]) -> None:
+        key = ECKey.import_key(signing[0]["jwk"])
+        earlier = [entry["storage"] for entry in reversed(signing) if "storage" in entry]
+        self._earlier_hmac_keys = [(each["last_call"], bytes.fromhex(each["hmac_key"])) for each in earlier]
+        self._fingerprint_key = self._earlier_hmac_keys[0][1] if earlier else self._hmac_key
+        self.signing = signing  # First, so that the key is published before it signs anything.
+        self._signing_key = key
 
 
 def new_document() -> str:
@@ -103,6 +165,37 @@ def rotated(signing: list[JsonObject], new: JsonObject | None = None) -> list[Js
     current, *older = signing
     retired = current | {"jwk": _public(current["jwk"]), "retired_at": clock.now().isoformat()}
     return [new or _new_key(), retired, *older]
+
+
+def revoked(signing: list[JsonObject], kid: str, revocation: JsonObject) -> list[JsonObject]:
+    """With one more revocation for a key that has been retired."""
+    changed = []
+    for entry in signing:
+        if entry["jwk"]["kid"] == kid:
+            changed.append(entry | {"revocations": [*entry.get("revocations", ()), revocation]})
+        else:
+            changed.append(entry)
+    return changed
+
+
+def _version(signing: list[JsonObject]) -> int:
+    """Each rotation and each revocation raises it."""
+    return len(signing) + sum(len(entry.get("revocations", ())) for entry in signing)
+
+
+def _describe(entry: JsonObject) -> JsonObject:
+    revocation = entry.get("revocations", [{}])[-1]
+    return {
+        "kid": entry["jwk"]["kid"],
+        "created_at": entry["created_at"],
+        "retired_at": entry.get("retired_at"),
+        "revoked_at": revocation.get("revoked_at"),
+        "kept_records": revocation.get("size"),
+    }
+
+
+def _hmac(key: bytes, value: Any) -> str:
+    return hmac.new(key, canonical(value), hashlib.sha256).hexdigest()
 
 
 def _new_key() -> JsonObject:

@@ -1,5 +1,6 @@
 """Checks a receipt with nothing but the public keys."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -14,10 +15,22 @@ from counterfoil.util.jsontext import JsonObject
 
 RECEIPT_TYPE = "counterfoil-receipt+jwt"
 VERDICT_TYPE = "counterfoil-verdict+jwt"
+CHECKPOINT_TYPE = "counterfoil-checkpoint+jwt"
+BUNDLE_TYPE = "counterfoil-bundle+jwt"
+TYPE_NAMES = {
+    RECEIPT_TYPE: "a receipt",
+    VERDICT_TYPE: "a signed verdict",
+    CHECKPOINT_TYPE: "a checkpoint of the ledger",
+    BUNDLE_TYPE: "the signature of an audit bundle",
+}
 
 
 class ReceiptError(Problem):
     """`code` is `not_genuine`, `mismatch` or `not_succeeded`."""
+
+
+class KeyRevoked(ReceiptError):
+    """The signature is right, but whoever stole the key could have made it."""
 
 
 def verify_receipt(
@@ -76,15 +89,68 @@ def verified_claims(token: str, jwks: Mapping[str, Any], kind: str) -> JsonObjec
     try:
         header = jws.extract_compact(token.strip().encode()).headers()
         if header.get("typ") != kind:
-            raise ReceiptError("not_genuine", f"This is not a {kind}.")
-        jwk = next((key for key in keys if key.get("kid") == header["kid"]), None)
+            found = TYPE_NAMES.get(header.get("typ", ""), "a token of another kind")
+            raise ReceiptError("not_genuine", f"This is {found}, not {TYPE_NAMES[kind]}.")
+        revocation = next((each for each in jwks.get("revoked", ()) if each["jwk"]["kid"] == header["kid"]), None)
+        jwk = revocation["jwk"] if revocation else next((key for key in keys if key.get("kid") == header["kid"]), None)
         if jwk is None:
             raise ReceiptError("not_genuine", "It was not signed by any of these keys. Are they this gateway's?")
         signed = jws.deserialize_compact(token.strip(), ECKey.import_key(jwk), algorithms=["ES256"])
+        if revocation and signature_id(token) not in revocation["receipts"]:
+            raise KeyRevoked("not_genuine", _why_revoked(revocation, kind))
         claims: JsonObject = json.loads(signed.payload)
     except (JoseError, ValueError, LookupError, TypeError, AttributeError):
         raise ReceiptError("not_genuine", "The signature does not hold: it is altered, cut short or forged.") from None
     return claims
+
+
+def is_jwks(document: Mapping[str, Any]) -> bool:
+    revoked = document.get("revoked", [])
+    if not isinstance(document.get("keys"), list) or not isinstance(revoked, list):
+        return False
+    shape = {"jwk": dict, "revoked_at": str, "size": int, "head": str, "receipts": list, "unlisted": int}
+    for revocation in revoked:
+        if not isinstance(revocation, dict):
+            return False
+        if not all(isinstance(revocation.get(name), expected) for name, expected in shape.items()):
+            return False
+    return True
+
+
+def _why_revoked(revocation: JsonObject, kind: str) -> str:
+    message = f"It was signed with the key {revocation['jwk']['kid']}, which was revoked at {revocation['revoked_at']}."
+    if kind == RECEIPT_TYPE and revocation["unlisted"]:
+        message += " If it is an old receipt, check it against an audit bundle for its day: give `verify` --bundle."
+    return message
+
+
+def signature_id(token: str) -> str:
+    """Of the header and the claims only, since an ECDSA signature can be written in more than one way."""
+    signed_part = token.strip().rpartition(".")[0]
+    return hashlib.sha256(signed_part.encode()).hexdigest()[:32]
+
+
+def jwks_at(jwks: Mapping[str, Any], position: int) -> JsonObject:
+    """The keys for what is known to be at this position of the ledger.
+
+    They include each revoked key whose checkpoint covers the position. Every checkpoint covers position 0.
+    """
+    trusted = list(jwks["keys"])
+    revoked = []
+    for revocation in jwks.get("revoked", ()):
+        if position <= revocation["size"]:
+            trusted.append(revocation["jwk"])
+        else:
+            revoked.append(revocation)
+    return {"keys": trusted, "revoked": revoked}
+
+
+def type_of(token: str) -> str | None:
+    """The `typ` that a token says it has. Nothing is verified."""
+    try:
+        return str(jws.extract_compact(token.strip().encode()).headers()["typ"])
+    except (JoseError, ValueError, LookupError, TypeError, AttributeError):
+        return None
 
 
 def signer_of(token: str) -> str | None:

@@ -15,7 +15,7 @@ from counterfoil.errors import Problem, StorageError
 from counterfoil.home import Home, create_private, sync_to_disk, write_private
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import open_engine, transaction
-from counterfoil.storage.keyring import missing_keys
+from counterfoil.storage.keyring import NEVER_ENCRYPTED, missing_keys
 from counterfoil.storage.migrate import current_revision, known_revisions, require_database, upgrade
 from counterfoil.storage.tables import Row, cancels, keyring, leases, rounds
 
@@ -93,7 +93,7 @@ def _back_up_postgresql(engine: sa.Engine, copy: Home) -> None:
 
 
 @contextmanager
-def open_exclusively(home: Home) -> Iterator[sa.Connection]:
+def open_exclusively(home: Home, otherwise: str = NOTHING_MOVED) -> Iterator[sa.Connection]:
     """SQLite leaves WAL mode only if nobody else has the file open. That also folds the log into the one file."""
     with open_engine(home) as engine, engine.connect() as connection:
         try:
@@ -101,9 +101,28 @@ def open_exclusively(home: Home) -> Iterator[sa.Connection]:
             connection.exec_driver_sql("PRAGMA journal_mode=DELETE").all()
             connection.exec_driver_sql("BEGIN EXCLUSIVE")
         except sa.exc.OperationalError as error:
-            message = f"Cannot have {home.database} alone: {error.orig}. Stop whatever has it open. {NOTHING_MOVED}"
+            message = f"Cannot have {home.database} alone: {error.orig}. Stop whatever has it open. {otherwise}"
             raise Problem("home_in_use", message) from None
         yield connection
+
+
+def erase_replaced_values(home: Home) -> str | None:
+    """Rewrites the database's files, which keep old versions of rows. Returns a warning if that fails."""
+    try:
+        with open_engine(home) as engine, engine.connect() as connection:
+            if not home.database_url:
+                connection.exec_driver_sql("VACUUM")
+                return None
+            connection.connection.dbapi_connection.no_timeout = True  # type: ignore[union-attr]
+            for table in Row.metadata.sorted_tables:
+                if table not in NEVER_ENCRYPTED:
+                    connection.exec_driver_sql(
+                        f"VACUUM FULL {connection.dialect.identifier_preparer.quote(table.name)}"
+                    )
+    except sa.exc.DBAPIError as error:
+        reason = str(error.orig).strip().partition("\n")[0]
+        return f"Old values may remain in the database's files until you run VACUUM, which failed: {reason}."
+    return None
 
 
 def copy_to_postgresql(source: sa.Connection, target: sa.Connection, report: Callable[[str], None]) -> dict[str, int]:

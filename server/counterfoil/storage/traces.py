@@ -103,7 +103,9 @@ def _completed(connection: sa.Connection, found: list[JsonObject]) -> list[JsonO
 
 
 def _with_decisions(connection: sa.Connection, found: list[JsonObject]) -> list[JsonObject]:
-    traces: dict[str, JsonObject] = {trace["id"]: trace | {"decisions": [], "settled": None} for trace in found}
+    traces: dict[str, JsonObject] = {
+        trace["id"]: trace | {"decisions": [], "settled": None, "approved_by": None} for trace in found
+    }
     actions = [trace["id"] for trace in found if trace["action"]]
     query = decisions.select().where(decisions.c.call.in_(actions)).order_by(decisions.c.id)
     for decision in paging.salvaged_rows(connection, query, decisions.c.id):
@@ -113,6 +115,8 @@ def _with_decisions(connection: sa.Connection, found: list[JsonObject]) -> list[
         else:
             trace["decisions"].append(decision)
             trace["settled"] = decision["outcome"]
+            if decision["kind"] == "approve":
+                trace["approved_by"] = decision["actor"]
     return list(traces.values())
 
 

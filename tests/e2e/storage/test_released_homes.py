@@ -1,11 +1,15 @@
 """What each release left behind opens whole: as it is, after a move to PostgreSQL, and once it has all expired."""
 
+import json
+import re
 from contextlib import closing, contextmanager
 from datetime import timedelta
 
 import pytest
 
 from counterfoil import verify_receipt
+from counterfoil.home import Home
+from counterfoil.receipts.keys import Keys
 from counterfoil_admin.console.signin import SIGN_IN_PATH
 
 from tests.support.chat import Chat
@@ -229,3 +233,34 @@ def test_bodies_expire_from_the_file_that_a_move_keeps(tmp_path, model, postgres
         gateway.start()
         eventually(lambda: b"rpc_error" not in kept())
     assert receipt_of(recorded["held"]["result"]).encode() in kept()
+
+
+@pytest.mark.parametrize("moved", [False, True], ids=["sqlite", "moved"])
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_keys_can_be_replaced_and_its_records_exported(request, tmp_path, model, release, moved):
+    gateway, recorded = unpack(release, tmp_path, model)
+    stolen = Keys(Home(gateway.home))
+    if moved:
+        gateway.database_url = request.getfixturevalue("postgres").new_database()
+        gateway.env = {"COUNTERFOIL_DATABASE_URL": gateway.database_url}
+        assert gateway.cli("move").returncode == 0
+        next(gateway.home.glob("moved-*.db")).unlink()
+    done = gateway.cli("keys", "rotate-storage")
+    assert (done.returncode, done.stderr) == (0, "")
+    tokens = re.findall(r"gAAAAA[\w-]+=*", gateway.stored())
+    assert tokens
+    assert [token for token in tokens if stolen.can_decrypt(token)] == []
+
+    gateway.token = recorded["held"]["token"]
+    with closing(gateway):
+        check_receipts(gateway.start(), recorded["lists"]["traces"])
+        check_work_goes_on(gateway, model, recorded["held"])
+        assert gateway.cli("audit", "export", "--since", "2020-01-01", "-o", "bundle").returncode == 0
+        jwks = f"{gateway.url}/.well-known/receipt-keys.json"
+        done = gateway.cli(
+            "audit", "verify", "--bundle", "bundle", "--jwks", jwks, "--checkpoint", "checkpoint", "--json"
+        )
+        report = json.loads(done.stdout)
+        assert (report["intact"], report["revoked_receipts"]) == (True, 0)
+        approvals = gateway.sql("SELECT count(*) FROM decisions WHERE kind = 'approve'")
+        assert [(sum(row["count"] for row in report["calls"] if row["approved_by"]),)] == approvals

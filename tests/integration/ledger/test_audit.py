@@ -9,7 +9,8 @@ import pytest
 
 from counterfoil.home import Home
 from counterfoil.ledger import audit as ledger_audit
-from counterfoil.ledger.audit import Tampered, audit
+from counterfoil.ledger.audit import audit
+from counterfoil.ledger.entries import Tampered
 from counterfoil.ledger.sealing import seal
 from counterfoil.storage.database import Database
 

@@ -42,6 +42,12 @@ def find_approval(connection: sa.Connection, call_id: str) -> JsonObject | None:
     return _find_decision(connection, call_id, "approval")
 
 
+def find_approver(connection: sa.Connection, call_id: str) -> str | None:
+    query = sa.select(decisions.c.actor).where(decisions.c.call == call_id, decisions.c.kind == "approve")
+    approver: str | None = connection.scalar(query)
+    return approver
+
+
 def find_settlement(connection: sa.Connection, call_id: str) -> JsonObject | None:
     return _find_decision(connection, call_id, "settlement")
 

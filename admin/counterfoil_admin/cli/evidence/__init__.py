@@ -1,0 +1,1 @@
+"""The commands for evidence, and for the keys that sign it."""
