@@ -65,9 +65,9 @@ def rekey(
             advice = "Make new ones with `counterfoil keys generate`."
             raise Problem("invalid_option", f"{new_keys} has a key that was used before. {advice} {NOTHING_CHANGED}")
         leases = _stopped_leases(database)
-        to_revoke = [key["kid"] for key in old.describe() if revoke and not key["revoked_at"]]
         report("Checking the ledger")
-        kept = _find_kept(database, checkpoint, to_revoke) if revoke else revocation.Kept()
+        kept = _find_kept(database, checkpoint) if revoke else revocation.Kept()
+        to_revoke = _trusted_beyond(old, kept.size) if revoke else []
         stored_before = database.read_now(keyring.stored_keys)
 
     with home.locked():
@@ -129,11 +129,17 @@ def _check_no_lease_is_renewed(before: list[StoredLease], now: list[StoredLease]
             raise Problem("home_in_use", f"A node is running on {host}. Stop every node first. {NOTHING_CHANGED}")
 
 
-def _find_kept(database: Database, checkpoint: str | None, kids: list[str]) -> revocation.Kept:
+def _find_kept(database: Database, checkpoint: str | None) -> revocation.Kept:
+    kids = [key["kid"] for key in database.keys.describe()]
     if checkpoint is None:
         sealing.seal_all(database)
     signed = database.read_now(sealing.latest_checkpoint) if checkpoint is None else checkpoint
     return database.read_now(lambda connection: revocation.find_kept(connection, signed, kids))
+
+
+def _trusted_beyond(keys: Keys, size: int) -> list[str]:
+    """An earlier revocation is made stricter if need be, but never looser."""
+    return [key["kid"] for key in keys.describe() if not key["revoked_at"] or key["kept_records"] > size]
 
 
 @contextmanager

@@ -215,7 +215,7 @@ def changed_targets(connection: sa.Connection, operation: str) -> list[str]:
 
 def positions_between(connection: sa.Connection, since: datetime | None, until: datetime) -> list[int]:
     """The first and the last position of each kind of record that entered the ledger in this period."""
-    positions = []
+    positions: list[object] = []
     for kind in _TABLES:
         query = _entries_between(kind, since, until, sa.func.min(ledger.c.position), sa.func.max(ledger.c.position))
         positions += connection.execute(query).one()
@@ -232,7 +232,7 @@ def has_unsealed_between(connection: sa.Connection, since: datetime, until: date
 
 def _entries_between(
     kind: str, since: datetime | None, until: datetime, *columns: sa.ColumnElement[int]
-) -> sa.Select[Any]:
+) -> sa.Select[*tuple[Any, ...]]:
     table = _TABLES[kind]
     time = table.c[entries.TIME_COLUMNS[kind]]
     its_entry = (ledger.c.kind == kind) & (ledger.c.record == table.c.id)

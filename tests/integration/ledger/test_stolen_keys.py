@@ -19,7 +19,7 @@ from counterfoil.receipts.verify import CHECKPOINT_TYPE, RECEIPT_TYPE, signer_of
 from counterfoil.storage import keyring, tables
 from counterfoil.storage.database import Database
 
-from tests.support.gateway import ROOT, bare, code_of, eventually, id_of, is_replay, key, receipt_of
+from tests.support.gateway import ROOT, bare, code_of, id_of, is_replay, key, receipt_of
 from tests.support.in_process import run
 
 CONFIG = bare() + '[tools.act]\nredact = ["pin"]\n[tools.look]\nrequire_receipt = true\nrequire_approval = true\n'
@@ -129,14 +129,14 @@ def test_revoking_needs_no_server_and_refuses_what_is_wrong(home, tmp_path):
 
 
 def test_the_stolen_file_is_of_no_use_and_work_goes_on(serve):
-    gateway = serve(CONFIG)
-    gateway.offer([{"name": name, "inputSchema": WITH_ACCOUNT} for name in ("act", "look")])
-    eventually(lambda: gateway.api("PATCH", "/tools/act", {"fixed": {"account": "eu-1"}}).is_success)
+    tools = [{"name": name, "inputSchema": WITH_ACCOUNT} for name in ("act", "look")]
+    gateway = serve(CONFIG, files={"bare.tools.json": json.dumps(tools)})
+    gateway.patch("act", fixed={"account": "eu-1"})
     secret = {"pin": "s3cret-pin"}
     salted = gateway.call("act", secret, meta=key("once"))
-    gateway.call("act", {"n": 1})
     gateway.call("act", {"rpc_error": 1})
     held = id_of(gateway.call("look", {"password": "hunter2-hunter2"}))
+    gateway.call("act", {"n": 1})
     (gateway.folder / "kept").write_text(gateway.cli("audit", "checkpoint").stdout)
     stolen = steal(gateway.home)
     forged = forged_like(receipt_of(salted), stolen, gateway.jwks)
@@ -156,13 +156,13 @@ def test_the_stolen_file_is_of_no_use_and_work_goes_on(serve):
 
     gateway.start()
     assert not verifies(forged, gateway.jwks)
+    assert code_of(gateway.call("act", {"n": 1})) == "duplicate_call"
     replayed = gateway.call("act", secret, meta=key("once"))
     assert is_replay(replayed)
     assert verify_receipt(
         receipt_of(salted), gateway.jwks, arguments=secret, salt=replayed["_meta"]["counterfoil/salt"]
     )
     assert code_of(gateway.call("act", {"rpc_error": 1})) == "outcome_unknown"
-    assert code_of(gateway.call("act", {"n": 1})) == "duplicate_call"
     assert gateway.ok("POST", f"/calls/{held}/approve")["status"] == "succeeded"
     fresh = gateway.call("act", {"pin": "another-pin"})
     assert fresh["_meta"]["counterfoil/salt"] != stolen.salt(id_of(fresh))
@@ -178,6 +178,7 @@ def test_every_column_that_is_documented_as_encrypted_is_searched():
     """A new one fails here if it is binary, part of a primary key, or in a table that the ledger covers."""
     searched = {f"{column.table.name}.{column.name}" for column in keyring.searched_columns()}
     assert {"copies.content", "tools.overrides", "turns.checkpoint", "originals.secrets"} <= searched
+    assert {"accounts.content", "oauth_values.content"} <= searched
     source = (ROOT / "server/counterfoil/storage/tables.py").read_text().split("# The tables, for queries")[0]
     for model in source.split("\nclass ")[2:]:
         table = tables.Row.metadata.tables[re.search(r'__tablename__ = "(\w+)"', model)[1]]
@@ -256,6 +257,20 @@ def test_keys_that_the_user_supplies_are_replaced_by_the_user(home, tmp_path):
     assert "other keys" in in_home(home, "audit", "verify", COUNTERFOIL_KEYS=old).stderr
     succeeds(in_home(home, "audit", "verify", COUNTERFOIL_KEYS=new))
     assert list(home.path.glob("keys*")) == []
+
+
+def test_rotating_makes_an_earlier_revocation_stricter_but_never_looser(home, tmp_path):
+    def kept_records():
+        return [key["kept_records"] for key in json.loads(in_home(home, "keys", "list", "--json").stdout)["items"]]
+
+    add_change(home)
+    (tmp_path / "early").write_text(in_home(home, "audit", "checkpoint").stdout)
+    add_change(home)
+    succeeds(in_home(home, "keys", "rotate-storage"))
+    succeeds(in_home(home, "keys", "rotate-storage"))
+    assert kept_records() == [2, 4, None]
+    succeeds(in_home(home, "keys", "rotate-storage", "--checkpoint", tmp_path / "early"))
+    assert kept_records() == [1, 1, 1, None]
 
 
 def test_rotating_does_not_make_a_forged_entry_genuine(home):
