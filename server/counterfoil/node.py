@@ -15,7 +15,7 @@ from counterfoil.calls.gateway import Gateway
 from counterfoil.calls.observer import Observer
 from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
-from counterfoil.catalog.store import count_reloads
+from counterfoil.catalog.store import count_reloads, policies_in_force
 from counterfoil.catalog.sync import CatalogSync
 from counterfoil.chat.service import Chat
 from counterfoil.cluster.leases import Lease, Membership
@@ -28,6 +28,7 @@ from counterfoil.example import SOURCE as EXAMPLE_SOURCE
 from counterfoil.home import Home
 from counterfoil.hooks.journal import drop_old_events
 from counterfoil.ledger.sealing import BATCH, is_due, seal
+from counterfoil.notices.notifier import Notifier
 from counterfoil.per_user.accounts import Accounts
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
@@ -70,6 +71,8 @@ class Node:
         self.loaded = loaded
         is_alive = has_lease if home.database_url else lambda _, node: self.node_file.is_alive(node)
         self.membership = Membership(self.node_file.node, is_alive)
+        self._notifier = Notifier(self.database, issuer, self.membership.node_id, self.membership.is_alive)
+        self._notifier.configure(loaded.config.notify)
         self.observer = Observer(loaded.config.telemetry, self.catalog)
         self.accounts = Accounts(self.database, self.sources, self._config, issuer)
         self.gateway = Gateway(
@@ -134,6 +137,7 @@ class Node:
                 task.cancel()
             await self.stop_sources()
             await self.chat.close()
+            await self._notifier.close()
             await self.database.catch_up(10)
             with suppress(Problem):
                 await self._seal_ledger()
@@ -150,6 +154,7 @@ class Node:
             (1, self._follow_reloads),
             (1, self.decisions.expire),
             (1, self._seal_ledger),
+            (0.5, self._send_notices),
             (2, self._update_hourly_counts),
             (60, partial(self.database.purge, drop_expired)),
             (min(3600, keep_bodies.total_seconds()), self._drop_bodies),
@@ -214,6 +219,7 @@ class Node:
         else:
             await self._follow_config(loaded, reloads)
         self._reloads_followed = self.catalog_sync.reloads_seen
+        self._notifier.configure(loaded.config.notify)
         self.on_reload(loaded)
 
     def _read_config(self) -> LoadedConfig:
@@ -230,7 +236,9 @@ class Node:
             reason = why_unstartable(config)
             if reason:
                 faults.append(f"sources.{source.name}: {reason}.")
-        faults += self.catalog.new_faults(unchanged, loaded.config.policies)
+        faults += self.catalog.new_faults(
+            unchanged, policies_in_force(self.catalog_sync.applied, loaded.config.policies)
+        )
         if faults:
             raise ConfigError(f"{loaded.path}: {faults[0]} Nothing was changed.")
         return loaded
@@ -271,9 +279,16 @@ class Node:
         self._background_tasks.add(task)
         task.add_done_callback(self._background_tasks.discard)
 
+    def warnings(self) -> list[str]:
+        warnings = [*self.loaded.warnings, *self.catalog.warnings()]
+        if self.catalog_sync.applied:
+            advice = "`counterfoil config diff` shows how they differ from the file's."
+            warnings.append(f"The policies in force are those that `counterfoil config apply` set. {advice}")
+        return warnings
+
     async def _log_warnings(self) -> None:
         await self.sources.wait_for_tools()
-        for warning in (*self.loaded.warnings, *self.catalog.warnings()):
+        for warning in self.warnings():
             log.warning("%s", warning)
 
     async def _catch_up_with_other_nodes(self) -> None:
@@ -291,6 +306,13 @@ class Node:
     async def _try_following_reloads(self) -> None:
         with suppress(ConfigError):  # The periodic task logs a faulty file, and tries again until it is mended.
             await self._follow_reloads()
+
+    async def _send_notices(self) -> None:
+        down = [source for source in self.sources.all() if source.state == "down" and not source.is_slow_to_start]
+        await self._notifier.note_down_sources(
+            {source.name for source in down if not source.config.assistant.why_stopped}
+        )
+        await self._notifier.send_due()
 
     async def _seal_ledger(self) -> None:
         while await self.database.read(is_due):

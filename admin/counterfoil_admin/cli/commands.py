@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from counterfoil.errors import Problem
-from counterfoil_admin.cli import access, calls, check, demo, maintenance, serve, tools, traces
+from counterfoil_admin.cli import access, calls, check, config, demo, maintenance, serve, tools, traces
 from counterfoil_admin.cli.assistants import connect, stdio
 from counterfoil_admin.cli.evidence import audit, keys, verify
 from counterfoil_admin.cli.remote import InputRejected
@@ -40,7 +40,7 @@ app.add_typer(access.client, name="client")
 app.add_typer(access.operator, name="operator")
 app.add_typer(access.account, name="account")
 app.add_typer(keys.keys, name="keys")
-app.add_typer(maintenance.config, name="config")
+app.add_typer(config.config, name="config")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,4 +1,4 @@
-"""`counterfoil doctor`, `config check`, `backup` and `move`. None of them needs a running server."""
+"""`counterfoil init`, `doctor`, `backup` and `move`. None of them needs a running server."""
 
 import shlex
 import sys
@@ -10,19 +10,7 @@ import typer
 
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.util.jsontext import JsonObject
-from counterfoil.util.redaction import mask_echoes
-from counterfoil_admin.cli.terminal import HomeOption, JsonOption, cell, group, note, print_json, print_table
-
-config = group("Check a config file.")
-
-# What `config check` shows of a source, by its kind. Every other kind is reached over HTTP.
-_SHOWN_FIELDS = {
-    "stdio": {"command", "args", "env"},
-    "python": {"python"},
-    "openapi": {"openapi", "base_url", "headers", "query"},
-}
-_SHOWN_HTTP_FIELDS = {"url", "headers"}
+from counterfoil_admin.cli.terminal import HomeOption, JsonOption, cell, print_json, print_table
 
 
 def init(
@@ -66,6 +54,7 @@ def init(
 
 def doctor(
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: ./counterfoil.toml.")] = None,
+    notify: Annotated[bool, typer.Option("--notify", help="Send a test notice to each receiver.")] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -75,7 +64,7 @@ def doctor(
     """
     from counterfoil_admin.setup.doctor import diagnose
 
-    findings, suggested = diagnose(Home.locate(home), config)
+    findings, suggested = diagnose(Home.locate(home), config, sends_test_notice=notify)
     if as_json:
         print_json({"findings": [asdict(finding) for finding in findings], "suggested": suggested})
     else:
@@ -84,44 +73,6 @@ def doctor(
             print(f"\nSuggested policies. Review them, then merge them into counterfoil.toml:\n\n{suggested}")
     if any(finding.level == "failed" for finding in findings):
         raise typer.Exit(1)
-
-
-@config.command("check")
-def check_config(
-    file: Annotated[Path, typer.Argument(metavar="FILE")], as_json: JsonOption = False, home: HomeOption = None
-) -> None:
-    """Read a config, ours or an assistant's, and start nothing. Secrets are masked."""
-    from counterfoil.config.loading import load_config
-    from counterfoil.sources.kinds import why_unstartable
-
-    loaded = load_config(file)
-    sources = loaded.config.sources
-    entries = {}
-    for name, source in sources.items():
-        entries[name] = source.model_dump(include=_SHOWN_FIELDS.get(source.kind, _SHOWN_HTTP_FIELDS))
-    entries = mask_echoes(entries, loaded.secrets)
-    if as_json:
-        print_json({"sources": entries})
-    else:
-        print(f"{file} is valid. Sources: {len(sources)}. Policies: {len(loaded.config.tools)}.")
-        print_table(None, [[f"  {name}", sources[name].kind, cell(_target(entry))] for name, entry in entries.items()])
-
-    for warning in loaded.warnings:
-        note(f"Warning: {warning}")
-    for name, source in sources.items():
-        reason = why_unstartable(source)
-        if reason:
-            note(mask_echoes(f"Warning: source {name} would not start here: {reason}.", loaded.secrets))
-
-
-def _target(entry: JsonObject) -> str:
-    """A source's URL, OpenAPI document, Python module or command line."""
-    return (
-        entry.get("url")
-        or entry.get("openapi")
-        or entry.get("python")
-        or shlex.join([entry["command"], *entry["args"]])
-    )
 
 
 def backup(

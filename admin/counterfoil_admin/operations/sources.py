@@ -46,8 +46,7 @@ async def reload_sources(context: Context) -> ReloadedView:
     await peers.reload_config()
     await node.sources.wait_briefly_for_tools()
     page = _page(node, Paging(limit=1000))
-    warnings = [*node.loaded.warnings, *node.catalog.warnings()]
-    return ReloadedView(items=page.items, next_cursor=page.next_cursor, warnings=warnings)
+    return ReloadedView(items=page.items, next_cursor=page.next_cursor, warnings=node.warnings())
 
 
 @operation("tools:write")

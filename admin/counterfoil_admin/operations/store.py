@@ -136,11 +136,14 @@ def encrypted_signing_keys(connection: sa.Connection) -> str | None:
     return content
 
 
+_TOOL_SETTINGS = (tables.tool_names, tables.tools, tables.applied_policies)
+
+
 def read_tool_settings(connection: sa.Connection) -> ToolSettings:
-    return {table.name: paging.rows(connection, table.select()) for table in (tables.tool_names, tables.tools)}
+    return {table.name: paging.rows(connection, table.select()) for table in _TOOL_SETTINGS}
 
 
 def insert_tool_settings(connection: sa.Connection, settings: ToolSettings) -> None:
-    for table in (tables.tool_names, tables.tools):
+    for table in _TOOL_SETTINGS:
         if settings.get(table.name):
             connection.execute(table.insert(), settings[table.name])

@@ -5,23 +5,30 @@ import logging
 import stat
 import tempfile
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from counterfoil.catalog.review import unused_policies
+from counterfoil.cluster.node_files import public_url_of
 from counterfoil.config.loading import EXAMPLE, LoadedConfig, find_config, load_config
 from counterfoil.config.model import ModelApi
 from counterfoil.drafts.policies import as_toml, draft_policies
 from counterfoil.errors import Problem
 from counterfoil.home import Home
 from counterfoil.node import Node
+from counterfoil.notices.messages import write_message
+from counterfoil.notices.receivers import Receiver
+from counterfoil.notices.sending import NotDelivered, new_client, send
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import create_engine, transaction
 from counterfoil.storage.keyring import missing_keys
 from counterfoil.storage.migrate import known_revisions, stored_revision
 from counterfoil.telemetry import logs
+from counterfoil.util import clock
+from counterfoil_admin.http.urls import DEFAULT_URL
 from counterfoil_admin.operations import store
+from counterfoil_admin.setup.scratch import DOWNLOAD_SECONDS, scratch_node
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class _HomeReport:
     has_usable_keys: bool = False
 
 
-def diagnose(home: Home, config: Path | None) -> tuple[list[Finding], str]:
+def diagnose(home: Home, config: Path | None, *, sends_test_notice: bool = False) -> tuple[list[Finding], str]:
     """Returns the findings, and suggested policies as TOML. Nothing in the home is changed."""
     report = _check_home(home)
     try:
@@ -63,8 +70,44 @@ def diagnose(home: Home, config: Path | None) -> tuple[list[Finding], str]:
             tool_settings = {}
         gateway_findings, suggested = asyncio.run(_check_gateway(scratch, loaded, tool_settings))
     findings += gateway_findings
+    if sends_test_notice:
+        findings += asyncio.run(_send_test_notices(loaded.config.notify, public_url_of(home) or DEFAULT_URL))
     masked = [replace(finding, message=logs.masked(finding.message)) for finding in findings]
     return masked, logs.masked(suggested)
+
+
+def strict_faults(loaded: LoadedConfig) -> list[str]:
+    """For `config check --strict`: what shows only once the sources have listed their tools. No home is needed."""
+
+    async def check(scratch: Home) -> list[str]:
+        async with scratch_node(scratch, loaded, patience_seconds=DOWNLOAD_SECONDS) as node:
+            tools = {tool.name: tool for tool in node.catalog.all()}
+            faults = [
+                f"The source {each.name} is down: {each.last_error}."
+                for each in node.sources.all()
+                if each.state != "up"
+            ]
+            faults += [f"Tool {name}: {problem}" for name, tool in tools.items() for problem in tool.problems]
+            return faults + unused_policies(tools, loaded.config.policies)
+
+    logging.disable()
+    with tempfile.TemporaryDirectory() as folder:
+        return [logs.masked(fault) for fault in asyncio.run(check(Home(Path(folder))))]
+
+
+async def _send_test_notices(receivers: list[Receiver], issuer: str) -> list[Finding]:
+    if not receivers:
+        return [Finding("failed", "notify", "The config has no [[notify]].")]
+    findings = []
+    async with await new_client() as http:
+        for receiver in receivers:
+            about = f"notify {receiver.name}"
+            try:
+                await send(receiver, write_message(clock.new_id("notice"), "test", "", {}, clock.now(), issuer), http)
+                findings.append(Finding("ok", about, "It took a test notice."))
+            except NotDelivered as fault:
+                findings.append(Finding("failed", about, f"A test notice was not delivered: {fault}."))
+    return findings
 
 
 def _check_home(home: Home) -> _HomeReport:
@@ -134,11 +177,8 @@ def _check_permissions(home: Home) -> list[Finding]:
 async def _check_gateway(
     scratch: Home, loaded: LoadedConfig, tool_settings: store.ToolSettings
 ) -> tuple[list[Finding], str]:
-    node = Node(scratch, loaded, "http://127.0.0.1")
-    await node.database.write(partial(store.insert_tool_settings, settings=tool_settings))
     findings = []
-    async with node.running():
-        await node.sources.wait_for_tools()
+    async with scratch_node(scratch, loaded, tool_settings) as node:
         tools = node.catalog.all()
         for source in node.sources.all():
             if source.state == "up":
@@ -152,7 +192,9 @@ async def _check_gateway(
         for tool in tools:
             for problem in tool.problems:
                 findings.append(Finding("failed" if tool.blocked else "warning", f"tool {tool.name}", problem))
-        findings += [Finding("warning", "policies", warning) for warning in node.catalog.warnings()]
+        findings += [
+            Finding("warning", "policies", warning) for warning in node.warnings() if warning not in loaded.warnings
+        ]
         findings += await _check_model(node)
     return findings, as_toml([draft for draft in draft_policies(tools) if draft.fields])
 

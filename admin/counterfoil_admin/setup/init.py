@@ -14,14 +14,13 @@ from counterfoil.config.loading import load_config
 from counterfoil.drafts.policies import LEGEND, Draft, as_toml, draft_policies
 from counterfoil.errors import Problem, listed
 from counterfoil.home import Home
-from counterfoil.node import Node
 from counterfoil.sources.mcp.per_user import NEEDS_ACCOUNT
 from counterfoil.telemetry import logs
 from counterfoil.util import toml
 from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.setup.finding import Found, NewSource, find_sources
+from counterfoil_admin.setup.scratch import DOWNLOAD_SECONDS, scratch_node
 
-START_SECONDS = 120  # npx and uvx may have to download a server first.
 MANY_TOOLS = 100
 MAX_NAMED = 12
 
@@ -57,21 +56,12 @@ def init(given: Sequence[str], output: Path, options: JsonObject) -> str:
 
 
 async def _list_tools(found: Found, folder: Path) -> _Listing:
-    """Through a gateway in a scratch home, so that the tools get the names that `serve` will give them."""
     # A document is enough to list its tools, even if its server is not known yet.
     sources = [replace(each, fields=each.fields | _stand_ins(each), to_fill_in={}) for each in found.sources]
     config = folder / "counterfoil.toml"
     config.write_text(_config_text(replace(found, sources=sources), folder, []), encoding="utf-8")
     loaded = load_config(config)
-    node = Node(Home(folder / "home"), loaded, "http://127.0.0.1")
-    async with node.running():
-        deadline = asyncio.get_running_loop().time() + START_SECONDS
-        await node.sources.wait_for_tools()
-        while any(source.is_slow_to_start for source in node.sources.all()):
-            if asyncio.get_running_loop().time() > deadline:
-                break
-            await asyncio.sleep(0.2)
-
+    async with scratch_node(Home(folder / "home"), loaded, patience_seconds=DOWNLOAD_SECONDS) as node:
         faults = {}
         for source in node.sources.all():
             down = [] if source.state == "up" else [f"it did not start ({source.last_error})"]

@@ -180,6 +180,11 @@ class Call:
         return any(step["step"] == Event.HOLD for step in self.steps)
 
     @property
+    def reason_for_hold(self) -> str | None:
+        """The `reason` of the rule that held it, if there is one."""
+        return next((step.get("reason") for step in self.steps if step.get("then") == "approve"), None)
+
+    @property
     def account(self) -> str | None:
         """The person whose own account it was made with, if any."""
         person: str | None = None

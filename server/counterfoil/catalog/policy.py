@@ -244,6 +244,18 @@ def keeps_default_grounding(layers: Iterable[JsonObject]) -> bool:
     return all(layer.get("grounded") != [] for layer in layers)
 
 
+def with_later_edits(applied: Policies, file_then: Policies, file_now: Policies) -> dict[str, JsonObject]:
+    """The policies that `config apply` set, except each table that has since been edited in the server's own file."""
+    edited = [pattern for pattern in {**file_now, **file_then} if file_now.get(pattern) != file_then.get(pattern)]
+    merged = dict(applied)
+    for pattern in edited:
+        if pattern in file_now:
+            merged[pattern] = file_now[pattern]
+        else:
+            merged.pop(pattern, None)
+    return dict(file_now) if edited and merged == file_now else merged  # The order of globs counts too.
+
+
 def merge_patch(target: Any, patch: Any) -> Any:
     """JSON Merge Patch, RFC 7386."""
     if not isinstance(patch, dict):

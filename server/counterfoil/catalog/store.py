@@ -12,13 +12,16 @@ import sqlalchemy as sa
 from counterfoil.catalog import mismatch, naming
 from counterfoil.catalog.mismatch import Listing
 from counterfoil.catalog.naming import SourceOrder
-from counterfoil.catalog.policy import Policies, merge_layers
+from counterfoil.catalog.policy import Policies, merge_layers, with_later_edits
 from counterfoil.catalog.tool import Offer, Tool, ToolRecord, build_tool, loosening_hints, offered
 from counterfoil.errors import Problem
 from counterfoil.ledger.store import record_change
+from counterfoil.notices.store import queue_notice
 from counterfoil.receipts.keys import Keys
 from counterfoil.storage import paging
-from counterfoil.storage.tables import changes, tool_names, tools
+from counterfoil.storage.engine import keys_of
+from counterfoil.storage.tables import applied_policies, changes, tool_names, tools
+from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
 _POLICY_COLUMNS = ("declared", "overrides")
@@ -33,6 +36,22 @@ class Added:
     stored: list[Tool] = field(default_factory=list)
     held: list[Tool] = field(default_factory=list)
     """Not stored, so that each can still get another name."""
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What `config apply` has put in place of the config file's policies."""
+
+    id: str
+    policies: Policies
+    file_policies: Policies
+    """The file's own at that time, by which a later edit to it is told."""
+
+
+def policies_in_force(applied: Applied | None, file_policies: Policies) -> Policies:
+    if not applied:
+        return file_policies
+    return with_later_edits(applied.policies, applied.file_policies, file_policies)
 
 
 class ToolStore:
@@ -93,6 +112,11 @@ class ToolStore:
         records = self._records(tools.c.source.in_(sources))
         return [self.save(self._as_listed_here(record), "config", "tool.configure") for record in records]
 
+    def drop_overrides(self, sources: Collection[str], actor: str) -> list[Tool]:
+        """As `apply_config`, and leaves no tool with an override."""
+        records = [replace(record, overrides={}) for record in self._records(tools.c.source.in_(sources))]
+        return [self.save(record, actor, "tool.configure") for record in records]
+
     def update_known(self, source: str, prefix: str, listing: Listing) -> list[Tool]:
         """Updates the stored tools of a source. One that is gone keeps its name and settings, in case it returns.
 
@@ -112,6 +136,9 @@ class ToolStore:
             stored = known[source_name]
             named = replace(stored, name=names[source_name])
             updated.append(self._redefine(stored, self._relisted(named, offer)))
+        changed = [tool.name for tool in updated if tool.record.definition != known[tool.record.source_name].definition]
+        if changed:
+            queue_notice(self._connection, "definition_changed", source, source=source, tools=changed)
         return updated
 
     def add(self, source: str, prefix: str, offers: Mapping[str, Offer], sources: SourceOrder) -> Added:
@@ -268,6 +295,28 @@ class ToolStore:
     def _give_name(self, name: str, source: str, prefix: str, source_name: str) -> None:
         row = {"name": name, "source": source, "prefix": prefix, "source_name": source_name}
         self._connection.execute(tool_names.insert(), row)
+
+
+def applied_id(connection: sa.Connection) -> str | None:
+    found: str | None = connection.scalar(sa.select(applied_policies.c.id))
+    return found
+
+
+def find_applied(connection: sa.Connection) -> Applied | None:
+    encrypted = connection.scalar(sa.select(applied_policies.c.content))
+    return Applied(**keys_of(connection).decrypt(encrypted)) if encrypted else None
+
+
+def save_applied(connection: sa.Connection, policies: Policies, file_policies: Policies) -> Applied | None:
+    """Nothing is kept of policies that are just the file's."""
+    connection.execute(applied_policies.delete())
+    if list(policies.items()) == list(file_policies.items()):
+        return None
+    applied = Applied(clock.new_id("applied"), policies, file_policies)
+    connection.execute(
+        applied_policies.insert(), {"id": applied.id, "content": keys_of(connection).encrypt(vars(applied))}
+    )
+    return applied
 
 
 def count_reloads(connection: sa.Connection) -> int:

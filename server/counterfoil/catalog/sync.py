@@ -18,9 +18,19 @@ from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.mismatch import Listing
 from counterfoil.catalog.naming import SourceOrder
 from counterfoil.catalog.policy import Policies
-from counterfoil.catalog.store import Added, ToolStore, count_reloads
+from counterfoil.catalog.store import (
+    Added,
+    Applied,
+    ToolStore,
+    applied_id,
+    count_reloads,
+    find_applied,
+    policies_in_force,
+    save_applied,
+)
 from counterfoil.catalog.tool import Offer, Tool, ToolRecord
 from counterfoil.errors import Problem
+from counterfoil.ledger.store import record_change
 from counterfoil.storage.database import Database
 from counterfoil.storage.writer import Job
 from counterfoil.telemetry import logs
@@ -58,7 +68,9 @@ class CatalogSync:
 
         # From the config.
         self._sources: Collection[str] = ()
-        self._policies: Policies = {}
+        self._file_policies: Policies = {}
+        self.applied: Applied | None = None
+        self._policies: Policies = {}  # The file's, or the applied ones in their place.
         self.reloads_seen = database.read_now(count_reloads)
         """How many of the logged reloads this node has followed, or has tried to."""
 
@@ -83,38 +95,75 @@ class CatalogSync:
         `unchanged` are the sources that go on running.
         """
 
-        def apply(connection: sa.Connection) -> tuple[list[Tool], int]:
-            store = ToolStore(connection, self._database.keys, policies, self._listings_of(unchanged))
+        def apply(connection: sa.Connection) -> tuple[list[Tool], Applied | None, int]:
+            applied = find_applied(connection)
+            in_force = policies_in_force(applied, policies)
+            store = ToolStore(connection, self._database.keys, in_force, self._listings_of(unchanged))
+            if not actor and self._is_behind(connection):  # The file may have changed since this node read it.
+                return store.load_all(sources), applied, self.reloads_seen
+            if applied and applied.file_policies != policies:
+                applied = save_applied(connection, in_force, policies)
             if actor:
                 # In the same transaction, so that no node sees the new revisions without the reload.
                 store.record_reload(actor, self._sources, sources)
-                return store.apply_config(sources), count_reloads(connection)
-            if self._is_behind(connection):  # The file may have changed since this node read it.
-                return store.load_all(sources), self.reloads_seen
-            return store.apply_config(sources), self.reloads_seen
+            return store.apply_config(sources), applied, count_reloads(connection)
 
         async with self._lock:
-            tools, self.reloads_seen = await self._database.write(apply)
-            self._switch_config(sources, policies, unchanged, tools)
+            tools, applied, self.reloads_seen = await self._database.write(apply)
+            self._switch_config(sources, policies, applied, unchanged, tools)
 
     async def follow_config(
         self, sources: Collection[str], policies: Policies, unchanged: Collection[str], reloads: int
     ) -> None:
         """Uses a config and stores nothing, so that a stale copy of the file cannot undo another node's reload."""
 
-        def load(connection: sa.Connection) -> list[Tool]:
-            store = ToolStore(connection, self._database.keys, policies, self._listings_of(unchanged))
-            tools = store.load_all(sources)
+        def load(connection: sa.Connection) -> tuple[list[Tool], Applied | None]:
+            applied = find_applied(connection)
+            in_force = policies_in_force(applied, policies)
+            tools = ToolStore(connection, self._database.keys, in_force, self._listings_of(unchanged)).load_all(sources)
             if count_reloads(connection) <= reloads:
-                return tools
+                return tools, applied
             # There has been yet another reload. The tools that it changed keep their revisions until it is followed.
             current = {tool.name: tool for tool in self._stored}
-            return [current.get(tool.name, tool) if tool.mismatch else tool for tool in tools]
+            return [current.get(tool.name, tool) if tool.mismatch else tool for tool in tools], applied
 
         async with self._lock:
-            tools = await self._database.read(load)
-            self._switch_config(sources, policies, unchanged, tools)
+            tools, applied = await self._database.read(load)
+            self._switch_config(sources, policies, applied, unchanged, tools)
             self.reloads_seen = reloads
+
+    async def apply_policies(self, policies: Policies, actor: str) -> tuple[list[Tool], list[Tool]]:
+        """Puts these in place of the file's policies and of every override. Returns the tools before, and after."""
+
+        def apply(connection: sa.Connection) -> tuple[list[Tool], list[Tool], Applied | None]:
+            before = self._store(connection).load_all(self._sources)
+            applied = save_applied(connection, policies, self._file_policies)
+            store = ToolStore(connection, self._database.keys, policies, self._listings)
+            after = store.drop_overrides(self._sources, actor)
+            record_change(
+                connection, actor, "config.apply", "config", {"tools": list(self._policies)}, {"tools": list(policies)}
+            )
+            return before, [store.checked_against_source(tool) for tool in after], applied
+
+        async with self._after_reloads(self._database.write, apply) as (before, after, applied):
+            self._switch_config(self._sources, self._file_policies, applied, self._sources, after)
+        return before, after
+
+    async def _follow_applied(self) -> None:
+        """Takes up the policies that were applied at another node. Its own file is not read again."""
+
+        def load(connection: sa.Connection) -> tuple[list[Tool], Applied | None] | None:
+            if self._is_behind(connection) or not self._has_other_applied(connection):
+                return None
+            applied = find_applied(connection)
+            in_force = policies_in_force(applied, self._file_policies)
+            return ToolStore(connection, self._database.keys, in_force, self._listings).load_all(self._sources), applied
+
+        async with self._lock:
+            loaded = await self._database.read(load)
+            if loaded:
+                tools, applied = loaded
+                self._switch_config(self._sources, self._file_policies, applied, self._sources, tools)
 
     async def rename_source(self, old: str, new: str) -> None:
         def apply(connection: sa.Connection) -> list[Tool]:
@@ -126,10 +175,17 @@ class CatalogSync:
             self._publish(tools)
 
     def _switch_config(
-        self, sources: Collection[str], policies: Policies, unchanged: Collection[str], tools: list[Tool]
+        self,
+        sources: Collection[str],
+        file_policies: Policies,
+        applied: Applied | None,
+        unchanged: Collection[str],
+        tools: list[Tool],
     ) -> None:
         self._sources = sources
-        self._policies = policies
+        self._file_policies = file_policies
+        self.applied = applied
+        self._policies = policies_in_force(applied, file_policies)
         self._listings = self._listings_of(unchanged)
         self._new_tools = {source: new for source, new in self._new_tools.items() if source in unchanged}
         self._held = [tool for tool in self._held if tool.source in unchanged]
@@ -258,7 +314,7 @@ class CatalogSync:
         """
 
         def unless_behind(connection: sa.Connection) -> _T | None:
-            if self._is_behind(connection):
+            if self._is_behind(connection) or self._has_other_applied(connection):
                 return None
             return job(connection)
 
@@ -269,9 +325,13 @@ class CatalogSync:
                     yield value
                     return
             await self._follow_reload()
+            await self._follow_applied()
 
     def _is_behind(self, connection: sa.Connection) -> bool:
         return count_reloads(connection) > self.reloads_seen
+
+    def _has_other_applied(self, connection: sa.Connection) -> bool:
+        return applied_id(connection) != (self.applied and self.applied.id)
 
     def _store(self, connection: sa.Connection) -> ToolStore:
         return ToolStore(connection, self._database.keys, self._policies, self._listings)

@@ -21,6 +21,7 @@ from counterfoil.chat.state import Checkpoint, Memory, invalid_checkpoint, read_
 from counterfoil.chat.store import StoredMemory, StoredTurn
 from counterfoil.cluster.leases import Membership
 from counterfoil.errors import Problem
+from counterfoil.notices.store import queue_notice
 from counterfoil.runs import store as runs_store
 from counterfoil.runs.store import Snapshot
 from counterfoil.storage.database import Database
@@ -94,6 +95,7 @@ class Checkpointer:
         turn_id = self.checkpoint.id
         is_run_stored = self.is_run_stored
         stays_open = self.checkpoint.rounds[-1].awaits_results or judged.has_unfinished_action
+        has_withheld_more = len(columns["withheld"]) > len(self.checkpoint.withheld)
         checkpoint = self._encrypted_checkpoint() if self._held_turn else None
         encrypted_memory = None if memory == Memory() else self._database.keys.encrypt(memory.model_dump())
 
@@ -105,6 +107,8 @@ class Checkpointer:
             if checkpoint:
                 store.update_checkpoint(connection, turn_id, self._holder, checkpoint)
                 store.delete_memory(connection, self._unanswered_key, run["id"])
+            if has_withheld_more:
+                queue_notice(connection, "answer_withheld", run["id"], run=run["id"], client=run["client"])
             store_seen(connection, seen)
             store.save_memory(connection, keys, StoredMemory(run["id"], encrypted_memory))
             return True

@@ -26,6 +26,8 @@ _OFF: JsonObject = {"command": "false", "enabled": False}
 """Stands in for a source that is off, so that a clash of names is still reported."""
 # NAME=value, NAME: value or "NAME": "value", as in an option, a header, a query, a connection string or JSON.
 _PAIR = re.compile(r"""(?<![\w-])(?=([\w-]+)["']?\s*[=:]\s*["']?([^"';&,]+))""")
+_TABLES = [field.alias or name for name, field in Config.model_fields.items()]
+_WITH_SECRETS = ("sources", "import", "model", "identity", "notify")
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ def load_config(path: Path, environment: Mapping[str, str] = os.environ) -> Load
         _check_renames(sources)
     if config.identity and config.identity.client_secret:
         reader.secrets.add(config.identity.client_secret)
+    for receiver in config.notify:
+        reader.secrets.update(filter(None, (receiver.url, receiver.secret)))
     secrets = _secrets_in(sources.values(), config.model, reader.secrets)
     return LoadedConfig(path, config.model_copy(update={"sources": sources}), secrets, tuple(reader.warnings))
 
@@ -79,6 +83,18 @@ def _check_renames(sources: Mapping[str, SourceConfig]) -> None:
             raise ConfigError(f"sources.{name}.renamed_from: another source is renamed from '{old}' too.")
 
 
+def load_policies(path: Path) -> dict[str, JsonObject]:
+    """A file's `[tools]` tables alone, for a CI job that has none of its other secrets."""
+    document = read_document(path)
+    if is_assistants_file(document, path):
+        raise ConfigError(f"{path} is an assistant's list of MCP servers, which holds no policies.")
+    with _errors_prefixed_with(path):
+        # This names a misspelt table, such as [tool.refund], whose policy would otherwise be removed.
+        Config.parse({key: value for key, value in document.items() if key not in _TABLES}, "invalid_config")
+        filled = Variables(os.environ).fill({key: document[key] for key in ("tools", "guard") if key in document})
+        return Config.parse(filled, "invalid_config").policies
+
+
 def load_rules(given: Path | None) -> Config:
     """A config's policies and guard alone, so that the secrets of its sources need not be set."""
     path = find_config(given)
@@ -87,7 +103,7 @@ def load_rules(given: Path | None) -> Config:
     document = read_document(path)
     if is_assistants_file(document, path):
         return Config()
-    rules = {key: value for key, value in document.items() if key not in ("sources", "import", "model")}
+    rules = {key: value for key, value in document.items() if key not in _WITH_SECRETS}
     with _errors_prefixed_with(path):
         return Config.parse(Variables(os.environ).fill(rules), "invalid_config")
 

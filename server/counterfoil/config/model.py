@@ -17,6 +17,7 @@ from counterfoil.catalog.vocabulary import Vocabulary, Words
 from counterfoil.config.assistant_switches import ToolFilter
 from counterfoil.config.variables import may_be_secret
 from counterfoil.errors import Problem
+from counterfoil.notices.receivers import Receiver
 from counterfoil.util.clock import parse_duration
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
@@ -427,6 +428,7 @@ class Config(Input):
     telemetry: TelemetryConfig = TelemetryConfig()
     oauth: OAuthConfig = OAuthConfig()
     identity: IdentityConfig | None = None
+    notify: list[Receiver] = Field(default_factory=list)
 
     @field_validator("sources")
     @classmethod
@@ -435,6 +437,13 @@ class Config(Input):
             if not (name.strip() and name.isprintable() and len(name) <= 100):
                 raise ValueError(f"{name[:100]!a} cannot name a source: use 1 to 100 printable characters")
         return sources
+
+    @field_validator("notify", mode="before")
+    @classmethod
+    def _check_is_list(cls, notify: Any) -> Any:
+        if isinstance(notify, dict):
+            raise ValueError("write [[notify]], with double brackets, once for each receiver")
+        return notify
 
     @field_validator("tools")
     @classmethod

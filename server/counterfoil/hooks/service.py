@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import sqlalchemy as sa
 
@@ -16,6 +15,7 @@ from counterfoil.errors import Problem
 from counterfoil.hooks import notes, store
 from counterfoil.hooks.journal import shortened
 from counterfoil.hooks.reports import SERVER_SECONDS, TurnDecision, TurnReport
+from counterfoil.notices.store import queue_notice
 from counterfoil.runs.export import ChatRecord, ReportedCall
 from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import read_lessons
@@ -79,7 +79,13 @@ class HookTurns:
             raise Problem("conflict", "The report is too old. Its hook has stored the turn itself by now.")
         own_records = stored.records[len(report.earlier_calls) :]
         call_ids = [record.id for record in own_records if record and _is_stored(record)]
-        save = partial(store.save_run, run=run, call_ids=call_ids, is_new=not stored.run)
+
+        def save(connection: sa.Connection) -> bool:
+            is_saved = store.save_run(connection, run, call_ids, is_new=not stored.run)
+            if is_saved and decision.note:
+                queue_notice(connection, "answer_withheld", run["id"], run=run["id"], client=client)
+            return is_saved
+
         if not await self.database.write(save):
             raise Problem("conflict", f"{run['id']} was finished while its correction was being judged.")
         return decision

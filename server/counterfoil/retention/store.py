@@ -33,6 +33,7 @@ _EXPIRING_TABLES = (
     tables.grants,
     tables.clients,
     tables.throttles,
+    tables.notices,
     tables.oauth_values,
 )
 

@@ -56,7 +56,9 @@ class Database:
         except BaseException:
             self.engine.dispose()
             raise
-        self.engine.update_execution_options(keys=self.keys)
+        self.notice_events: set[str] = set()
+        """The events for which a write queues a notice. The node keeps this as its config has it."""
+        self.engine.update_execution_options(keys=self.keys, notice_events=self.notice_events)
         self._writer = Writer(self.engine, after_batch=self._checkpoint)
         self._health = _HealthCheck(self._writer)
         self._readers = ThreadPoolExecutor(READER_THREADS, "counterfoil-reader")

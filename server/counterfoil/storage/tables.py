@@ -73,6 +73,17 @@ class ToolRow(Row, table=True):
     """The policy in force, masked: the `before` of the next change."""
 
 
+class AppliedPoliciesRow(Row, table=True):
+    """What `config apply` has put in place of the config file's policies. There is at most one row."""
+
+    __tablename__ = "applied_policies"
+
+    id: str = Field(primary_key=True)
+    """New with each change, so that other nodes notice."""
+    content: str
+    """Encrypted, since fixed values are often credentials."""
+
+
 # Calls, and what the admission checks remember of them
 
 UNDECIDED = "action AND status IN ('awaiting_approval', 'unknown')"
@@ -615,6 +626,30 @@ class OAuthValueRow(Row, table=True):
     expires_at: datetime | None
 
 
+# Notices
+
+
+class NoticeRow(Row, table=True):
+    """An event that `[[notify]]` asks for. It is written in the event's own transaction, and sent afterwards."""
+
+    __tablename__ = "notices"
+
+    id: str = Field(primary_key=True)
+    event: str
+    about: str
+    """The id of a call or a run, or the name of a source."""
+    data: dict[str, Any] = json_field()
+    time: datetime
+    done: list[str] = json_field()
+    """Fingerprints of the URLs that need it no more."""
+    attempts: int
+    due_at: datetime | None = Field(index=True)
+    """When to try next. None once every receiver has it."""
+    node: str | None = Field(index=True)
+    """The node that is sending it now."""
+    expires_at: datetime
+
+
 # The tables, for queries
 
 tool_names = Row.metadata.tables["tool_names"]
@@ -653,3 +688,5 @@ refresh_tokens = Row.metadata.tables["refresh_tokens"]
 throttles = Row.metadata.tables["throttles"]
 accounts = Row.metadata.tables["accounts"]
 oauth_values = Row.metadata.tables["oauth_values"]
+notices = Row.metadata.tables["notices"]
+applied_policies = Row.metadata.tables["applied_policies"]

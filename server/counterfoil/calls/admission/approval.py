@@ -39,8 +39,7 @@ def held_copy(prepared: PreparedCall, shown: JsonObject) -> JsonObject:
 
 def approval_pending(call: Call) -> Problem:
     later = " The same call, made later, gets the decision." if call.hold else ""
-    reasons = [step["reason"] for step in call.steps if step.get("then") == "approve" and "reason" in step]
-    why = f" The rule says: {reasons[0]}" if reasons else ""
+    why = f" The rule says: {call.reason_for_hold}" if call.reason_for_hold else ""
     return Problem(
         "approval_pending",
         f"{call.tool} has not been done: call {call.id} is waiting for a person's approval. Tell the user that it is "

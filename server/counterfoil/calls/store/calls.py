@@ -9,6 +9,7 @@ from counterfoil.calls.call import Call, CancelKey
 from counterfoil.calls.store.rates import refund_rate
 from counterfoil.errors import Refusal
 from counterfoil.ledger.store import add_call_entry, add_entry
+from counterfoil.notices.store import queue_notice
 from counterfoil.outcomes.states import OPEN, UNDER_WAY, Event, Status
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of, upsert
@@ -49,6 +50,8 @@ def insert_call(connection: sa.Connection, call: Call, body: JsonObject) -> None
     _INSERT_BODY.enqueue(connection, body_row)
     if call.action and call.status not in OPEN:
         add_call_entry(connection, vars(call), body_row)
+    if call.status is Status.AWAITING_APPROVAL:
+        queue_notice(connection, "approval_pending", call.id, **_for_notice(call), reason=call.reason_for_hold)
 
 
 def update_call(
@@ -70,6 +73,8 @@ def update_call(
         _STORE_OUTPUT.enqueue(connection, {"id": call.id, "result": output})
     if call.status in OPEN:
         return True
+    if call.status is Status.UNKNOWN:
+        queue_notice(connection, "outcome_unknown", call.id, **_for_notice(call))
     if body:
         add_call_entry(connection, vars(call), _body_row(call, body) | {"result": output})
     else:
@@ -157,6 +162,10 @@ def was_cancelled(connection: sa.Connection, cancel_key: CancelKey, since: datet
 def size_of(*texts: str | None) -> int:
     """Roughly how much memory a write holds while it is queued."""
     return sum(len(text) for text in texts if text)
+
+
+def _for_notice(call: Call) -> dict[str, str | None]:
+    return {"call_id": call.id, "tool": call.tool, "source": call.source, "client": call.client, "run": call.run}
 
 
 def _body_row(call: Call, body: JsonObject) -> JsonObject:
