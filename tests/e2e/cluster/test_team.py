@@ -1,5 +1,6 @@
 """What a team relies on across processes: a notice outlives a crash, and applied policies reach every worker."""
 
+import json
 import signal
 import threading
 from contextlib import closing
@@ -7,14 +8,14 @@ from contextlib import closing
 import pytest
 
 from tests.support.browser import browser, tab  # noqa: F401 (fixtures)
-from tests.support.gateway import bare, code_of, eventually, id_of
+from tests.support.gateway import bare, code_of, eventually, id_of, run
 from tests.support.notices import Receiver
 
 REFUNDS = '[tools.act]\nrules = [{ when = "arguments.amount > 100", then = "approve" }]\n'
 
 
 @pytest.mark.anyio
-async def test_a_large_refund_is_told_after_a_crash_and_approved_on_a_phone(serve, browser):  # noqa: F811
+async def test_a_large_refund_is_told_after_a_crash_and_approved_on_a_phone(serve, browser, tmp_path):  # noqa: F811
     killed = threading.Event()
     with closing(Receiver()) as receiver:
         gateway = serve(bare() + REFUNDS + receiver.config())
@@ -36,6 +37,13 @@ async def test_a_large_refund_is_told_after_a_crash_and_approved_on_a_phone(serv
         await page.get_by_role("button", name="Approve").click()
         eventually(lambda: gateway.get(f"/traces/{id_of(held)}")["status"] == "succeeded")
     assert len(gateway.sent("act")) == 1
+
+    (tmp_path / "keys.json").write_text(json.dumps(gateway.jwks))
+    assert gateway.cli("audit", "export", "--since", "1d", "--output", tmp_path / "day.jsonl").returncode == 0
+    nowhere = {"COUNTERFOIL_HOME": str(tmp_path / "no-home")}
+    verified = run("audit", "verify", "--bundle", "day.jsonl", "--jwks", "keys.json", cwd=tmp_path, env=nowhere)
+    assert (verified.returncode, "ann" in verified.stdout.split()) == (0, True), verified.stdout
+    assert not (tmp_path / "no-home").exists()
 
 
 def test_applied_policies_hold_at_once_on_every_worker_and_one_sends_each_notice(serve):

@@ -3,6 +3,7 @@ import threading
 from contextlib import closing
 from datetime import timedelta
 
+import openai
 import pytest
 
 from counterfoil.config.model import Config
@@ -99,8 +100,10 @@ def test_the_other_events_are_told_only_if_asked_for(serve, receiver):
 
         gateway.client_id = "agent"
         model.will(says("I have deleted task T-1."))
-        answer = Chat(gateway, model).ask([user("Delete task T-1.")])
-        assert receiver.notices(3)[2]["data"]["link"] == f"{gateway.url}/console/runs/{answer.verdict['run']}"
+        with pytest.raises(openai.UnprocessableEntityError):
+            Chat(gateway, model).ask([user("Delete task T-1.")])
+        (run,) = gateway.get("/runs")["items"]
+        assert receiver.notices(3)[2]["data"]["link"] == f"{gateway.url}/console/runs/{run['id']}"
 
     gateway.restart()  # The source is down again, which has just been told.
     with settings(gateway, ""):
