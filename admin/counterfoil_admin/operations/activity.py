@@ -1,5 +1,6 @@
 """Operations that summarise: counts of calls, the ledger and its bundles, and the log of admins' changes."""
 
+import asyncio
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -167,6 +168,7 @@ async def export_bundle(context: Context, query: Period) -> Download:
     """Stream a period's actions, decisions and changes as a signed bundle, if the whole ledger is intact."""
     database = context.node.database
     export = Export(context.node.keys, query.since, query.until)
+    await asyncio.sleep(export.seconds_to_wait)
     await context.flush_writes()
     while await database.read(sealing.is_due):
         if await database.write(sealing.seal, ["ledger"]) < sealing.BATCH:

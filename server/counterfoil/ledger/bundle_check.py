@@ -6,6 +6,7 @@
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -103,10 +104,18 @@ def _parsed(texts: Iterable[str]) -> Iterator[_Line]:
 
 def _parse(text: str) -> JsonObject | None:
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeated_keys)
+        value = json.loads(text, object_pairs_hook=_without_repeated_keys, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
+
+
+def _finite(text: str) -> float:
+    """NaN and infinity have the digest of null, so they could replace one unnoticed."""
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError("a number is not finite")
+    return number
 
 
 def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> JsonObject:

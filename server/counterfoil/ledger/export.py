@@ -20,10 +20,12 @@ from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
 OPEN_CALLS_AT_ONCE = 500
+STORED_WITHIN_SECONDS = 1.0
+"""A call is stored a moment after it ends, so a period that has only just ended is not complete yet."""
 
 
 class Export:
-    """Seal the ledger, and then call `next_text` until `is_done`. Each call may have a transaction of its own."""
+    """Wait `seconds_to_wait`, seal the ledger, and call `next_text` until `is_done`, each time in any transaction."""
 
     def __init__(
         self, keys: Keys, since: datetime, until: datetime | None, advance: Callable[[int], None] = lambda _: None
@@ -36,6 +38,7 @@ class Export:
         self.is_done = False
         self._since = _in_utc(since)
         self._until = _in_utc(min(until or now, now))
+        self.seconds_to_wait = max(0.0, STORED_WITHIN_SECONDS - (now - self._until).total_seconds())
         self._keys = keys
         self._advance = advance
         self._id = clock.new_id("bundle")
@@ -181,8 +184,9 @@ def _in_utc(time: datetime) -> datetime:
 
 
 def _parsed_arguments(body: JsonObject) -> JsonObject:
-    """Null once the body has expired."""
-    return {name: json.loads(body.get(name) or "null") for name in ("arguments", "source_arguments")}
+    """Null once the body has expired. So is a number that JSON cannot hold, as it is in a digest."""
+    names = ("arguments", "source_arguments")
+    return {name: json.loads(body.get(name) or "null", parse_constant=lambda _: None) for name in names}
 
 
 def _checked_decisions(connection: sa.Connection, call_id: str) -> list[JsonObject]:

@@ -1,5 +1,6 @@
-"""What needs a process that can be killed, or a node on another home."""
+"""Evidence and keys with a gateway that is busy, is killed, or runs on another home."""
 
+import itertools
 import shutil
 import signal
 import threading
@@ -8,8 +9,9 @@ from contextlib import suppress
 import httpx2
 
 from counterfoil import verify_receipt
+from counterfoil.ledger.bundle_check import check_bundle
 
-from tests.support.gateway import bare, eventually, id_of, run
+from tests.support.gateway import bare, calling, eventually, id_of, run
 
 
 def test_the_approver_is_named_after_a_crash_and_in_the_settlement(serve):
@@ -47,3 +49,18 @@ def test_the_storage_key_is_not_rotated_under_a_node_elsewhere(serve, postgres, 
     assert "other keys" in gateway.cli("audit", "verify").stderr
     shutil.copy(tmp_path / "keys.json", gateway.home)
     assert gateway.start().cli("audit", "verify").returncode == 0
+
+
+def test_bundles_from_a_busy_gateway_hold_each_action_once(serve):
+    gateway = serve(bare(), "--workers", "2")
+    numbers = itertools.count()
+    since = "1h"
+    exported = 0
+    with calling(*[lambda: gateway.call("act", {"n": next(numbers)})] * 4):
+        for _ in range(4):
+            report = check_bundle(gateway.api("GET", "/ledger/export", since=since).text.splitlines(), gateway.jwks)
+            exported += report.calls.total()
+            since = report.until
+    report = check_bundle(gateway.api("GET", "/ledger/export", since=since).text.splitlines(), gateway.jwks)
+    assert exported > 0
+    assert exported + report.calls.total() == len(gateway.received())

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from counterfoil import verify_receipt
-from counterfoil.ledger import audit, bundle
+from counterfoil.ledger import audit, bundle, export
 from counterfoil.ledger.bundle_check import check_bundle
 from counterfoil.ledger.entries import Tampered
 from counterfoil.util import clock
@@ -56,9 +56,10 @@ def lines_of(file):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def small_pages():
+def small_pages_and_no_wait():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(audit, "PAGE_SIZE", 3)
+        patch.setattr(export, "STORED_WITHIN_SECONDS", 0)
         yield
 
 
@@ -257,11 +258,12 @@ def test_a_cut_at_any_byte_is_named(history, tmp_path):
         assert (done.returncode, json.loads(done.stdout)["fault"]) == (1, "truncated")
 
 
-def test_a_value_cannot_hide_behind_a_repeated_key(history, tmp_path):
-    (tmp_path / "twice").write_text(
-        history.file.read_text().replace('"approved_by"', '"approved_by":"bob","approved_by"', 1)
-    )
-    assert "was edited" in history.verify(tmp_path / "twice").stdout
+@pytest.mark.parametrize(
+    "edited", ['"approved_by":"bob","approved_by":null', '"approved_by":NaN', '"approved_by":1e999']
+)
+def test_an_edit_cannot_hide_in_odd_json(history, tmp_path, edited):
+    (tmp_path / "odd").write_text(history.file.read_text().replace('"approved_by":null', edited, 1))
+    assert "was edited" in history.verify(tmp_path / "odd").stdout
 
 
 def test_another_gateways_keys_do_not_verify_it(history):

@@ -66,6 +66,7 @@ def add_change(home):
 
 def test_only_receipts_under_the_checkpoint_outlive_their_key(serve, monkeypatch):
     monkeypatch.setattr(revocation, "MAX_LISTED_RECEIPTS", 1)
+    monkeypatch.setattr("counterfoil.ledger.export.STORED_WITHIN_SECONDS", 0)
     gateway = serve(CONFIG)
     folder = gateway.folder
     oldest, before = [gateway.call("act", {"n": n}) for n in (1, 2)]

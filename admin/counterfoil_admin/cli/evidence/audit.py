@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import asdict
@@ -144,6 +145,7 @@ def _export_lines(home: Path | None, since: str, until: str | None) -> Generator
         total = database.read_now(count_entries)
         with progress_bar("Checking records", total) as advance:
             export = Export(database.keys, period.since, period.until, advance)
+            time.sleep(export.seconds_to_wait)
             seal_all(database)
             while not export.is_done:
                 yield from database.read_now(export.next_text).splitlines()
