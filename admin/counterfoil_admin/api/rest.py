@@ -147,6 +147,8 @@ ENDPOINTS = [
     Endpoint("GET", "/admin/v1/tokens", access.list_tokens),
     Endpoint("POST", "/admin/v1/tokens", access.create_token, 201),
     Endpoint("DELETE", "/admin/v1/tokens/{token_id}", access.revoke_token),
+    Endpoint("GET", "/admin/v1/consents", access.list_consents),
+    Endpoint("DELETE", "/admin/v1/consents/{consent_id}", access.revoke_consent),
     Endpoint("GET", "/admin/v1/operators", access.list_operators),
     Endpoint("POST", "/admin/v1/operators", access.create_operator, 201),
     Endpoint("DELETE", "/admin/v1/operators/{name}", access.revoke_operator),

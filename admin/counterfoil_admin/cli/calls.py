@@ -29,6 +29,7 @@ from counterfoil_admin.cli.traces import (
     TRACE_COLUMNS,
     ClientFilter,
     OutputOption,
+    SearchFilter,
     SinceFilter,
     UntilFilter,
     report_checks,
@@ -105,6 +106,7 @@ def settle(
 
 @runs.command("list")
 def list_runs(
+    search: SearchFilter = None,
     client: ClientFilter = None,
     status: VerdictFilter = None,
     code: CodeFilter = None,
@@ -129,7 +131,16 @@ def list_runs(
         "label": "label",
     }
     page = admin_api(home, url).collect(
-        "runs", limit, client=client, status=status, code=code, withheld=withheld, label=label, since=since, until=until
+        "runs",
+        limit,
+        search=search,
+        client=client,
+        status=status,
+        code=code,
+        withheld=withheld,
+        label=label,
+        since=since,
+        until=until,
     )
     print_list(page, columns, as_json, "No runs.")
 
@@ -137,6 +148,7 @@ def list_runs(
 @runs.command()
 def export(
     output: OutputOption = None,
+    search: SearchFilter = None,
     client: ClientFilter = None,
     status: VerdictFilter = None,
     code: CodeFilter = None,
@@ -153,6 +165,7 @@ def export(
         api,
         "runs",
         output,
+        search=search,
         client=client,
         status=status,
         code=code,

@@ -30,6 +30,9 @@ from counterfoil_admin.cli.terminal import (
 
 traces = group("Read what ran.")
 
+SearchFilter = Annotated[
+    str | None, typer.Option("--search", metavar="WORDS", help="Such as a record's id, an end user, or part of a name.")
+]
 ToolFilter = Annotated[str | None, typer.Option("--tool", help="Only this tool.")]
 StatusFilter = Annotated[str | None, typer.Option("--status", help="Such as succeeded, failed, unknown or refused.")]
 ClientFilter = Annotated[str | None, typer.Option("--client", help="Only this client.")]
@@ -47,12 +50,14 @@ TRACE_COLUMNS: Columns = {
     "ms": lambda trace: None if trace["duration_ms"] is None else round(trace["duration_ms"]),
     "code": "code",
 }
+_ARGUMENTS_COLUMN: Columns = {"arguments": lambda trace: cell(trace["arguments"])[:80]}
 _CHECK_LABELS = {True: "holds", False: "failed", None: "not checked"}
 _TAIL_OVERLAP = timedelta(minutes=2)
 
 
 @traces.command("list")
 def list_traces(
+    search: SearchFilter = None,
     tool: ToolFilter = None,
     status: StatusFilter = None,
     client: ClientFilter = None,
@@ -66,8 +71,9 @@ def list_traces(
 ) -> None:
     """List traces, newest first."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    page = admin_api(home, url).collect("traces", limit, **filters)
-    print_list(page, TRACE_COLUMNS, as_json, "No calls match.")
+    page = admin_api(home, url).collect("traces", limit, search=search, **filters)
+    columns = {**TRACE_COLUMNS, **_ARGUMENTS_COLUMN} if search else TRACE_COLUMNS
+    print_list(page, columns, as_json, "No calls match.")
 
 
 @traces.command()
@@ -80,6 +86,7 @@ def show(call_id: str, as_json: JsonOption = False, home: HomeOption = None, url
 
 @traces.command()
 def tail(
+    search: SearchFilter = None,
     tool: ToolFilter = None,
     status: StatusFilter = None,
     client: ClientFilter = None,
@@ -89,7 +96,7 @@ def tail(
     url: UrlOption = None,
 ) -> None:
     """Print the last ten calls, then each new call or change of status, until interrupted."""
-    for trace in _follow(admin_api(home, url), tool=tool, status=status, client=client, run=run):
+    for trace in _follow(admin_api(home, url), search=search, tool=tool, status=status, client=client, run=run):
         line = json.dumps(trace) if as_json else "  ".join(row_of(trace, TRACE_COLUMNS))
         print(line, flush=True)
 
@@ -98,6 +105,7 @@ def tail(
 def export(
     file_format: Annotated[Literal["jsonl", "csv"], typer.Option("--format")] = "jsonl",
     output: OutputOption = None,
+    search: SearchFilter = None,
     tool: ToolFilter = None,
     status: StatusFilter = None,
     client: ClientFilter = None,
@@ -109,7 +117,7 @@ def export(
 ) -> None:
     """Write out every matching trace."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    save_export(admin_api(home, url), "traces", output, format=file_format, **filters)
+    save_export(admin_api(home, url), "traces", output, format=file_format, search=search, **filters)
 
 
 def save_export(api: AdminApi, what: str, output: Path | None, **query: Any) -> None:

@@ -1,4 +1,4 @@
-"""The page for clients, tokens and operators. A secret is shown in the answer to its form, and never again."""
+"""The page for clients, consents, tokens, operators and accounts. A secret is shown only in answer to its form."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from counterfoil_admin.accounts.operators import NewOperator, link_url
 from counterfoil_admin.console.pages import PageRequest, console_page
 from counterfoil_admin.console.sessions import Form
 from counterfoil_admin.http.messages import redirect
-from counterfoil_admin.operations import access
+from counterfoil_admin.operations import access, per_user
 from counterfoil_admin.operations.base import Operation
 from counterfoil_admin.operations.submissions import AlreadyIssued
 
@@ -19,12 +19,16 @@ _PAGE_SIZE = 50
 _LIST: dict[str, Operation[..., Any]] = {
     "clients": access.list_clients,
     "tokens": access.list_tokens,
+    "consents": access.list_consents,
     "operators": access.list_operators,
+    "accounts": per_user.list_accounts,
 }
 _REVOKE: dict[str, Operation[..., Any]] = {
     "clients": access.revoke_client,
     "tokens": access.revoke_token,
+    "consents": access.revoke_consent,
     "operators": access.revoke_operator,
+    "accounts": per_user.revoke_account,
 }
 
 
@@ -42,7 +46,7 @@ async def change(page: PageRequest) -> Response:
     secret: str | None
     try:
         if intent == "revoke":
-            await _REVOKE[kind](page.context, target)
+            await page.run_once(_REVOKE[kind], target)
             return redirect(f"/console/access/{kind}?done=revoked")
         if intent == "edit" and kind == "clients":
             await _edit_client(page, target)
@@ -69,8 +73,16 @@ async def _create(page: PageRequest, kind: str) -> tuple[str, str]:
         client = await access.create_client(page.context, page.parse_form(NewClient, scope=scope, tools=tools))
         return client.client_id, client.client_secret
     if kind == "tokens":
+        lifetime = page.form.get("ttl", "").strip()
+        if lifetime.isdecimal():
+            raise Problem(
+                "invalid_request",
+                f"“Lasts” needs a unit, such as {lifetime[:9]}d for days or {lifetime[:9]}h for hours.",
+            )
         token = await access.create_token(page.context, page.parse_form(NewToken, scope=scope))
         return token.client, token.token
+    if kind != "operators":
+        raise Problem("invalid_request", "Those are made by the people whom they belong to.")
     operator = await access.create_operator(page.context, page.parse_form(NewOperator, scope=scope, tools=tools))
     return operator.name, operator.link
 
@@ -79,7 +91,7 @@ async def _edit_client(page: PageRequest, name: str) -> None:
     """An emptied field leaves the client no tools, so that a slip cannot give it all of them."""
     tools = _typed_tools(page)
     change = ClientChange(tools=None if tools == ["*"] else tools, tool_search="tool_search" in page.form)
-    await access.update_client(page.context, name, change)
+    await page.run_once(access.update_client, name, change)
 
 
 def _typed_tools(page: PageRequest) -> list[str]:
@@ -95,7 +107,7 @@ async def _renew(page: PageRequest, kind: str, name: str) -> tuple[str, str]:
     if kind == "operators":
         created = await access.create_link(page.context, name)
         return name, created.link
-    raise Problem("invalid_request", "A token cannot be renewed. Create a new one.")
+    raise Problem("invalid_request", "Only a client's secret or an operator's link can be renewed.")
 
 
 def _kind(page: PageRequest) -> str:
@@ -113,4 +125,7 @@ async def _render_list(page: PageRequest, problem: Problem | None = None) -> Res
     is_edit = page.form.get("intent") == "edit" if problem else False
     form = page.form if problem and not is_edit else Form()
     edit = page.form if is_edit else Form()
-    return await page.render("access.html", problem, kind=kind, page=found, grantable=own_scopes, form=form, edit=edit)
+    names = await page.client_names(found.items) if kind in ("tokens", "consents") else {}
+    return await page.render(
+        "access.html", problem, kind=kind, names=names, page=found, grantable=own_scopes, form=form, edit=edit
+    )

@@ -30,9 +30,11 @@ async def show_all(page: PageRequest) -> Response:
     by_status = {}
     for status in statuses:
         by_status[status] = await calls.list_undecided(page.context, query.model_copy(update={"status": status}))
-    records = await fetch_records(page, [call for found in by_status.values() for call in found.items])
+    shown = [call for found in by_status.values() for call in found.items]
+    records = await fetch_records(page, shown)
+    names = await page.client_names(shown)
     may_decide = calls.approve_call.allows(page.context)
-    return await page.render("approvals.html", pages=by_status, records=records, may_decide=may_decide)
+    return await page.render("approvals.html", pages=by_status, records=records, names=names, may_decide=may_decide)
 
 
 async def fetch_records(page: PageRequest, shown: Iterable[TraceView]) -> dict[str, RecordView]:
@@ -99,6 +101,7 @@ async def _render_call(
         "decision.html",
         problem,
         call=call,
+        names=await page.client_names([call]),
         undecided=await calls.count_undecided(page.context),
         records=await fetch_records(page, [call]),
         may_decide=may_decide,

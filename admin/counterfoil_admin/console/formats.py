@@ -17,6 +17,21 @@ _MAX_SEARCHED_LENGTH = 100_000
 _INVISIBLE = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
 _LETTER_OR_DIGIT = r"[^\W_]"
 _BETWEEN_WORDS = r"[\W_]{0,20}"
+_OPERATORS = {
+    "==": "is",
+    "!=": "is not",
+    ">=": "is at least",
+    "<=": "is at most",
+    ">": "is over",
+    "<": "is under",
+    "in": "is one of",
+}
+_VARIABLES = {"client": "the client", "subject": "the end user", "tool": "the tool"}
+_LITERAL = r"""(?:-?[\d.]+|true|false|"[^"\\]*"|'[^'\\]*')"""
+_COMPARISON = re.compile(
+    rf"(?P<name>arguments(?:\.\w+)+|client|subject|tool)\s*(?P<operator>[=!<>]=|[<>]|\bin\b)\s*"
+    rf"(?P<value>{_LITERAL}|\[{_LITERAL}(?:,\s*{_LITERAL})*\])"
+)
 
 
 def visible(text: str) -> str:
@@ -94,6 +109,20 @@ def condition(expression: str) -> str:
     return visible(" or ".join(phrases))
 
 
+def rule_condition(when: str) -> str:
+    """A rule's CEL in words, if it only joins simple comparisons. Any other is given as it is."""
+    parts = re.split(r"\s*(&&|\|\|)\s*", when.strip())
+    joins = set(parts[1::2])
+    comparisons = [_COMPARISON.fullmatch(part) for part in parts[::2]]
+    if len(joins) > 1 or not all(comparisons):
+        return visible(when)
+    phrases = []
+    for comparison in filter(None, comparisons):
+        name = _VARIABLES.get(comparison["name"]) or comparison["name"].removeprefix("arguments.")
+        phrases.append(f"{name} {_OPERATORS[comparison['operator']]} {comparison['value']}")
+    return visible((" or " if "||" in joins else " and ").join(phrases))
+
+
 def diff(before: Any, after: Any) -> list[str]:
     """The difference between two JSON values. Each line starts with +, - or a space."""
     lines = list(difflib.unified_diff(_json_lines(before), _json_lines(after), lineterm="", n=4))
@@ -166,5 +195,18 @@ def percentile(counts: Sequence[int], share: float) -> int:
 
 FILTERS = {
     each.__name__: each
-    for each in (visible, pretty, brief, moment, ago, duration, number, condition, diff, with_claims, percentile)
+    for each in (
+        visible,
+        pretty,
+        brief,
+        moment,
+        ago,
+        duration,
+        number,
+        condition,
+        rule_condition,
+        diff,
+        with_claims,
+        percentile,
+    )
 }

@@ -1,7 +1,7 @@
 """What every page is built with: rendering with the security headers, and `PageRequest`, which a handler is given."""
 
 import secrets
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cache, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -19,7 +19,7 @@ from counterfoil_admin.console import sessions
 from counterfoil_admin.console.formats import FILTERS
 from counterfoil_admin.console.sessions import Form, StaleForm
 from counterfoil_admin.http.messages import PAGE_HEADERS, status_of
-from counterfoil_admin.operations import submissions
+from counterfoil_admin.operations import access, submissions
 from counterfoil_admin.operations.base import Context, Operation
 
 if TYPE_CHECKING:
@@ -111,11 +111,11 @@ class PageRequest:
 
     def parse_query(self, model: type[_Model], **defaults: object) -> _Model:
         values = defaults | _filled_fields(model, self.query_params)
-        return _parse(model, values)
+        return parse_fields(model, values)
 
     def parse_form(self, model: type[_Model], **overrides: object) -> _Model:
         values = _filled_fields(model, self.form) | overrides
-        return _parse(model, values)
+        return parse_fields(model, values)
 
     async def run_once(self, operation: Operation[_P, Any], *args: _P.args, **kwargs: _P.kwargs) -> None:
         """Does nothing if this form has already been sent with these values, as by a double click."""
@@ -126,6 +126,10 @@ class PageRequest:
         if not operation.allows(self.context):
             return None
         return await operation(self.context, *args, **kwargs)
+
+    async def client_names(self, records: Iterable[Any]) -> dict[str, str]:
+        """For calls or runs: what their clients call themselves, by id."""
+        return await access.name_clients(self.context, {record.client for record in records})
 
     async def render(self, template: str, problem: Problem | None = None, **values: Any) -> Response:
         """A `problem` is shown on the page, and sets its status."""
@@ -154,7 +158,7 @@ def console_page(handler: Callable[[PageRequest], Awaitable[Response]]) -> _Hand
     return handle
 
 
-def _parse(model: type[_Model], values: Mapping[str, object]) -> _Model:
+def parse_fields(model: type[_Model], values: Mapping[str, object]) -> _Model:
     try:
         return model.model_validate(values, strict=False)
     except ValidationError as error:

@@ -6,11 +6,13 @@ from typing import Any
 from counterfoil.catalog import schemas
 from counterfoil.catalog.policy import difference
 from counterfoil.errors import Problem
+from counterfoil.rules.rules import Rule
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.paths import format_path
 from counterfoil.util.redaction import MASK
 from counterfoil_admin.console.formats import pretty
+from counterfoil_admin.console.pages import parse_fields
 from counterfoil_admin.console.sessions import Form
 from counterfoil_admin.operations.tools import DraftView, PolicyEdit, ToolView
 
@@ -146,7 +148,33 @@ def examples_for(tool: ToolView, draft: DraftView) -> dict[str, str]:
         if fitting:
             examples["fixed"] = examples["defaults"] = {format_path(path): fitting[0]}
             break
-    return {name: json.dumps(example, ensure_ascii=False) for name, example in examples.items()}
+    texts = {name: json.dumps(example, ensure_ascii=False) for name, example in examples.items()}
+    return texts | {"when": _example_condition(schema)}
+
+
+def _example_condition(schema: JsonObject) -> str:
+    conditions = {"number": "> 100", "integer": "> 100", "string": '== "main"'}
+    for kind, condition in conditions.items():
+        for name, declared in schemas.properties(schema).items():
+            if isinstance(declared, dict) and declared.get("type") == kind and name.isidentifier() and name.isascii():
+                return f"arguments.{name} {condition}"
+    return 'client == "intern"'
+
+
+# Rules
+
+
+def rules_from(tool: ToolView, form: Form) -> list[JsonObject]:
+    """The override's rules, without the one that the form names, or else with the one that it describes."""
+    kept = [rule for rule in tool.rules_by_layer if rule.layer == "override" and str(rule.number) != form.get("number")]
+    rules = [rule.model_dump(include={"when", "then", "reason"}, exclude_none=True) for rule in kept]
+    if "number" in form:
+        return rules
+    typed = {name: form.get(name, "").strip() for name in ("when", "then", "reason")}
+    added = parse_fields(Rule, {name: text for name, text in typed.items() if text}).model_dump(exclude_none=True)
+    if added in rules:
+        raise Problem("conflict", f"{tool.name} has this rule already.")
+    return [*rules, added]
 
 
 # The drafted guards

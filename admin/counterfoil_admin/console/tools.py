@@ -6,12 +6,14 @@ from urllib.parse import urlencode
 from starlette.responses import Response
 
 from counterfoil.errors import Problem
+from counterfoil.util.jsontext import JsonObject
 from counterfoil_admin.console import policy_form
-from counterfoil_admin.console.pages import PageRequest, console_page
+from counterfoil_admin.console.pages import PageRequest, console_page, parse_fields
 from counterfoil_admin.console.policy_form import form_of
 from counterfoil_admin.console.sessions import Form
 from counterfoil_admin.http.messages import redirect
 from counterfoil_admin.operations import activity, sources, submissions, tools
+from counterfoil_admin.operations.dry_run import DryRun, DryRunView, dry_run_rules
 from counterfoil_admin.operations.tools import AffectsOthers, PolicyEdit, ToolView
 from counterfoil_admin.operations.views import Paging
 
@@ -54,6 +56,10 @@ async def change(page: PageRequest) -> Response:
             edit = policy_form.edit_from(tool, page.form)
             preview = await tools.preview_edit(page.context, tool.name, edit, _revision(page))
             return await _render_tool(page, tool, page.form, preview=preview)
+        if intent in ("try_rule", "try_without_rule"):
+            wanted = parse_fields(DryRun, {"rules": _rules_to_try(page, tool)})
+            dry_run = await dry_run_rules(page.context, tool.name, wanted)
+            return await _render_tool(page, tool, form_of(tool), dry_run=dry_run)
         if intent == "accept":
             await page.run_once(tools.accept_tool, tool.name, _revision(page))
         else:
@@ -70,7 +76,15 @@ def _edit_for(intent: str, tool: ToolView, form: Form) -> PolicyEdit:
         return PolicyEdit(reset=True)
     if intent == "draft":
         return policy_form.edit_from_draft(form)
+    if intent in ("add_rule", "remove_rule"):
+        return PolicyEdit(patch={"rules": policy_form.rules_from(tool, form)})
     return policy_form.edit_from(tool, form)
+
+
+def _rules_to_try(page: PageRequest, tool: ToolView) -> list[JsonObject]:
+    if "number" in page.form and _revision(page) != str(tool.revision):  # the number may now be another rule's
+        raise Problem("precondition_failed", "")
+    return policy_form.rules_from(tool, page.form)
 
 
 async def _save(page: PageRequest, name: str, read_edit: Callable[[], PolicyEdit]) -> None:
@@ -132,7 +146,13 @@ async def _render_list(page: PageRequest, problem: Problem | None = None) -> Res
 
 
 async def _render_tool(
-    page: PageRequest, tool: ToolView, form: Form, *, preview: ToolView | None = None, problem: Problem | None = None
+    page: PageRequest,
+    tool: ToolView,
+    form: Form,
+    *,
+    preview: ToolView | None = None,
+    dry_run: DryRunView | None = None,
+    problem: Problem | None = None,
 ) -> Response:
     history = await page.run_if_allowed(activity.list_changes, activity.ChangeQuery(target=tool.name, limit=20))
     draft = await tools.draft_policy(page.context, tool.name)
@@ -144,6 +164,7 @@ async def _render_tool(
         sent=page.form,
         seen=preview or tool,
         draft=draft,
+        dry_run=dry_run,
         examples=policy_form.examples_for(tool, draft),
         parameters=policy_form.parameter_paths(tool),
         history=history,

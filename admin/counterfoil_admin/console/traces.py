@@ -19,16 +19,17 @@ _PAGE_SIZE = 50
 async def show_traces(page: PageRequest) -> Response:
     traces.list_traces.check_scopes(page.context)  # without the scope, not even the filters are shown
     try:
-        query = page.parse_query(traces.TraceQuery, limit=_PAGE_SIZE)
+        query = page.parse_query(traces.TraceQuery, limit=_PAGE_SIZE, loose=True)
         found = await traces.list_traces(page.context, query)
     except Problem as problem:
         return await page.render("traces.html", problem, page=None, statuses=list(Status))
-    return await page.render("traces.html", page=found, statuses=list(Status))
+    names = await page.client_names(found.items)
+    return await page.render("traces.html", page=found, names=names, statuses=list(Status))
 
 
 @console_page
 async def export_traces(page: PageRequest) -> Response:
-    download = await traces.export_traces(page.context, page.parse_query(traces.ExportQuery))
+    download = await traces.export_traces(page.context, page.parse_query(traces.ExportQuery, loose=True))
     return download_response(download)
 
 
@@ -40,7 +41,8 @@ async def show_trace(page: PageRequest) -> Response:
     if trace.can_be_decided and calls.approve_call.allows(page.context):
         to_decide = await calls.get_call(page.context, trace.id)
     record = (await fetch_records(page, [trace])).get(trace.id)
-    return await page.render("trace.html", trace=trace, proof=proof, to_decide=to_decide, record=record)
+    names = await page.client_names([trace])
+    return await page.render("trace.html", trace=trace, names=names, proof=proof, to_decide=to_decide, record=record)
 
 
 @console_page
@@ -48,15 +50,16 @@ async def show_runs(page: PageRequest) -> Response:
     runs.list_runs.check_scopes(page.context)  # without the scope, not even the filters are shown
     statuses = get_args(VerdictStatus)
     try:
-        found = await runs.list_runs(page.context, page.parse_query(runs.RunQuery, limit=_PAGE_SIZE))
+        found = await runs.list_runs(page.context, page.parse_query(runs.RunQuery, limit=_PAGE_SIZE, loose=True))
     except Problem as problem:
         return await page.render("runs.html", problem, page=None, statuses=statuses)
-    return await page.render("runs.html", page=found, statuses=statuses)
+    names = await page.client_names(found.items)
+    return await page.render("runs.html", page=found, names=names, statuses=statuses)
 
 
 @console_page
 async def export_runs(page: PageRequest) -> Response:
-    return download_response(await runs.export_runs(page.context, page.parse_query(runs.RunFilter)))
+    return download_response(await runs.export_runs(page.context, page.parse_query(runs.RunFilter, loose=True)))
 
 
 @console_page
@@ -64,4 +67,6 @@ async def show_run(page: PageRequest) -> Response:
     run = await runs.get_run(page.context, page.path_params["run_id"])
     proof = await runs.check_run(page.context, run)
     call_tools = {call.id: call.tool for call in run.calls}
-    return await page.render("run.html", run=run, proof=proof, call_tools=call_tools)
+    return await page.render(
+        "run.html", run=run, names=await page.client_names([run]), proof=proof, call_tools=call_tools
+    )

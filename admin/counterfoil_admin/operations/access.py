@@ -1,5 +1,6 @@
 """Operations on clients, tokens, operators and signing keys. The rules for granting access are in `accounts`."""
 
+from collections.abc import Collection
 from datetime import datetime
 from functools import partial
 from typing import Annotated
@@ -7,8 +8,11 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 from sqlalchemy import Connection
 
+from counterfoil.auth.principal import split_actor
+from counterfoil.errors import Problem
 from counterfoil.ledger import revocation
 from counterfoil.storage import keyring
+from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil_admin import peers
@@ -16,9 +20,54 @@ from counterfoil_admin.accounts import clients, operators
 from counterfoil_admin.accounts.clients import ClientChange, NewClient, NewToken
 from counterfoil_admin.accounts.operators import NewOperator
 from counterfoil_admin.operations import store
-from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.base import Context, Label, Search, operation
 from counterfoil_admin.operations.submissions import issue_secret
 from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, View, fetch_page, page_of
+
+
+class AccessQuery(Paging):
+    search: Search | None = Field(default=None, description="Words that must each be in its id, names or scopes.")
+
+
+# Consents
+
+
+class ConsentView(StoredView):
+    """An operator's consent to an application, from which that gets its tokens."""
+
+    id: str
+    client: str
+    registration: JsonObject | None = Field(description="What the application says about itself.")
+    operator: str
+    scope: str
+    operator_tools: list[str] | None = Field(description="The operator's limit, which holds beside the client's own.")
+    state: str = Field(description="`live`, `expired` or `revoked`.")
+    redeemed_at: datetime | None = Field(description="When the application fetched its first token.")
+    last_token_at: datetime | None
+    expires_at: datetime | None = Field(description="Unless the application refreshes its token before then.")
+    problem: RowProblem = None
+
+
+@operation("access:write")
+async def list_consents(context: Context, query: AccessQuery) -> Page[ConsentView]:
+    """List operators' consents to applications, newest first."""
+    return await fetch_page(context, ConsentView, partial(store.page_consents, search=query.search), query)
+
+
+@operation("access:write")
+async def revoke_consent(context: Context, consent_id: str) -> ConsentView:
+    """End a consent, with its tokens. The application must ask again."""
+
+    def revoke(connection: Connection) -> JsonObject | None:
+        clients.revoke_grant(connection, context.actor, consent_id, "consent_revoked")
+        return store.find_consent(connection, consent_id)
+
+    row = await context.node.database.write(revoke)
+    if not row:
+        raise Problem("not_found", "There is no consent with that id.")
+    await context.forget_cached_tokens()
+    return ConsentView.model_validate(row)
+
 
 # Clients
 
@@ -32,6 +81,9 @@ class ClientView(StoredView):
     registration: JsonObject | None = Field(
         default=None, description="What a client that registered itself says about itself. Nobody has checked it."
     )
+    consents: list[ConsentView] = Field(
+        default_factory=list, description="In a list: its live ones. Without any, a registered client can do nothing."
+    )
     created_at: datetime | None
     revoked_at: datetime | None
     problem: RowProblem = None
@@ -42,9 +94,16 @@ class ClientSecretView(ClientView):
 
 
 @operation("access:write")
-async def list_clients(context: Context, query: Paging) -> Page[ClientView]:
+async def list_clients(context: Context, query: AccessQuery) -> Page[ClientView]:
     """List clients."""
-    return await fetch_page(context, ClientView, store.page_clients, query)
+    return await fetch_page(context, ClientView, partial(store.page_clients, search=query.search), query)
+
+
+@operation("access:write", "traces:read", "calls:decide")
+async def name_clients(context: Context, actors: Collection[str]) -> dict[str, str]:
+    """Find what clients that registered themselves are called, by id. Nobody has checked these names."""
+    client_ids = {split_actor(actor)[0] for actor in actors}
+    return await context.node.database.read(partial(store.find_client_names, client_ids=client_ids))
 
 
 @operation("access:write")
@@ -89,7 +148,7 @@ async def revoke_client(context: Context, client_id: str) -> ClientView:
 # Tokens
 
 
-class TokenQuery(Paging):
+class TokenQuery(AccessQuery):
     client: Label | None = None
 
 
@@ -104,6 +163,10 @@ class TokenView(StoredView):
     revoked_at: datetime | None
     problem: RowProblem = None
 
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= clock.now()
+
 
 class TokenSecretView(TokenView):
     token: str = Field(description="Shown only here.")
@@ -112,7 +175,9 @@ class TokenSecretView(TokenView):
 @operation("access:write")
 async def list_tokens(context: Context, query: TokenQuery) -> Page[TokenView]:
     """List tokens, newest first."""
-    return await fetch_page(context, TokenView, partial(store.page_tokens, client=query.client), query)
+    return await fetch_page(
+        context, TokenView, partial(store.page_tokens, client=query.client, search=query.search), query
+    )
 
 
 @operation("access:write")
@@ -158,9 +223,9 @@ class LinkView(View):
 
 
 @operation("access:write")
-async def list_operators(context: Context, query: Paging) -> Page[OperatorView]:
+async def list_operators(context: Context, query: AccessQuery) -> Page[OperatorView]:
     """List operators."""
-    return await fetch_page(context, OperatorView, store.page_operators, query)
+    return await fetch_page(context, OperatorView, partial(store.page_operators, search=query.search), query)
 
 
 @operation("access:write")

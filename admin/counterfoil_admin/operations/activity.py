@@ -75,7 +75,9 @@ class ActivityView(View):
     failed_verdicts: dict[str, int] = Field(
         description="By code. `answer_withheld` counts chats in which text was withheld although the verdict held."
     )
+    withheld: int = Field(description="Runs in which some text was kept from the client, whatever their verdict.")
     replays: int = Field(description="Repeats that got a stored outcome in place of a second dispatch.")
+    replayed_calls: int = Field(description="The calls that those repeated.")
     is_complete: bool = Field(description="False while a backlog is being counted.")
 
 
@@ -100,18 +102,19 @@ def _read_activity(connection: Connection, starts: list[datetime]) -> ActivityVi
     calls: dict[str, list[int]] = {}
     latency: Counter[int] = Counter()
     refusals: Counter[str] = Counter()
-    failed_verdicts: Counter[str] = Counter()
     for key, count in totals.items():
         is_for_whole_period = key.hour < starts[0]  # only these totals are broken down by code and latency
         if is_for_whole_period:
             latency[key.latency] += count
             if key.kind == "call" and key.status in ("refused", "denied"):
                 refusals[key.code] += count
-            if key.kind == "run" and key.status == "failed":
-                failed_verdicts[key.code] += count
         elif key.kind == "call":
             interval = bisect_right(starts, key.hour) - 1
             calls.setdefault(key.status, [0] * len(starts))[interval] += count
+    withheld = store.count_withheld_runs(connection, since=starts[0])
+    failed_verdicts = Counter(store.count_failed_runs(connection, since=starts[0]))
+    failed_verdicts += Counter(answer_withheld=sum(withheld.values()) - withheld.get("failed", 0))
+    replays, replayed_calls = store.count_replays(connection, since=starts[0])
     bounds = [*hourly_counts.LATENCY_BOUNDS_MS, None]
     return ActivityView(
         starts=starts,
@@ -119,7 +122,9 @@ def _read_activity(connection: Connection, starts: list[datetime]) -> ActivityVi
         latency=[LatencyView(up_to_ms=bound, calls=latency[bucket]) for bucket, bound in enumerate(bounds)],
         refusals=dict(refusals.most_common()),
         failed_verdicts=dict(failed_verdicts.most_common()),
-        replays=store.count_replays(connection, since=starts[0]),
+        withheld=sum(withheld.values()),
+        replays=replays,
+        replayed_calls=replayed_calls,
         is_complete=is_complete,
     )
 

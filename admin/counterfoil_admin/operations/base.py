@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from counterfoil.auth.principal import Principal
 from counterfoil.errors import Problem
@@ -20,6 +20,17 @@ _T = TypeVar("_T")
 
 Label = Annotated[str, Field(max_length=300, pattern=r"^[^\x00-\x1f]*$")]
 """Short text with no control characters, for a field of a query or a body."""
+
+_MAX_SEARCH_WORDS = 10
+
+
+def _check_search(text: str) -> str:
+    if len(text.split()) > _MAX_SEARCH_WORDS:
+        raise ValueError(f"search for at most {_MAX_SEARCH_WORDS} words")
+    return text
+
+
+Search = Annotated[Label, AfterValidator(_check_search)]
 
 
 @dataclass(frozen=True)

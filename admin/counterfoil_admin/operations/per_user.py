@@ -1,13 +1,15 @@
 """Operations on the accounts that people have connected at sources. No operation shows a key or a token."""
 
 from datetime import datetime
+from functools import partial
 
 from pydantic import Field
 
 from counterfoil.errors import Problem
 from counterfoil.per_user import store
+from counterfoil_admin.operations.access import AccessQuery
 from counterfoil_admin.operations.base import Context, operation
-from counterfoil_admin.operations.views import Page, Paging, RowProblem, StoredView, fetch_page
+from counterfoil_admin.operations.views import Page, RowProblem, StoredView, fetch_page
 
 
 class AccountView(StoredView):
@@ -20,9 +22,9 @@ class AccountView(StoredView):
 
 
 @operation("access:write")
-async def list_accounts(context: Context, query: Paging) -> Page[AccountView]:
+async def list_accounts(context: Context, query: AccessQuery) -> Page[AccountView]:
     """List the accounts that people have connected at sources, newest first."""
-    return await fetch_page(context, AccountView, store.page_accounts, query)
+    return await fetch_page(context, AccountView, partial(store.page_accounts, search=query.search), query)
 
 
 @operation("access:write")

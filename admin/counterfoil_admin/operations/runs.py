@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictInt, StrictStr
+from pydantic import BeforeValidator, Field, StrictInt, StrictStr
 from sqlalchemy import Connection
 
 from counterfoil.errors import Problem
@@ -28,7 +28,7 @@ from counterfoil.verdicts.judge import Verdict, VerdictStatus
 from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation
 from counterfoil_admin.operations import proofs, store
-from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.base import Context, Label, Search, operation
 from counterfoil_admin.operations.proofs import CheckView, ProofView, failed, not_checked, passed
 from counterfoil_admin.operations.traces import EXPORT_MEDIA_TYPES, Time, TraceView, json_line
 from counterfoil_admin.operations.views import (
@@ -55,7 +55,11 @@ class Answer(Input):
 
 
 class RunFilter(Input):
+    search: Search | None = Field(
+        default=None, description="Words that must each be in the run's id, client, subject, terms, answer or drafts."
+    )
     client: Label | None = None
+    loose: bool = Field(default=False, description="A `client` that no run has matches part of a name.")
     status: VerdictStatus | None = Field(default=None, description="The verdict's.")
     code: Label | None = Field(default=None, description="The verdict's, such as unbacked_claim or stalled.")
     withheld: bool | None = Field(default=None, description="Whether any of the model's text was kept from the client.")
@@ -99,6 +103,7 @@ class RunSummary(StoredView):
         validation_alias="shown", description="As it was opened, masked; null once bodies have expired."
     )
     verdict: Verdict | None
+    has_withheld: Annotated[bool, BeforeValidator(bool)] = Field(description="Some text was kept from the client.")
     label: RunLabel | None = Field(description="What a person found the answer to be.")
     problem: RowProblem = None
 

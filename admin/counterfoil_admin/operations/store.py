@@ -1,5 +1,6 @@
 """The SQL behind the operations' lists and summaries. Queries for traces are in `counterfoil.storage.traces`."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
@@ -12,6 +13,7 @@ from counterfoil.storage.tables import (
     calls,
     changes,
     clients,
+    grants,
     labels,
     ledger,
     operators,
@@ -26,24 +28,76 @@ Batch = tuple[list[JsonObject], str | None]
 """Rows, and the cursor for the next ones."""
 ToolSettings = dict[str, list[JsonObject]]
 """The rows that hold tools' names and overrides, by table."""
+_CLIENT_NAME = sa.cast(clients.c.registration, sa.Text)  # As text, since a JSON function fails on a damaged row.
 
 
 # Lists
 
 
-def page_clients(connection: sa.Connection, count: int, cursor: str | None) -> Batch:
-    return paging.page(connection, clients.select(), clients.c.id, count, cursor, descending=False)
+def page_clients(connection: sa.Connection, count: int, cursor: str | None, search: str | None) -> Batch:
+    """Each with the consents that it can still act under."""
+    query = clients.select().where(paging.mentions(search or "", clients.c.id, _CLIENT_NAME, clients.c.scope))
+    rows, next_cursor = paging.page(connection, query, clients.c.id, count, cursor, descending=False)
+    live = _consents().where(grants.c.client.in_([row["id"] for row in rows]), _consent_state() == "live")
+    consents = paging.salvaged_rows(connection, live.order_by(grants.c.id), grants.c.id)
+    for row in rows:
+        row["consents"] = [consent for consent in consents if consent["client"] == row["id"]]
+    return rows, next_cursor
 
 
-def page_operators(connection: sa.Connection, count: int, cursor: str | None) -> Batch:
-    return paging.page(connection, operators.select(), operators.c.id, count, cursor, descending=False)
+def find_client_names(connection: sa.Connection, client_ids: Collection[str]) -> dict[str, str]:
+    query = sa.select(clients.c.id, clients.c.registration).where(clients.c.id.in_(client_ids))
+    names = {}
+    for row in paging.salvaged_rows(connection, query, clients.c.id):
+        if isinstance(row["registration"], dict) and row["registration"].get("client_name"):
+            names[row["id"]] = str(row["registration"]["client_name"])
+    return names
 
 
-def page_tokens(connection: sa.Connection, count: int, cursor: str | None, client: str | None) -> Batch:
+def page_operators(connection: sa.Connection, count: int, cursor: str | None, search: str | None) -> Batch:
+    query = operators.select().where(paging.mentions(search or "", operators.c.id, operators.c.scope))
+    return paging.page(connection, query, operators.c.id, count, cursor, descending=False)
+
+
+def page_tokens(
+    connection: sa.Connection, count: int, cursor: str | None, client: str | None, search: str | None
+) -> Batch:
     query = tokens.select()
     if client:
         query = query.where(tokens.c.client == client)
+    if search:
+        name = sa.select(_CLIENT_NAME).where(clients.c.id == tokens.c.client).scalar_subquery()
+        query = query.where(paging.mentions(search, *tokens.c["id", "client", "scope"], name))
     return paging.page(connection, query, tokens.c.id, count, cursor)
+
+
+def page_consents(connection: sa.Connection, count: int, cursor: str | None, search: str | None) -> Batch:
+    query = _consents().where(paging.mentions(search or "", *grants.c["id", "client", "operator"], _CLIENT_NAME))
+    return paging.page(connection, query, grants.c.id, count, cursor)
+
+
+def find_consent(connection: sa.Connection, grant_id: str) -> JsonObject | None:
+    found = paging.salvaged_rows(connection, _consents().where(grants.c.id == grant_id), grants.c.id)
+    return found[0] if found else None
+
+
+def _consents() -> sa.Select[Any]:
+    last_token_at = sa.select(sa.func.max(tokens.c.created_at)).where(tokens.c.grant_id == grants.c.id)
+    columns = (
+        *grants.c["id", "client", "operator", "scope", "redeemed_at", "expires_at"],
+        clients.c.registration,
+        operators.c.tools.label("operator_tools"),
+        last_token_at.scalar_subquery().label("last_token_at"),
+        _consent_state().label("state"),
+    )
+    return sa.select(*columns).select_from(
+        grants.join(clients).outerjoin(operators, operators.c.id == grants.c.operator)
+    )
+
+
+def _consent_state() -> sa.ColumnElement[str]:
+    is_revoked = grants.c.revoked_at.is_not(None) | clients.c.revoked_at.is_not(None)
+    return sa.case((is_revoked, "revoked"), (grants.c.expires_at <= clock.now(), "expired"), else_="live")
 
 
 def page_changes(connection: sa.Connection, count: int, cursor: str | None, target: str | None) -> Batch:
@@ -58,7 +112,12 @@ def page_changes(connection: sa.Connection, count: int, cursor: str | None, targ
 
 def page_runs(connection: sa.Connection, count: int, cursor: str | None, filters: JsonObject) -> Batch:
     query = _runs_with_state()
-    for name in ("client", "status", "code"):
+    if filters["search"]:
+        searched = runs.c["id", "client", "subject", "shown", "answer", "withheld"]
+        query = query.where(paging.mentions(filters["search"], *searched))
+    if filters["client"]:
+        query = query.where(paging.name_filter(connection, runs.c.client, filters["client"], filters["loose"]))
+    for name in ("status", "code"):
         if filters[name]:
             query = query.where(runs.c[name] == filters[name])
     if filters["withheld"]:
@@ -68,7 +127,7 @@ def page_runs(connection: sa.Connection, count: int, cursor: str | None, filters
     if filters["label"]:
         query = query.where(runs.c.id.in_(sa.select(labels.c.run).where(labels.c.label == filters["label"])))
     if filters["since"]:
-        query = query.where(runs.c.id >= clock.id_floor("run", filters["since"]))
+        query = query.where(_opened_since(filters["since"]))
     if filters["until"]:
         query = query.where(runs.c.id < clock.id_floor("run", filters["until"]))
     return paging.page(connection, query, runs.c.id, count, cursor)
@@ -108,10 +167,29 @@ def _call_ids(run_id: str) -> sa.Select[Any]:
 # Summaries
 
 
-def count_replays(connection: sa.Connection, since: datetime) -> int:
+def count_replays(connection: sa.Connection, since: datetime) -> tuple[int, int]:
+    """The repeats, and the calls that they repeated."""
     was_replayed = calls.c.replays > sa.literal_column("0")  # a literal, so that the partial index is used
     total = sa.func.sum(sa.cast(calls.c.replays, sa.Integer))
-    return connection.scalar(sa.select(total).where(was_replayed, calls.c.id >= clock.id_floor("call", since))) or 0
+    query = sa.select(total, sa.func.count()).where(was_replayed, calls.c.id >= clock.id_floor("call", since))
+    repeats, repeated = connection.execute(query).one()
+    return repeats or 0, repeated
+
+
+def count_failed_runs(connection: sa.Connection, since: datetime) -> dict[str, int]:
+    """By code. Like `count_withheld_runs`, it counts exactly the runs that `page_runs` lists for the same filter."""
+    query = sa.select(runs.c.code, sa.func.count()).where(runs.c.status == "failed", _opened_since(since))
+    return {str(code): count for code, count in connection.execute(query.group_by(runs.c.code))}
+
+
+def count_withheld_runs(connection: sa.Connection, since: datetime) -> dict[str, int]:
+    """By the verdict's status."""
+    query = sa.select(runs.c.status, sa.func.count()).where(sa.text(tables.HAS_WITHHELD), _opened_since(since))
+    return {str(status): count for status, count in connection.execute(query.group_by(runs.c.status))}
+
+
+def _opened_since(since: datetime) -> sa.ColumnElement[bool]:
+    return runs.c.id >= clock.id_floor("run", since)
 
 
 def last_ledger_position(connection: sa.Connection) -> object:

@@ -17,7 +17,7 @@ from counterfoil.outcomes.states import Status
 from counterfoil.storage import traces
 from counterfoil.util import clock, jsontext
 from counterfoil.util.models import Input
-from counterfoil_admin.operations.base import Context, Label, operation
+from counterfoil_admin.operations.base import Context, Label, Search, operation
 from counterfoil_admin.operations.views import (
     Download,
     Fetch,
@@ -55,9 +55,20 @@ Time = Annotated[datetime, BeforeValidator(_parse_time), WithJsonSchema({"type":
 
 
 class TraceFilter(Input):
+    search: Search | None = Field(
+        default=None,
+        description="Words that must each be in the call's id, tool, client, subject, run, key or arguments, "
+        "or in an action's result.",
+    )
     tool: Label | None = None
     status: Status | None = None
     client: Label | None = None
+    loose: bool = Field(default=False, description="A `tool` or `client` that no call has matches part of a name.")
+    subject: Label | None = None
+    source: Label | None = None
+    code: Label | None = None
+    unsent: bool = Field(default=False, description="Only calls that were refused or denied.")
+    replayed: bool = Field(default=False, description="Only calls whose outcome was given again to a repeat.")
     run: Label | None = None
     since: Time | None = Field(
         default=None,
@@ -65,6 +76,7 @@ class TraceFilter(Input):
         "or an age such as 15m.",
     )
     until: Time | None = Field(default=None, description="Calls that started before this.")
+    ended_since: Time | None = Field(default=None, description="Calls that ended at or after this.")
 
 
 class TracePaging(Paging):

@@ -73,8 +73,11 @@ def accounts_of(connection: sa.Connection, person: str) -> list[JsonObject]:
     return paging.rows(connection, sa.select(*_SHOWN).where(accounts.c.person == person).order_by(accounts.c.source))
 
 
-def page_accounts(connection: sa.Connection, count: int, cursor: str | None) -> tuple[list[JsonObject], str | None]:
-    return paging.page(connection, sa.select(*_SHOWN), accounts.c.id, count, cursor)
+def page_accounts(
+    connection: sa.Connection, count: int, cursor: str | None, search: str | None
+) -> tuple[list[JsonObject], str | None]:
+    query = sa.select(*_SHOWN).where(paging.mentions(search or "", *accounts.c["id", "person", "source"]))
+    return paging.page(connection, query, accounts.c.id, count, cursor)
 
 
 def find_oauth_value(connection: sa.Connection, key: str) -> str | None:

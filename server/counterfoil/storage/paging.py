@@ -1,5 +1,7 @@
-"""Reads rows as dictionaries: all of them, one, or a page. The "salvaged" ones survive a damaged value."""
+"""Reads rows as dictionaries: all of them, one, a page, or a search. The "salvaged" ones survive a damaged value."""
 
+import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +15,7 @@ _T = TypeVar("_T")
 DECODING_ERRORS = (ValueError, TypeError, OverflowError, RecursionError, sa.exc.DataError)
 UNREADABLE = "unreadable"
 """In a salvaged row, the names of the columns that could not be read. Their values are None."""
+_PART_OF_AN_ID = re.compile(r"(call|run)_[0-9a-f]+")
 
 
 def rows(connection: sa.Connection, query: sa.Executable) -> list[JsonObject]:
@@ -60,6 +63,34 @@ def unless_damaged(read: Callable[[], _T]) -> _T | None:
         if "Could not decode" not in str(error.orig):  # How sqlite3 reports text that is not UTF-8.
             raise
         return None
+
+
+def mentions(search: str, *columns: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    """Each word of `search` is in one of the columns, which hold text or JSON. Case does not matter."""
+    texts = [sa.cast(column, sa.Text) for column in columns]
+    return sa.and_(sa.true(), *(sa.or_(*(_has_word(text, word) for text in texts)) for word in search.split()))
+
+
+def _has_word(text: sa.ColumnElement[str], word: str) -> sa.ColumnElement[bool]:
+    """A match starts where a word does, and takes a number whole: `delet` finds delete_task, and T-1 not T-10."""
+    spellings = {word, json.dumps(word)[1:-1], json.dumps(word, ensure_ascii=False)[1:-1]}
+    start = r"(^|[^a-z0-9]|\\[nrt])" if word[0].isalnum() else ""
+    end = "($|[^0-9])" if word[-1].isdigit() and not _PART_OF_AN_ID.fullmatch(word) else ""
+    pattern = f"(?i){start}({'|'.join(map(re.escape, sorted(spellings)))}){end}"
+    matches = text.regexp_match(pattern)
+    if not word.isascii():  # SQLite's LIKE ignores case only in ASCII.
+        return matches
+    # SQLite runs a regular expression in Python, so LIKE first rules out most rows.
+    return sa.and_(sa.or_(*(text.icontains(each, autoescape=True) for each in sorted(spellings))), matches)
+
+
+def name_filter(
+    connection: sa.Connection, column: sa.ColumnElement[str], name: str, loose: bool
+) -> sa.ColumnElement[bool]:
+    """With `loose`, a name that no row has stands for the names that contain it."""
+    if loose and not connection.scalar(sa.select(sa.exists().where(column == name))):
+        return column.icontains(name, autoescape=True)
+    return column == name
 
 
 def page(

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from counterfoil.storage import paging
-from counterfoil.storage.tables import UNDECIDED, bodies, calls, decisions, ledger, run_calls
+from counterfoil.storage.tables import UNDECIDED, bodies, calls, clients, decisions, ledger, run_calls
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
@@ -15,6 +15,13 @@ BODY_COLUMNS = tuple(column.name for column in bodies.columns if column.name != 
 MAX_EARLIER_CALLS = 5
 _Page = tuple[list[JsonObject], str | None]
 _TRACES = sa.select(calls, *bodies.c[BODY_COLUMNS]).outerjoin_from(calls, bodies)
+# A look-up's result is left out, or every list that has a record in it would match that record's id.
+_SEARCHED = (
+    *calls.c["id", "tool", "client", "subject", "run", "idempotency_key"],
+    *bodies.c["arguments", "source_arguments"],
+    sa.case((calls.c.action, bodies.c.result)),
+    sa.select(sa.cast(clients.c.registration, sa.Text)).where(clients.c.id == calls.c.client).scalar_subquery(),
+)
 _IS_SETTLED = sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
 _UNDECIDED = (sa.text(UNDECIDED), ~_IS_SETTLED)
 
@@ -25,12 +32,12 @@ def find_trace(connection: sa.Connection, call_id: str) -> JsonObject | None:
 
 
 def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None) -> _Page:
-    return _page(connection, _TRACES.where(*_conditions(filters)), limit, cursor)
+    return _page(connection, _TRACES.where(*_conditions(connection, filters)), limit, cursor)
 
 
 def page_undecided(connection: sa.Connection, status: str | None, limit: int, cursor: str | None) -> _Page:
     """The calls that wait to be approved or settled."""
-    query = _TRACES.where(*_UNDECIDED, *_conditions({"status": status}))
+    query = _TRACES.where(*_UNDECIDED, *_conditions(connection, {"status": status}))
     found, next_cursor = _page(connection, query, limit, cursor)
     return _with_earlier_decisions(connection, found), next_cursor
 
@@ -72,8 +79,10 @@ def find_deleted_decision(connection: sa.Connection, call_id: str) -> str | None
 
 def count_calls(connection: sa.Connection, filters: Mapping[str, Any]) -> list[JsonObject]:
     groups = (calls.c.tool, calls.c.status, calls.c.code)
-    query = sa.select(*groups, sa.func.count().label("calls")).where(*_conditions(filters)).group_by(*groups)
-    return paging.rows(connection, query)
+    query = sa.select(*groups, sa.func.count().label("calls"))
+    if filters.get("search"):
+        query = query.outerjoin_from(calls, bodies)
+    return paging.rows(connection, query.where(*_conditions(connection, filters)).group_by(*groups))
 
 
 def _read(connection: sa.Connection, query: sa.Select[Any]) -> list[JsonObject]:
@@ -85,8 +94,21 @@ def _page(connection: sa.Connection, query: sa.Select[Any], limit: int, cursor: 
     return _completed(connection, found), cursor
 
 
-def _conditions(filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
-    conditions = [calls.c[name] == filters[name] for name in ("tool", "status", "client") if filters.get(name)]
+def _conditions(connection: sa.Connection, filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
+    conditions = [
+        calls.c[name] == filters[name] for name in ("status", "code", "source", "subject") if filters.get(name)
+    ]
+    for name in ("tool", "client"):
+        if filters.get(name):
+            conditions.append(paging.name_filter(connection, calls.c[name], filters[name], filters.get("loose", False)))
+    if filters.get("search"):
+        conditions.append(paging.mentions(filters["search"], *_SEARCHED))
+    if filters.get("unsent"):
+        conditions.append(calls.c.status.in_(("refused", "denied")))
+    if filters.get("replayed"):
+        conditions.append(calls.c.replays > sa.literal_column("0"))  # A literal, so that the partial index is used.
+    if filters.get("ended_since"):
+        conditions.append(calls.c.ended_at >= filters["ended_since"])
     if filters.get("run"):
         # As a subquery, or SQLite may walk a far larger index.
         in_run = sa.select(calls.c.id).where(calls.c.run == filters["run"]).correlate(None)

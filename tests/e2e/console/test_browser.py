@@ -104,10 +104,10 @@ async def test_a_trace_is_found_tailed_and_exported(tasks, page):
     await page.get_by_label("Tool").fill("delete_task")
     await page.get_by_label("Client").fill(tasks.client_id)
     await press(page, "Filter")
-    await page.wait_for_url("**/console/traces?tool=delete_task&*")
+    await page.wait_for_url("**/console/traces?*tool=delete_task&*")
     await expect(page.locator("tbody tr")).to_have_count(1)
     async with page.expect_download() as download:
-        await page.get_by_role("link", name="Export JSON Lines").click()
+        await page.get_by_role("button", name="Export JSON Lines").click()
     assert json.loads(Path(await (await download.value).path()).read_text())["id"] == deleted
 
     await go(page, "Live tail")

@@ -7,13 +7,16 @@ from playwright.async_api import expect
 
 from tests.support.browser import browser  # noqa: F401
 from tests.support.console import fits_a_phone, go, page, press, send_twice, sign_in  # noqa: F401
-from tests.support.gateway import code_of, id_of
+from tests.support.gateway import code_of, id_of, key
 
 pytestmark = pytest.mark.anyio
 
 CONFIG = """
 [sources.tracker]
 python = "counterfoil.example.tracker"
+
+[tools.create_task]
+rules = [{ when = 'client == "intern"', then = "deny" }]
 
 [tools.update_task]
 description = "From the file."
@@ -77,7 +80,7 @@ async def test_a_rule_with_no_read_back_is_not_called_confirmed(gateway, page):
     gateway.patch("create_task", confirm={"that": "result.id"})
     call = id_of(gateway.call("create_task", {"title": "One"}))
     await sign_in(page, gateway, at="tools?search=create_task")
-    await expect(page.locator("tbody .tag")).to_have_text(["result checked"])
+    await expect(page.locator("tbody .tag")).to_have_text(["rules", "result checked"])
     await page.goto(f"{gateway.url}/console/traces/{call}")
     await expect(page.locator(".timeline")).to_contain_text("Nothing was read back.")
 
@@ -135,3 +138,34 @@ async def test_after_a_conflict_the_edit_is_kept_beside_the_other_admins(gateway
     tool = gateway.get("/tools/update_task")
     assert tool["overridden"] == ["description", "pin", "rate_limit", "require_approval"]
     assert (tool["description"], tool["rate_limit"], tool["require_approval"]) == ("Theirs", "5/minute", True)
+
+
+async def test_a_rule_is_tried_added_shown_where_it_decides_and_removed(gateway, page):
+    for title in ("Safe", "Risky"):
+        gateway.call("create_task", {"title": title})
+    await sign_in(page, gateway, at="tools/create_task")
+    await page.get_by_label("When", exact=True).fill("arguments.titel == 'Risky'")
+    await page.get_by_label("Reason").fill("Ask <b>first</b>.")
+    await press(page, "Add the rule")
+    await expect(page.get_by_role("alert")).to_contain_text("titel")
+    await page.get_by_label("When", exact=True).fill("arguments.title == 'Risky'")
+    await press(page, "Try it on recent calls")
+    await expect(page.get_by_role("status")).to_contain_text("0 denied, 1 held for approval")
+    assert len(gateway.get("/tools/create_task")["rules"]) == 1
+    await send_twice(page, "Add the rule")
+    assert await fits_a_phone(page)
+
+    await page.get_by_label("Rate limit").fill("50/minute")
+    await press(page, "Save")
+    said = "Hold it for approval when title is 'Risky'. Ask <b>first</b>."
+    await expect(page.locator(".rules li")).to_contain_text(['Deny it when the client is "intern".', said])
+    held = id_of(gateway.call("create_task", {"title": "Risky"}, meta=key("again")))
+    for path in ("approvals", f"approvals/{held}", f"traces/{held}"):
+        await page.goto(f"{gateway.url}/console/{path}")
+        await expect(page.locator(".ruling")).to_contain_text(f"A rule decided: {said}")
+
+    await page.goto(f"{gateway.url}/console/tools/create_task")
+    await press(page, "Try without rule 1")
+    await expect(page.get_by_role("status")).to_contain_text("0 denied, 0 held for approval")
+    await send_twice(page, "Remove rule 1")
+    assert [rule["layer"] for rule in gateway.get("/tools/create_task")["rules_by_layer"]] == ["tools.create_task"]

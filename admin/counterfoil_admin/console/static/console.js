@@ -6,17 +6,20 @@ async function refresh(id, url, options) {
   const part = new DOMParser().parseFromString(await response.text(), "text/html").getElementById(id);
   if (!part) throw new Error("signed out");
   const shown = document.getElementById(id);
-  if (!options?.signal?.aborted && !shown.contains(document.activeElement) && !shown.isEqualNode(part)) {
-    shown.replaceWith(part);
-  }
+  if (options?.signal?.aborted || shown.isEqualNode(part)) return;
+  const focused = shown.contains(document.activeElement) && document.activeElement.href;
+  shown.replaceWith(part);
+  [...part.querySelectorAll("a")].find((link) => link.href === focused)?.focus({ preventScroll: true });
 }
 
 const tail = document.querySelector("[data-tail]");
 if (tail) {
   const poll = async () => {
     try {
-      if (!document.hidden) await refresh("results", location.href);
-      tail.textContent = "Live";
+      const selection = getSelection();
+      const isSelecting = !selection.isCollapsed && document.getElementById("results").contains(selection.anchorNode);
+      if (!document.hidden && !isSelecting) await refresh("results", location.href);
+      tail.textContent = isSelecting ? "Paused while text is selected" : "Live";
     } catch {
       tail.textContent = "Not live: the gateway is away, or you are signed out";
     }
