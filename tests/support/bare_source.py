@@ -75,6 +75,8 @@ def call(request_id, params):
         with LOCK:
             print("called with", arguments, flush=True)
             print("called with", arguments, file=sys.stderr, flush=True)
+    for number in range(arguments.get("flood", 0)):
+        print(f"line {number} of a flood", file=sys.stderr)
     if "announce" in arguments:
         send(method="notifications/tools/list_changed")
     for step in range(arguments.get("progress", 0)):

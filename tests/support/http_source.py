@@ -21,7 +21,7 @@ class HttpSource(ThreadingHTTPServer):
         self.sessions = set()
         self.stale_answer = (400, NO_SESSION)
         self.outage = None
-        self.ran = []
+        self.ran, self.hang_ups = [], []
         self.events = queue.Queue()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -69,6 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(202)
         elif method == "tools/list":
             self.answer(200, {"result": {"tools": [{"name": "act", "inputSchema": {"type": "object"}}]}})
+        elif "hang" in arguments:
+            self.hang(arguments["hang"])
         elif "status" in arguments:
             self.answer(arguments["status"], arguments.get("body"))
         elif method == "tools/call":
@@ -76,6 +78,16 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(200, {"result": {"content": [{"type": "text", "text": "done"}]}})
         else:
             self.answer(200, {"result": {}})
+
+    def hang(self, where):
+        """Never answers, and notes when the caller hangs up."""
+        if where == "in_stream":
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.end_headers()
+            self.wfile.write(b"id: 1\ndata:\n\n")
+        self.rfile.read(1)
+        self.server.hang_ups.append(where)
 
     def answer(self, status, reply=None, session=None):
         message = reply and {"jsonrpc": "2.0", "id": self.message.get("id"), **reply}

@@ -140,7 +140,9 @@ async def sign_in_with_password(database: Database, name: str, password: str) ->
     """Returns a new session's secret, or None if the name and password do not match. Raises TooManyAttempts."""
     for_name = _sign_ins_as(name)
     # The attempt is counted before it is checked, so that parallel guesses cannot outrun the count.
-    wait_seconds = await database.write(lambda connection: store.count_attempt(connection, _ALL_SIGN_INS, for_name))
+    wait_seconds = await database.write(
+        lambda connection: store.count_attempt(connection, _ALL_SIGN_INS, for_name), store.OAUTH_LOCKS
+    )
     if wait_seconds:
         raise TooManyAttempts(wait_seconds)
 

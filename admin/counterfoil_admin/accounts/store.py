@@ -15,6 +15,9 @@ from counterfoil.storage.tables import clients, grants, links, operators, refres
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
+OAUTH_LOCKS = ["oauth"]
+"""For the writes that anyone can cause, so that they hold up no call. An admin's revocation locks everything."""
+
 Revocable = Literal["client", "token", "operator", "grant"]
 SecretKind = Literal["client", "token", "link"]
 

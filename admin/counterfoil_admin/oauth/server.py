@@ -21,6 +21,7 @@ from counterfoil.util import clock
 from counterfoil.util.concurrency import concurrency_limit
 from counterfoil_admin.accounts import store
 from counterfoil_admin.accounts.clients import extend_grant, is_document_url
+from counterfoil_admin.accounts.store import OAUTH_LOCKS
 from counterfoil_admin.http.messages import json_response, redirect
 from counterfoil_admin.http.urls import ServerAddress
 from counterfoil_admin.oauth import flows
@@ -158,7 +159,7 @@ class OAuthContext:
         async with concurrency_limit(
             "oauth", width=8
         ):  # anyone can send these, so they must not crowd out the actions' writes
-            return await self.node.database.write(lambda connection: job(self._server(connection)))
+            return await self.node.database.write(lambda connection: job(self._server(connection)), OAUTH_LOCKS)
 
     def _server(self, connection: Connection) -> OAuthServer:
         return OAuthServer(connection, self.issuer, self.config)

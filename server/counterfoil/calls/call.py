@@ -274,6 +274,11 @@ class PreparedCall:
         return locks
 
 
+def locks_for_run(run: JsonObject) -> list[str]:
+    """The database locks for writing a run, or its chat turn. They are those that its calls take."""
+    return [f"calls {run['client']} {run['subject']}", f"run {run['id']}"]
+
+
 def locks_for(call: Call, named_run: str | None = None) -> list[str]:
     """The database locks for writing a call. Other clients and subjects need not wait for them."""
     locks = [f"calls {call.client} {call.subject}"]

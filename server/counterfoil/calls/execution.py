@@ -100,7 +100,7 @@ class Executor:
     async def wait_for_source(self, call: Call, tool: Tool) -> None:
         """Rides out a source's quick restart. Raises `source_unavailable`."""
         try:
-            await self._sources.require(tool.source).wait_until_up(SOURCE_WAIT_SECONDS)
+            await self._sources.wait_until_up(tool.source, SOURCE_WAIT_SECONDS)
         except NotSent as fault:
             raise source_unavailable(call, str(fault)) from None
 
@@ -203,7 +203,9 @@ class Executor:
             # `last_check` can declare the call unsent, which is no longer true after the first round.
             dispatch = first if is_first else replace(first, round=params, last_check=None)
             is_first = False
-            return await self._sources.require(tool.source).call(dispatch, tool.policy.timeout_seconds)
+            # A reload may have begun to replace the source while the intent was being stored.
+            source = await self._sources.wait_until_up(tool.source, SOURCE_WAIT_SECONDS)
+            return await source.call(dispatch, tool.policy.timeout_seconds)
 
         return await through_rounds(send_round, caller, request.responses or None)
 

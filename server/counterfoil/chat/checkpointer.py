@@ -13,6 +13,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
+from counterfoil.calls.call import locks_for_run
 from counterfoil.calls.store.calls import find_call
 from counterfoil.calls.store.runs import OpenRun, rejoin_run
 from counterfoil.calls.store.seen_values import SeenRow, store_seen
@@ -84,7 +85,7 @@ class Checkpointer:
         async with self._saving:
             if self.is_run_stored and not self._needs_checkpoint():
                 return
-            await self._database.write(self._prepare_save())
+            await self._database.write(self._prepare_save(), self._locks())
             self.is_run_stored = True
 
     async def finish(
@@ -114,25 +115,30 @@ class Checkpointer:
             return True
 
         if is_run_stored or encrypted_memory or columns["withheld"]:
-            is_saved = await self._database.write(write)
+            is_saved = await self._database.write(write, self._locks())
             if is_saved:
                 self._continued = None
             return is_saved
         # Nothing depends on this turn's record, so the reply does not wait for it.
-        self._database.write_behind(write)
+        self._database.write_behind(write, self._locks())
         return True
 
     def release(self, *, delivered: bool, frees_key: bool = False) -> None:
         """Lets go of the turn. It is deleted if no later request can resume it, or if its key is to be used again."""
         if self._continued:
-            self._database.write_behind(partial(runs_store.hand_back_run, run_id=self._continued))
+            self._database.write_behind(
+                partial(runs_store.hand_back_run, run_id=self._continued), self._locks(self._continued)
+            )
         if not self._held_turn:
             return
         if frees_key or (delivered and self._key is None):
             job = partial(store.delete_turn, turn_id=self._held_turn, holder=self._holder)
         else:
             job = partial(store.release_turn, turn_id=self._held_turn, holder=self._holder, delivered=delivered)
-        self._database.write_behind(job)
+        self._database.write_behind(job, self._locks())
+
+    def _locks(self, other_run: str | None = None) -> list[str]:
+        return locks_for_run(self.run | {"id": other_run or self.run["id"]})
 
     async def _try_to_begin(self, terms: RunTerms, earlier: EarlierRequests, *, may_act: bool) -> bool:
         """False if a copy of this request holds the turn."""
@@ -154,7 +160,7 @@ class Checkpointer:
         """One turn is one run. If that has been closed or taken, this request starts another."""
         self._continued = run_id  # Set first, so that a caller who hangs up during the write still hands the run back.
         take = partial(runs_store.continue_run, run_id=run_id, terms=self.run["terms"])
-        run = await self._database.write(take)
+        run = await self._database.write(take, self._locks(run_id))
         self._continued = run_id if run else None
         if run:
             self.run = run
@@ -206,7 +212,7 @@ class Checkpointer:
             rejoin_run(connection, run, [(call, arguments) for call, arguments in found if call])
 
         try:
-            await self._database.write(start)
+            await self._database.write(start, self._locks())
         except sa.exc.IntegrityError:  # A copy of this request has just taken the key.
             self._held_turn = None
             return False
@@ -222,7 +228,7 @@ class Checkpointer:
             return runs_store.renew_run(connection, turn.run)
 
         self._held_turn = turn.id  # Set first, so that a caller who hangs up during the write still releases the turn.
-        run = await self._database.write(take_over)
+        run = await self._database.write(take_over, self._locks(turn.run))
         if not run:
             self._held_turn = None
             return False

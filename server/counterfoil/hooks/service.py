@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import sqlalchemy as sa
 
 from counterfoil.auth.principal import OWNER, Principal
+from counterfoil.calls.call import locks_for_run
 from counterfoil.calls.masking import Masker, column_text
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import redaction_of
@@ -86,7 +87,7 @@ class HookTurns:
                 queue_notice(connection, "answer_withheld", run["id"], run=run["id"], client=client)
             return is_saved
 
-        if not await self.database.write(save):
+        if not await self.database.write(save, locks_for_run(run)):
             raise Problem("conflict", f"{run['id']} was finished while its correction was being judged.")
         return decision
 

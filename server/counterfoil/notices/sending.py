@@ -5,6 +5,7 @@ import httpx2
 
 from counterfoil.notices.messages import Message
 from counterfoil.notices.receivers import Receiver, load_apprise
+from counterfoil.tls import tls_context
 from counterfoil.util import clock, jsontext
 
 SEND_SECONDS = 15
@@ -19,11 +20,9 @@ class NotDelivered(Exception):
 
 
 async def new_client() -> httpx2.AsyncClient:
-    def new() -> httpx2.AsyncClient:
-        direct = {f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")}
-        return httpx2.AsyncClient(timeout=SEND_SECONDS, mounts=direct, limits=httpx2.Limits(max_connections=None))
-
-    return await anyio.to_thread.run_sync(new)  # Loading the certificate store reads files.
+    direct = {f"all://{host}": None for host in ("localhost", "127.0.0.1", "[::1]")}  # Not through a proxy.
+    limits = httpx2.Limits(max_connections=None)
+    return httpx2.AsyncClient(verify=await tls_context(), timeout=SEND_SECONDS, mounts=direct, limits=limits)
 
 
 async def send(receiver: Receiver, message: Message, http: httpx2.AsyncClient) -> None:

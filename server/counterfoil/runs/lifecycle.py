@@ -7,6 +7,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from counterfoil.auth.principal import Principal
+from counterfoil.calls.call import locks_for_run
 from counterfoil.calls.masking import Masker
 from counterfoil.calls.store.copies import secrets_in
 from counterfoil.calls.store.runs import read_terms, wait_until_capture_is_known
@@ -54,7 +55,7 @@ class Runs:
         insert = partial(store.open_run, run=run, max_open=self._config().limits.open_runs)
         try:
             async with concurrency_limit("open", principal.client):
-                await self._database.write(insert)
+                await self._database.write(insert, [f"runs {principal.client}", *locks_for_run(run)])
         except sa.exc.IntegrityError:  # Another node has just opened a capturing run.
             raise store.already_capturing("another") from None
         if terms.capture:
@@ -75,7 +76,7 @@ class Runs:
             verdict = as_given(columns["verdict"])
             stays_open = verdict.status == "pending"
             save = partial(store.save_verdict, run=run, judged=records.snapshot, columns=columns, stays_open=stays_open)
-            if await self._database.write(save):
+            if await self._database.write(save, locks_for_run(run)):
                 return verdict
         raise Problem("conflict", "The run's calls keep changing. Stop the agent, and then finish the run.")
 

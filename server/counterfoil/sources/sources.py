@@ -14,7 +14,7 @@ from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
 from counterfoil.sources.base import NotSent
 from counterfoil.sources.kinds import KINDS
-from counterfoil.sources.supervisor import OnEvent, Source, served_offers
+from counterfoil.sources.supervisor import SLOW_START_SECONDS, OnEvent, Source, served_offers
 
 _HEAD_START_SECONDS = 2
 _FIRST_LISTING_SECONDS = 4
@@ -28,6 +28,9 @@ class Sources:
         self._configured_at = 0.0
         self._naming: dict[Source, asyncio.Task[None]] = {}
         """For each source, a task that ends once it has started and its tools have their names."""
+        self._replacing: dict[str, asyncio.Event] = {}
+        """For each source that a reload is stopping: set once the one that takes its place is starting."""
+        self._replacements: set[Source] = set()
         self.on_event: OnEvent = lambda *_: None
         catalog_sync.started_sources = self._started_names
 
@@ -38,6 +41,15 @@ class Sources:
         if name not in self._sources:
             raise NotSent("it has been removed from the config")
         return self._sources[name]
+
+    async def wait_until_up(self, name: str, seconds: float) -> Source:
+        """Rides out a quick restart, or the whole of a reload's. Raises NotSent."""
+        while name in self._replacing:
+            await self._replacing[name].wait()
+        source = self.require(name)
+        is_new = source in self._replacements and not source.has_started.is_set()
+        await source.wait_until_up(SLOW_START_SECONDS if is_new else seconds)
+        return source
 
     @property
     def ready(self) -> bool:
@@ -54,8 +66,19 @@ class Sources:
                 await self.wait_for_tools()
 
     async def configure(self, configs: Mapping[str, SourceConfig], grace_seconds: float) -> None:
-        """Starts and stops what differs. The old program ends before its replacement starts."""
+        """Starts and stops what differs. An old program ends before its replacement starts. Calls wait."""
         stale = [source for source in self.all() if configs.get(source.name) != source.config]
+        replaced = {source.name: asyncio.Event() for source in stale if source.name in configs}
+        self._replacing |= replaced
+        try:
+            await self._replace(stale, configs, grace_seconds)
+            self._replacements = {self._sources[name] for name in replaced}
+        finally:
+            for name, is_replaced in replaced.items():
+                self._replacing.pop(name, None)
+                is_replaced.set()
+
+    async def _replace(self, stale: list[Source], configs: Mapping[str, SourceConfig], grace_seconds: float) -> None:
         for source in stale:
             self._naming[source].cancel()
         await asyncio.gather(*(source.stop(grace_seconds) for source in stale))

@@ -27,7 +27,7 @@ def test_tools_are_changed_from_the_command_line(gateway):
     tool = json.loads(gateway.cli("tools", "set", "create_task", *settings, "--json").stdout)
     assert (tool["rate_limit"], tool["show_receipt"], tool["defaults"]) == ("5/minute", True, {"title": "Untitled"})
     table = [line.split() for line in gateway.cli("tools", "list").stdout.splitlines()]
-    assert ["create_task", "counterfoil-example", "no", "yes", "title", ">", "name", "-"] in table
+    assert ["create_task", "counterfoil-example", "no", "yes", "-", "title", ">", "name", "-"] in table
     assert "enabled: yes > no" in gateway.cli("changes").stdout
     assert json.loads(gateway.cli("tools", "reset", "create_task", "--json").stdout)["overridden"] == []
 

@@ -103,7 +103,7 @@ class Backfill:
         await self._database.catch_up()
         rows = await self._database.read(partial(self._read_traces, client=client, subject=subject, until=since))
         if rows:
-            await self._database.write(partial(store_seen, rows=rows, renew=False))
+            await self._database.write(partial(store_seen, rows=rows, renew=False), prepared.locks)
         self._done[client, subject] = since
 
     def _read_traces(self, connection: sa.Connection, client: str, subject: str, until: datetime) -> list[SeenRow]:

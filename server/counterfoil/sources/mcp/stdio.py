@@ -5,7 +5,6 @@ behind, and does not say when or why the program ended.
 """
 
 import asyncio
-import logging
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
@@ -20,16 +19,17 @@ from mcp.shared.message import SessionMessage
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.base import LARGEST_MESSAGE
 from counterfoil.sources.mcp.fast_path import Pipe
+from counterfoil.sources.mcp.printed import PrintedLines, excerpt
 from counterfoil.sources.mcp.process import exited, run_child
-from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
-
-log = logging.getLogger(__name__)
 
 _VERSION = rb'"jsonrpc"\s*:\s*"2.0"'
 _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,(?!\s*"method")' % _VERSION)
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*([0-9]{1,18})\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
 _KEPT_AT_EACH_END = 256
+_LONGEST_PRINTED_LINE = 64 * 1024
+_FLOOD_BYTES = 32 * 1024
+_FLOOD_PAUSE_SECONDS = 0.01
 _LOOP_TURNS_PER_NOTIFICATION = 3
 _CLOSED = (anyio.ClosedResourceError, anyio.BrokenResourceError, OSError)
 
@@ -42,13 +42,14 @@ async def stdio_transport(
 ) -> AsyncIterator[Streams]:
     to_session, incoming = anyio.create_memory_object_stream[SessionMessage | Exception](0)
     outgoing, from_session = anyio.create_memory_object_stream[SessionMessage](0)
-    last_stderr = ""
+    printed = PrintedLines(name)
+    last_stderr = (b"", True)
 
     async def read(process: Process, done: anyio.Event) -> None:
         assert process.stdout
         with suppress(*_CLOSED):
             async for line, whole in _lines(process.stdout, LARGEST_MESSAGE):
-                message = _parse(name, line, whole)
+                message = _parse(line, whole, printed)
                 if message and not pipe.takes(message):
                     await to_session.send(SessionMessage(message))
                 elif not isinstance(message, types.JSONRPCNotification):
@@ -74,10 +75,10 @@ async def stdio_transport(
         nonlocal last_stderr
         assert process.stderr
         with suppress(*_CLOSED):
-            async for line, whole in _lines(process.stderr, 64 * 1024):
+            async for line, whole in _lines(_thinned(process.stderr, printed), _LONGEST_PRINTED_LINE):
                 if line.strip():
-                    last_stderr = _excerpt(line, whole)
-                    log.info("%s | %s", name, last_stderr)
+                    last_stderr = (line, whole)
+                    printed.log(line, whole)
 
     async def watch_exit(process: Process, done: anyio.Event) -> None:
         await exited(process, 0.25)
@@ -96,8 +97,10 @@ async def stdio_transport(
                     await anyio.sleep(0.05)  # For its last line on stderr.
                     code = process.returncode
                     ending = "closed its pipes" if code is None else f"exited with status {code}"
-                    printed = f" after printing: {last_stderr[:300]}" if last_stderr else ""
-                    on_end(f"the program {ending}{printed}")
+                    last_words = excerpt(*last_stderr)[:300]
+                    on_end(
+                        f"the program {ending} after printing: {last_words}" if last_words else f"the program {ending}"
+                    )
                     to_session.close()
                     pipe.close()
 
@@ -111,7 +114,7 @@ async def stdio_transport(
         group.cancel_scope.cancel()
 
 
-def _parse(name: str, line: bytes, whole: bool) -> types.JSONRPCMessage | None:
+def _parse(line: bytes, whole: bool, printed: PrintedLines) -> types.JSONRPCMessage | None:
     if whole:
         with suppress(ValueError):
             return _message(line)
@@ -124,8 +127,7 @@ def _parse(name: str, line: bytes, whole: bool) -> types.JSONRPCMessage | None:
         reason = "is not valid JSON-RPC" if whole else f"is larger than {LARGEST_MESSAGE // 1024**2} MiB"
         error = types.ErrorData(code=types.PARSE_ERROR, message=f"its answer {reason}")
         return types.JSONRPCError(jsonrpc="2.0", id=int(match[1]), error=error)
-    if line.strip():
-        log.info("%s | (stdout, not JSON-RPC) %s", name, _excerpt(line, whole))
+    printed.log(line, whole, "(stdout, not JSON-RPC) ")
     return None
 
 
@@ -134,9 +136,20 @@ def _message(line: bytes) -> types.JSONRPCMessage:
     return types.jsonrpc_message_adapter.validate_python(pydantic_core.from_json(line), by_name=False)
 
 
-def _excerpt(line: bytes, whole: bool) -> str:
-    # Masked before it is cut, or half a secret would show.
-    return logs.masked_for_log(line.decode(errors="replace").strip())[:2000] if whole else "(a line too long to log)"
+async def _thinned(chunks: AsyncIterable[bytes], printed: PrintedLines) -> AsyncIterator[bytes]:
+    """Cuts out, unread, the lines that there is no room to log. Only whole lines go, so that a secret stays whole."""
+    async for chunk in chunks:
+        room = printed.room
+        surplus = chunk.count(b"\n") - room - 2
+        if surplus <= 0:
+            yield chunk
+        else:
+            *kept, rest = chunk.split(b"\n", room + 1)
+            printed.drop(surplus)
+            yield b"\n".join([*kept, *rest.rsplit(b"\n", 2)[1:]])
+        # Reading less often slows only the source that floods its pipe.
+        if surplus > 0 or not room or len(chunk) >= _FLOOD_BYTES:
+            await anyio.sleep(_FLOOD_PAUSE_SECONDS)
 
 
 async def _lines(chunks: AsyncIterable[bytes], longest: int) -> AsyncIterator[tuple[bytes, bool]]:

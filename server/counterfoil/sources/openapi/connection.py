@@ -20,6 +20,7 @@ from counterfoil.sources.openapi.credentials import AccessTokens, place_of_key, 
 from counterfoil.sources.openapi.document import Document, parse_document
 from counterfoil.sources.openapi.operations import Api, Operation, origin_of, read_api
 from counterfoil.sources.openapi.requests import write_request
+from counterfoil.tls import tls_context
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import error_result
 
@@ -40,14 +41,12 @@ async def connect_openapi(name: str, config: SourceConfig, *_callbacks: object) 
 
 
 async def new_client() -> httpx2.AsyncClient:
-    def new() -> httpx2.AsyncClient:
-        return httpx2.AsyncClient(
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # One caller's session must not reach another.
-            # Short-lived, or an action could go down a connection that the API has just closed, and be unknown.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),
-        )
-
-    return await anyio.to_thread.run_sync(new)  # Loading the certificate store reads files.
+    return httpx2.AsyncClient(
+        verify=await tls_context(),
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),  # One caller's session must not reach another.
+        # Short-lived, or an action could go down a connection that the API has just closed, and be unknown.
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),
+    )
 
 
 class RestConnection(Connection):
