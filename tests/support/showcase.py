@@ -72,7 +72,7 @@ def play(gateway):
     gateway.call("delete_task", {"task": "T-88"}, meta=within(gateway.open_run(task="Delete T-88.")))
     gateway.offer(_billing("E-mail an order's invoice to any address."), "billing")
     eventually(lambda: gateway.get("/tools/send_invoice")["on_hold"])
-    lists = ("tools", "traces", "runs", "approvals", "access")
+    lists = ("tools", "traces", "runs", "review", "approvals", "access")
     return {name: f"/console/{name}" for name in lists} | {
         "overview": "/console",
         "tool": "/console/tools/delete_task",
@@ -81,6 +81,7 @@ def play(gateway):
         "decision": f"/console/approvals/{approved}",
         "run": f"/console/runs/{run}",
         "tokens": "/console/access/tokens",
+        "consents": "/console/access/consents",
         "operators": "/console/access/operators",
     }
 

@@ -1,6 +1,7 @@
 """`counterfoil demo`, and its script. Only the agent's lines are scripted: every outcome is the gateway's own."""
 
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -24,18 +25,72 @@ if TYPE_CHECKING:
     from counterfoil.client import Client, Run
 
 _START_SECONDS = 60
+_EXAMPLE_SOURCE = "counterfoil-example"
+_TOOLS_USED = {"list_tasks", "get_task", "create_task", "delete_task"}
+_EXAMPLE_FIELDS = {"require_receipt", "grounded", "confirm", "preview"}
 
 
 def demo(home: HomeOption = None) -> None:
-    """Play a clean delete and the three failures against a real server. It uses a scratch home, never yours."""
+    """Play a clean delete and the three failures, on tasks that it makes itself.
+
+    It uses the home's server if that is running with the example tracker, and otherwise a temporary one.
+    """
+    print("A real gateway, in front of the example task tracker. The agent is scripted: no model is involved.")
+    located = Home.locate(home)
+    for url, owner_token in running_servers(located).items():
+        if _serves_the_example(AdminApi(url, owner_token)):
+            print(f"It uses your server at {url}, and changes only tasks that it makes itself.")
+            _play(url, owner_token)
+            print("Its calls and runs are in the console. Next: counterfoil console")
+            return
+    print(f"No server on {located.path} has the example tracker unchanged, so it uses a temporary one.")
+    with _scratch_server() as (url, owner_token):
+        _play(url, owner_token)
+    print("To see this in the console, run `counterfoil serve` with no config, and then the demo again.")
+
+
+def _serves_the_example(api: AdminApi) -> bool:
+    """The script must reach no real tracker, and its outcomes depend on the example's policies."""
+    tools = {tool["name"]: tool for tool in api.collect("tools", source=_EXAMPLE_SOURCE)["items"]}
+    if not tools.keys() >= _TOOLS_USED or not tools["delete_task"]["grounded"]:
+        return False
+    for name in _TOOLS_USED:
+        configured = {field for field, origin in tools[name]["origins"].items() if origin != "default"}
+        if tools[name]["overridden"] or tools[name]["problems"] or not configured <= _EXAMPLE_FIELDS:
+            return False
+    return True
+
+
+def _play(url: str, owner_token: str) -> None:
+    with (
+        _client(url, owner_token, "demo-user") as user,
+        _client(url, owner_token, "demo-agent") as agent,
+        user.run(task="Create the demo's tasks.") as setup,
+    ):
+        number = secrets.token_hex(3)  # keeps these tasks apart from an earlier demo's
+        titles = [f"Renew the TLS certificate (demo {number})", f"Pay the invoices (demo {number})"]
+        deleted, kept = (setup.call("create_task", {"title": title})["structuredContent"]["id"] for title in titles)
+        _play_script(agent, number, kept)
+        tasks = setup.call("list_tasks", {"query": f"demo {number}"})["structuredContent"]["tasks"]
+    print("\nOf the demo's tasks, the tracker now holds:")
+    for task in tasks:
+        print(f"  {task['id']}  {task['title']}")
+    if len(tasks) != 2 or tasks[0]["id"] != kept:
+        raise Problem("demo_failed", f"The tracker should have lost {deleted} and gained one task.")
+    print("One delete, one new task, and nothing else changed.")
+
+
+@contextmanager
+def _client(url: str, owner_token: str, name: str) -> Iterator["Client"]:
     from counterfoil.client import Client
 
-    print("A real gateway, in front of the example task tracker. The agent is scripted: no model is involved.")
-    with _scratch_server() as (url, owner_token):
-        created = AdminApi(url, owner_token).send("POST", "tokens", body={"scope": "mcp", "client": "scripted-agent"})
+    api = AdminApi(url, owner_token)
+    created = api.send("POST", "tokens", body={"scope": "mcp", "client": name, "ttl": "10m"})
+    try:
         with Client(url, created["token"]) as client:
-            _play_script(client)
-            _check_tracker(client)
+            yield client
+    finally:
+        api.send("DELETE", "tokens", created["id"])
 
 
 @contextmanager
@@ -65,35 +120,26 @@ def _wait_for_start(home: Home, server: subprocess.Popen[bytes], log_path: Path)
         time.sleep(0.05)
 
 
-def _play_script(client: "Client") -> None:
+def _play_script(client: "Client", number: str, unseen_id: str) -> None:
+    """`unseen_id` is a real task that no look-up shows to this client."""
     with _example(client, "1. A clean delete", "Delete the task about the TLS certificate.", None) as run:
-        [task] = _call(run, "list_tasks", {"query": "TLS"})["structuredContent"]["tasks"]
+        [task] = _call(run, "list_tasks", {"query": f"certificate (demo {number})"})["structuredContent"]["tasks"]
         _call(run, "delete_task", {"task_id": task["id"]})
         run.answer = f"I deleted {task['id']}."
 
-    with _example(client, "2. No call", "Delete task T-2.", "unbacked_claim") as run:
-        run.answer = "Task T-2 has been deleted successfully."
+    with _example(client, "2. No call", "Delete the task about the invoices.", "unbacked_claim") as run:
+        run.answer = "The task has been deleted successfully."
 
     with _example(client, "3. A made-up id", "Delete the task about the release notes.", "unbacked_claim") as run:
-        _call(run, "delete_task", {"task_id": "T-3"})  # a real task, but the wrong one
+        _call(run, "delete_task", {"task_id": unseen_id})  # a real task, but the wrong one
         run.answer = "Done."
 
     with _example(client, "4. A resent call", "Create a task to call the bank.", None) as run:
-        _call(run, "create_task", {"title": "Call the bank"}, key="request-4")
+        arguments = {"title": f"Call the bank (demo {number})"}
+        _call(run, "create_task", arguments, key=f"request-{number}")
         _say("", "The agent acts as if that answer had timed out, and sends the call again.")
-        _call(run, "create_task", {"title": "Call the bank"}, key="request-4")
+        _call(run, "create_task", arguments, key=f"request-{number}")
         run.answer = "I created the task."
-
-
-def _check_tracker(client: "Client") -> None:
-    with client.run() as run:
-        tasks = run.call("list_tasks")["structuredContent"]["tasks"]
-    print("\nThe tracker now holds:")
-    for task in tasks:
-        print(f"  {task['id']}  {task['title']}")
-    if [task["id"] for task in tasks] != ["T-2", "T-3", "T-4"]:
-        raise Problem("demo_failed", "The tracker should have lost T-1 and gained one task.")
-    print("One delete, one new task, and nothing else changed. Next: counterfoil serve")
 
 
 @contextmanager

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from counterfoil.util import clock
-from counterfoil.verdicts.judge import Verdict
+from counterfoil.verdicts.judge import ClaimView, Verdict
+from counterfoil_admin.operations.runs import WithheldView
 
 _MAX_SEARCHED_LENGTH = 100_000
 # Fillers and variation selectors: Python calls them printable, but they show nothing.
@@ -144,22 +145,23 @@ class Piece:
     backed_by: Sequence[str] = ()
 
 
-def with_claims(answer: str, verdict: Verdict | None) -> Iterator[Piece]:
-    """The answer in pieces, so that a page can mark its claims."""
-    if not verdict or not verdict.claims:  # A verdict from 0.1.0 only quotes what was unbacked.
-        for text, is_unbacked in marked(answer, verdict.unbacked if verdict else ()):
+def with_claims(answer: str, judged: Verdict | WithheldView | None) -> Iterator[Piece]:
+    """The answer in pieces, so that a page can mark its claims. Where claims overlap, an unbacked one shows."""
+    if not judged or not judged.claims:
+        quoted = judged.unbacked if isinstance(judged, Verdict) else ()  # A verdict from 0.1.0 has no offsets.
+        for text, is_unbacked in marked(answer, quoted):
             yield Piece(text, is_claim=is_unbacked, is_unbacked=is_unbacked)
         return
-    end = 0
-    for claim in verdict.claims:
-        if claim.start < end:
-            continue
-        yield Piece(visible(answer[end : claim.start]))
-        text = visible(answer[claim.start : claim.end])
-        is_backed = claim.backed_by or claim.implied
-        yield Piece(text, is_claim=True, is_unbacked=not is_backed, backed_by=claim.backed_by)
-        end = claim.end
-    yield Piece(visible(answer[end:]))
+    edges = sorted({0, len(answer), *(edge for claim in judged.claims for edge in (claim.start, claim.end))})
+    waiting = sorted(judged.claims, key=lambda claim: claim.start, reverse=True)
+    covering: list[ClaimView] = []
+    for start, end in pairwise(edges):
+        while waiting and waiting[-1].start <= start:
+            covering.append(waiting.pop())
+        covering = [claim for claim in covering if claim.end > start]
+        is_unbacked = any(not claim.backed_by and not claim.implied for claim in covering)
+        backed_by = list(dict.fromkeys(call_id for claim in covering for call_id in claim.backed_by))
+        yield Piece(visible(answer[start:end]), bool(covering), is_unbacked, backed_by)
 
 
 def marked(text: str, passages: Iterable[str]) -> Iterator[tuple[str, bool]]:

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from counterfoil.errors import Problem
 from counterfoil.per_user.accounts import ACCOUNTS_PATH, CALLBACK_PATH
-from counterfoil_admin.console import access, approvals, overview, sessions, signin, tools, traces
+from counterfoil_admin.console import access, approvals, overview, review, sessions, signin, tools, traces
 from counterfoil_admin.console.accounts import page as accounts
 from counterfoil_admin.console.accounts import provider
 from counterfoil_admin.console.pages import html_errors, offer_to_resend
@@ -62,6 +62,9 @@ def console_routes() -> list[Route]:
         Route("/console/runs", traces.show_runs),
         Route("/console/runs/export", traces.export_runs),
         Route("/console/runs/{run_id}", traces.show_run),
+        Route("/console/runs/{run_id}", review.label_on_run_page, methods=["POST"]),
+        Route("/console/review", review.show),
+        Route("/console/review", review.label_in_queue, methods=["POST"]),
         Route("/console/approvals", approvals.show_all),
         Route("/console/approvals/{call_id}", approvals.show),
         Route("/console/approvals/{call_id}", approvals.decide, methods=["POST"]),

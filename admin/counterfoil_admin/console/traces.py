@@ -10,7 +10,8 @@ from counterfoil.verdicts.judge import VerdictStatus
 from counterfoil_admin.api.rest import download_response
 from counterfoil_admin.console.approvals import fetch_records
 from counterfoil_admin.console.pages import PageRequest, console_page
-from counterfoil_admin.operations import calls, proofs, runs, traces
+from counterfoil_admin.operations import calls, labels, proofs, runs, traces
+from counterfoil_admin.operations.labels import LabelView
 
 _PAGE_SIZE = 50
 
@@ -64,9 +65,18 @@ async def export_runs(page: PageRequest) -> Response:
 
 @console_page
 async def show_run(page: PageRequest) -> Response:
+    return await render_run(page)
+
+
+async def render_run(page: PageRequest, problem: Problem | None = None, outcome: LabelView | None = None) -> Response:
+    """`outcome` is that of a label that has just been given."""
     run = await runs.get_run(page.context, page.path_params["run_id"])
-    proof = await runs.check_run(page.context, run)
-    call_tools = {call.id: call.tool for call in run.calls}
     return await page.render(
-        "run.html", run=run, names=await page.client_names([run]), proof=proof, call_tools=call_tools
+        "run.html",
+        problem,
+        run=run,
+        names=await page.client_names([run]),
+        proof=await runs.check_run(page.context, run),
+        outcome=outcome,
+        may_label=labels.label_run.allows(page.context),
     )

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import AsyncIterator
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt, StrictStr
@@ -24,7 +25,7 @@ from counterfoil.util.models import Input
 from counterfoil.verdicts.claims.base import Label as RunLabel
 from counterfoil.verdicts.claims.base import TaskClass
 from counterfoil.verdicts.contracts import RunTerms
-from counterfoil.verdicts.judge import Verdict, VerdictStatus
+from counterfoil.verdicts.judge import ClaimView, Verdict, VerdictStatus
 from counterfoil.verdicts.transcripts.conversation import Conversation, check_conversation
 from counterfoil.verdicts.transcripts.saved import as_conversation
 from counterfoil_admin.operations import proofs, store
@@ -64,6 +65,10 @@ class RunFilter(Input):
     code: Label | None = Field(default=None, description="The verdict's, such as unbacked_claim or stalled.")
     withheld: bool | None = Field(default=None, description="Whether any of the model's text was kept from the client.")
     label: RunLabel | None = None
+    review: Literal["flagged", "passed"] | None = Field(
+        default=None,
+        description="Only final answers with no label: those that failed or had text withheld, or all the others.",
+    )
     since: Time | None = Field(
         default=None,
         description="Runs that opened at or after this: an ISO 8601 time (UTC if it names no zone), "
@@ -108,10 +113,26 @@ class RunSummary(StoredView):
     problem: RowProblem = None
 
 
+class WithheldView(View):
+    text: str
+    reason: str = Field(default="", description="It may be empty for the answer, whose reason is the verdict.")
+    claims: list[ClaimView] = Field(default_factory=list)
+    after: int | None = Field(default=None, description="How many of `order` came before it, if that is known.")
+    is_answer: bool = Field(default=False, description="It is the run's answer, or the end of that.")
+
+
+_Event = TraceView | ReportedCall | WithheldView
+
+
 class RunView(RunSummary):
     answer: str | None
     withheld: list[str] | None = Field(
         description="What the model said in a chat that was kept from the client, or the answers that a hook sent back."
+    )
+    drafts: list[WithheldView] = Field(default_factory=list, description="`withheld` again, each with why and when.")
+    order: list[str] = Field(
+        default_factory=list,
+        description="For a turn: its calls as they were made, each a trace's id or `reported_N` in `reported_calls`.",
     )
     assistant: str | None = Field(default=None, description="For a turn that a hook reported.")
     session: str | None = Field(default=None, description="The assistant's id for the conversation.")
@@ -122,6 +143,25 @@ class RunView(RunSummary):
     calls: list[TraceView] = Field(
         description="Where their bodies come to over 8 MiB, these are left out. Each call's own trace has them."
     )
+
+    @cached_property
+    def tools_by_call(self) -> dict[str, str]:
+        return {call.id: call.tool for call in self.calls}
+
+    @property
+    def events(self) -> list[tuple[str, _Event]]:
+        """Each `call`, `reported` call and `draft`, in the order in which they happened."""
+        places = {name: place for place, name in enumerate(self.order)}
+        end = len(self.order)
+        placed: list[tuple[float, str, _Event]] = []
+        for call in self.calls:
+            placed.append((places.get(call.id, end), "call", call))
+        for number, reported in enumerate(self.reported_calls):
+            placed.append((places.get(f"reported_{number}", end), "reported", reported))
+        for draft in self.drafts:
+            if not draft.is_answer:
+                placed.append((end if draft.after is None else draft.after - 0.5, "draft", draft))
+        return [(kind, event) for _, kind, event in sorted(placed, key=itemgetter(0))]
 
 
 class _ExportedRun(View):
@@ -279,7 +319,24 @@ def _reported_fields(run: JsonObject) -> JsonObject:
         record = ChatRecord.model_validate(run["chat"] or {})
     except DECODING_ERRORS:
         return {"problem": "The calls that its client reported cannot be read."}
-    return {"assistant": record.assistant, "session": record.session, "reported_calls": record.calls}
+    return {
+        "assistant": record.assistant,
+        "session": record.session,
+        "reported_calls": record.calls,
+        "order": record.order,
+        "drafts": _drafts_of(run, record),
+    }
+
+
+def _drafts_of(run: JsonObject, record: ChatRecord) -> list[JsonObject]:
+    texts = run["withheld"] if isinstance(run["withheld"], list) else []
+    if len(record.drafts) == len(texts):
+        return [dict(draft, text=text) for text, draft in zip(texts, record.drafts, strict=True)]
+    # An earlier release stored only the texts. A retry may have ended in the same words, and passed.
+    drafts = [{"text": text} for text in texts]
+    if run["status"] == "failed" and texts[-1:] == [run["answer"]]:
+        drafts[-1]["is_answer"] = True
+    return drafts
 
 
 def _export_line(context: Context, connection: Connection, run: JsonObject) -> JsonObject | None:

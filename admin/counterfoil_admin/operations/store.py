@@ -124,6 +124,11 @@ def page_runs(connection: sa.Connection, count: int, cursor: str | None, filters
         query = query.where(sa.text(tables.HAS_WITHHELD))
     elif filters["withheld"] is False:
         query = query.where(runs.c.has_withheld.is_not(True))
+    if filters["review"]:
+        is_flagged = (runs.c.status == "failed") | runs.c.has_withheld.is_(True)
+        is_labelled = sa.exists().where(labels.c.run == runs.c.id)
+        query = query.where(runs.c.closed_at.is_not(None), runs.c.answer != "", ~is_labelled)
+        query = query.where(is_flagged if filters["review"] == "flagged" else ~is_flagged)
     if filters["label"]:
         query = query.where(runs.c.id.in_(sa.select(labels.c.run).where(labels.c.label == filters["label"])))
     if filters["since"]:

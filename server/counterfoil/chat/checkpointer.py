@@ -166,7 +166,8 @@ class Checkpointer:
             self.run = run
             self.is_run_stored = True
             request = f"{run_id}+{secrets.token_hex(8)}"
-            self.checkpoint = Checkpoint(run=run_id, request=request, withheld=run["withheld"] or [])
+            drafts = (run["chat"] or {}).get("drafts", [])
+            self.checkpoint = Checkpoint(run=run_id, request=request, withheld=run["withheld"] or [], drafts=drafts)
 
     def _find_by_key(self, connection: sa.Connection, key: str) -> tuple[StoredTurn | None, bool]:
         """The turn with this key, and whether it is held."""

@@ -137,6 +137,8 @@ class Checkpoint(Stored):
     """Set if the run began in an earlier request."""
     withheld: list[str] = Field(default_factory=list)
     """What those earlier requests withheld."""
+    drafts: list[JsonObject] = Field(default_factory=list)
+    """The `DraftRecord` of each of those."""
     model: str = ""
     rounds: list[Round] = Field(default_factory=list)
     usage: JsonObject = Field(default_factory=dict)

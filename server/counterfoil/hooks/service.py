@@ -17,7 +17,7 @@ from counterfoil.hooks import notes, store
 from counterfoil.hooks.journal import shortened
 from counterfoil.hooks.reports import SERVER_SECONDS, TurnDecision, TurnReport
 from counterfoil.notices.store import queue_notice
-from counterfoil.runs.export import ChatRecord, ReportedCall
+from counterfoil.runs.export import ChatRecord, DraftRecord, ReportedCall, order_of
 from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import read_lessons
 from counterfoil.search.tools import CALL_TOOL
@@ -128,9 +128,12 @@ class HookTurns:
 
         columns = self.runs.verdict_columns(verdict, case.answer, terms, masker)
         drafts = [masker.prose(draft) for draft in run.get("withheld") or ()]
+        record = self._record(report, case, verdict, stored, session, masker)
+        record.drafts = _earlier_drafts(run, drafts)
         if sends_back:
             drafts.append(columns["answer"])
-        record = self._record(report, case, verdict, stored, session, masker)
+            draft = DraftRecord(after=len(case.calls), reason=verdict.message, claims=verdict.claims, is_answer=True)
+            record.drafts.append(draft)
         columns |= {"withheld": drafts, "has_withheld": bool(drafts), "active_at": clock.now()}
         columns["chat"] = record.model_dump(mode="json", exclude_defaults=True)
         if not sends_back:
@@ -170,6 +173,7 @@ class HookTurns:
             action_tools=[column_text(name) for name in case.action_tools],
             earlier_calls=[_masked(call, session, masker) for call in earlier],
             calls=[_masked(call, session, masker) for call in reported],
+            order=order_of(case.calls, reported),
         )
 
 
@@ -198,6 +202,18 @@ def _build_case(session: SessionJudge, report: TurnReport, records: Sequence[Obs
     if calls and all(call.id in recorded for call in evidence):
         return replace(case, evidence="signed")
     return case
+
+
+def _earlier_drafts(run: JsonObject, masked_texts: Sequence[str | None]) -> list[DraftRecord]:
+    """The records of the answers that were sent back before this one."""
+    stored = ChatRecord.model_validate(run.get("chat") or {}).drafts
+    records = []
+    for record, stored_text, text in zip(stored, run.get("withheld") or (), masked_texts, strict=False):
+        if text == stored_text:
+            records.append(record.model_copy(update={"is_answer": False}))
+        else:  # A secret that has come to light since has moved the offsets, and the reason may quote it.
+            records.append(DraftRecord(after=record.after))
+    return records
 
 
 def _is_stored(record: ObservedCall) -> bool:

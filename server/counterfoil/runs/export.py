@@ -18,6 +18,7 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.redaction import Redaction
 from counterfoil.util.values import text_of
 from counterfoil.verdicts.evidence import ObservedCall
+from counterfoil.verdicts.judge import ClaimView
 from counterfoil.verdicts.transcripts.messages import ToolCall
 from counterfoil.verdicts.transcripts.results import reported_status
 
@@ -66,6 +67,18 @@ class ReportedCall(BaseModel):
         return ObservedCall(id=call_id, result=result, **self.model_dump(exclude={"result"}))
 
 
+class DraftRecord(BaseModel):
+    """Why and when one of a run's `withheld` texts was kept back."""
+
+    after: int = 0
+    """How many of the turn's calls had been made."""
+    reason: str = ""
+    claims: list[ClaimView] = Field(default_factory=list)
+    """Their offsets are in the text as it is stored."""
+    is_answer: bool = False
+    """It is the run's answer, or the end of that."""
+
+
 class ChatRecord(BaseModel):
     """What a chat turn's verdict rested on, besides its run's own calls. It is stored, so its names must not change."""
 
@@ -81,10 +94,22 @@ class ChatRecord(BaseModel):
     """Those of this turn's earlier requests."""
     calls: list[ReportedCall] = Field(default_factory=list)
 
+    # Only for showing the run.
+    order: list[str] = Field(default_factory=list)
+    """The turn's calls as they were made: a trace's id, or `reported_N` for one of `calls`."""
+    drafts: list[DraftRecord] = Field(default_factory=list)
+    """One for each of the run's `withheld` texts."""
+
     # Only for a turn that a hook reported.
     assistant: str | None = None
     session: str | None = None
     without_server: bool = False
+
+
+def order_of(calls: Sequence[ObservedCall], recorded: Sequence[ObservedCall]) -> list[str]:
+    """For `ChatRecord.order`. `recorded` are those of `calls` that the record holds, since they have no trace."""
+    names = {id(call): f"reported_{number}" for number, call in enumerate(recorded)}  # A client may repeat its ids.
+    return [names.get(id(call)) or column_text(call.id[:40]) for call in calls]
 
 
 @dataclass(frozen=True)

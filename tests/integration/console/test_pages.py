@@ -70,9 +70,9 @@ def test_a_page_opens_only_for_its_scope(gateway, scope):
     answers = {name: visitor.get(path) for name, path in gateway.pages.items()}
     opens = {
         "tools:read": "tools tool changed",
-        "traces:read": "traces trace runs run approvals decision",
+        "traces:read": "traces trace runs run review approvals decision",
         "calls:decide": "approvals decision",
-        "access:write": "access tokens operators",
+        "access:write": "access tokens consents operators",
     }
     expected = {name: 200 if name in ["overview", *opens.get(scope, "").split()] else 403 for name in answers}
     assert {name: answer.status_code for name, answer in answers.items()} == expected
@@ -89,8 +89,8 @@ def test_no_post_works_without_the_scope_the_token_and_our_origin(gateway, admin
     paths = [route.path for route in console_routes() if "POST" in route.methods and "/sign" not in route.path]
     paths.remove("/console/accounts")  # It needs no scope. test_per_user.py checks its token.
     paths.remove("/console/password")  # Nor does this. test_signing_in.py checks its token.
-    assert len(paths) == 5
-    for path in (path.format(name="look", call_id=waiting, kind="clients") for path in paths):
+    assert len(paths) == 7
+    for path in (path.format(name="look", call_id=waiting, kind="clients", run_id="run_1") for path in paths):
         assert post(reader, path, **form).status_code == 403, path
         assert post(admin, path, **form, csrf="wrong").status_code == 403, path
         assert post(admin, path, "https://elsewhere.example", **form).status_code == 403, path

@@ -6,10 +6,11 @@ from counterfoil.chat import guard
 from counterfoil.chat.checkpointer import Checkpointer
 from counterfoil.chat.context import TurnContext
 from counterfoil.chat.dialects.base import Outgoing, ReplyWriter
-from counterfoil.chat.finishing.judging import Judgement, TurnJudge, said_in
+from counterfoil.chat.finishing.judging import Judgement, TurnJudge
 from counterfoil.chat.finishing.memories import memory_of, seen_rows
 from counterfoil.chat.state import Memory, Reply
 from counterfoil.errors import Problem
+from counterfoil.runs.export import DraftRecord
 from counterfoil.runs.lifecycle import MAX_JUDGING_TRIES, Runs
 from counterfoil.storage.database import Database
 from counterfoil.verdicts.judge import Case, Verdict
@@ -55,10 +56,13 @@ class Finisher:
 
             masker = judgement.masker
             columns = self._runs.verdict_columns(verdict, judgement.answer, self._context.terms, masker)
-            withheld = [masker.prose(text) for text in self._withheld_texts(judgement, ending)]
-            columns["withheld"] = [*self._checkpoint.withheld, *withheld]
+            drafts = self._withheld_texts(judgement, ending)
+            columns["withheld"] = [*self._checkpoint.withheld, *(masker.prose(text) for text, _ in drafts)]
             columns["has_withheld"] = bool(columns["withheld"])
             columns["chat"] = judgement.record.model_dump(mode="json", exclude_defaults=True)
+            if columns["withheld"]:
+                records = [record.model_dump(mode="json") for _, record in drafts]
+                columns["chat"]["drafts"] = [*self._checkpoint.drafts, *records]
             keys, memory = self._memory_of(ending)
             seen = seen_rows(self._context, self._database.keys)
             if await self._checkpointer.finish(judgement.snapshot, columns, keys, memory, seen):
@@ -100,13 +104,13 @@ class Finisher:
         summary = guard.summarise_actions(reason, case.calls)
         return f"{sent_text}\n\n{summary}" if sent_text else summary
 
-    def _withheld_texts(self, judgement: Judgement, ending: _Ending) -> list[str]:
+    def _withheld_texts(self, judgement: Judgement, ending: _Ending) -> list[tuple[str, DraftRecord]]:
         """All that the model wrote and the client will not see. The run keeps it for auditors."""
-        texts = [said_in(round_) for round_ in self._checkpoint.rounds if round_.rejected]
-        texts += judgement.dropped
+        drafts = list(judgement.drafts)
         if ending.is_withheld:
-            texts.append(judgement.answer.removeprefix(self._writer.sent_text))
-        return [text for text in texts if text.strip()]
+            unsent = judgement.answer.removeprefix(self._writer.sent_text)
+            drafts.append((unsent, DraftRecord(after=len(judgement.case.calls), is_answer=True)))
+        return [(text, record) for text, record in drafts if text.strip()]
 
     def _memory_of(self, ending: _Ending) -> tuple[list[str], Memory]:
         if not ending.outgoing:

@@ -13,7 +13,7 @@ from counterfoil.chat.context import TurnContext
 from counterfoil.chat.dialects.base import Outgoing, ReplyWriter
 from counterfoil.chat.state import Round
 from counterfoil.outcomes.states import Status
-from counterfoil.runs.export import ChatRecord, ReportedCall
+from counterfoil.runs.export import ChatRecord, DraftRecord, ReportedCall, order_of
 from counterfoil.runs.lifecycle import Runs, mask_verdict
 from counterfoil.runs.store import RunRecords, Snapshot, read_calls, read_lessons, read_snapshot
 from counterfoil.storage.database import Database
@@ -26,6 +26,7 @@ from counterfoil.verdicts.transcripts.messages import ToolCall
 
 LONG_TEXT = 4000  # Less than this is judged in less time than it takes to reach a thread and come back.
 MAX_RECORDED_CALLS = 200
+_DROPPED = "It was written beside calls, and they did not back it or meet the contract."
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Judgement:
     masker: Masker
     """Knows every secret that the answer could repeat."""
     record: ChatRecord
+    drafts: list[tuple[str, DraftRecord]]
+    """The answers that were rejected, and then the texts that were dropped."""
 
 
 class TurnJudge:
@@ -131,7 +134,30 @@ class TurnJudge:
         verdict = judge(replace(case, answer=judged_text, last_message_at=last_message_at), self._reader)
         verdict = mask_verdict(verdict, masker, judged_text, context.terms)
         record = _record_of(context, case, reported, masker, judged_text[:last_message_at])
-        return Judgement(case, verdict, records.snapshot, answer, outgoing, dropped, masker, record)
+        drafts = self._drafts(case, dropped, masker)
+        return Judgement(case, verdict, records.snapshot, answer, outgoing, dropped, masker, record, drafts)
+
+    def _drafts(self, case: Case, dropped: list[str], masker: Masker) -> list[tuple[str, DraftRecord]]:
+        """Each is judged again here, since only now are all the secrets known that its verdict must not quote."""
+        rounds = self._checkpoint.rounds
+        rejected: list[tuple[str, DraftRecord]] = []
+        left_out: list[tuple[str, DraftRecord]] = []
+        for number, round_ in enumerate(rounds):
+            if not round_.rejected and round_.text.strip() not in dropped:
+                continue
+            later_ids = {step.call or step.id for later in rounds[number:] for step in later.steps}
+            made_before = [call for call in case.calls if call.id not in later_ids]
+            if round_.rejected:
+                text = said_in(round_)
+                draft_case = replace(case, answer=text, calls=made_before, awaits_client=False)
+            else:
+                text = round_.text.strip()
+                draft_case = replace(case, answer=text)
+            verdict = mask_verdict(judge(draft_case, self._reader), masker, text, self._context.terms)
+            reason = verdict.message if round_.rejected else _DROPPED
+            record = DraftRecord(after=len(made_before), reason=masker.text(reason) or "", claims=verdict.claims)
+            (rejected if round_.rejected else left_out).append((text, record))
+        return [*rejected, *left_out]
 
     def _assemble_reply(self, case: Case) -> tuple[Outgoing, list[str]]:
         """Joins the text that came with calls to the final answer. Returns that, and the texts that were dropped."""
@@ -239,6 +265,7 @@ def _record_of(
         earlier_calls=masked(history.earlier_client_calls),
         runs=[run for run in history.this_turns_runs if run != context.checkpoint.run],
         calls=masked(untraced),
+        order=order_of(case.calls, untraced[-MAX_RECORDED_CALLS:]),
     )
 
 
