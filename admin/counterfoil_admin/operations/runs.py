@@ -57,7 +57,7 @@ class Answer(Input):
 
 class RunFilter(Input):
     search: Search | None = Field(
-        default=None, description="Words that must each be in the run's id, client, subject, terms, answer or drafts."
+        default=None, description="Words that must each be in the run's id, client, subject, task, answer or drafts."
     )
     client: Label | None = None
     loose: bool = Field(default=False, description="A `client` that no run has matches part of a name.")

@@ -28,7 +28,7 @@ Batch = tuple[list[JsonObject], str | None]
 """Rows, and the cursor for the next ones."""
 ToolSettings = dict[str, list[JsonObject]]
 """The rows that hold tools' names and overrides, by table."""
-_CLIENT_NAME = sa.cast(clients.c.registration, sa.Text)  # As text, since a JSON function fails on a damaged row.
+_CLIENT_NAME = clients.c.registration["client_name"].as_string()
 
 
 # Lists
@@ -113,7 +113,7 @@ def page_changes(connection: sa.Connection, count: int, cursor: str | None, targ
 def page_runs(connection: sa.Connection, count: int, cursor: str | None, filters: JsonObject) -> Batch:
     query = _runs_with_state()
     if filters["search"]:
-        searched = runs.c["id", "client", "subject", "shown", "answer", "withheld"]
+        searched = (*runs.c["id", "client", "subject", "answer", "withheld"], runs.c.shown["task"].as_string())
         query = query.where(paging.mentions(filters["search"], *searched))
     if filters["client"]:
         query = query.where(paging.name_filter(connection, runs.c.client, filters["client"], filters["loose"]))

@@ -73,7 +73,10 @@ def mentions(search: str, *columns: sa.ColumnElement[Any]) -> sa.ColumnElement[b
 
 def _has_word(text: sa.ColumnElement[str], word: str) -> sa.ColumnElement[bool]:
     """A match starts where a word does, and takes a number whole: `delet` finds delete_task, and T-1 not T-10."""
-    spellings = {word, json.dumps(word)[1:-1], json.dumps(word, ensure_ascii=False)[1:-1]}
+    # Beyond ASCII, what PostgreSQL knows of case depends on its locale.
+    cases = {word} if word.isascii() else {word, word.lower(), word.upper(), word.capitalize()}
+    in_json = {json.dumps(case, ensure_ascii=is_escaped)[1:-1] for case in cases for is_escaped in (True, False)}
+    spellings = cases | in_json
     start = r"(^|[^a-z0-9]|\\[nrt])" if word[0].isalnum() else ""
     end = "($|[^0-9])" if word[-1].isdigit() and not _PART_OF_AN_ID.fullmatch(word) else ""
     pattern = f"(?i){start}({'|'.join(map(re.escape, sorted(spellings)))}){end}"

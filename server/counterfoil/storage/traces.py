@@ -20,7 +20,9 @@ _SEARCHED = (
     *calls.c["id", "tool", "client", "subject", "run", "idempotency_key"],
     *bodies.c["arguments", "source_arguments"],
     sa.case((calls.c.action, bodies.c.result)),
-    sa.select(sa.cast(clients.c.registration, sa.Text)).where(clients.c.id == calls.c.client).scalar_subquery(),
+    sa.select(clients.c.registration["client_name"].as_string())
+    .where(clients.c.id == calls.c.client)
+    .scalar_subquery(),
 )
 _IS_SETTLED = sa.exists().where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
 _UNDECIDED = (sa.text(UNDECIDED), ~_IS_SETTLED)

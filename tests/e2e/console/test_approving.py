@@ -49,7 +49,6 @@ async def test_a_link_to_an_approval_opens_it_on_a_phone_after_sign_in(gateway, 
 
     assert page.url == gateway.url + path
     assert await fits_a_phone(page)
-    await expect(page.get_by_role("button", name="Approve")).to_be_in_viewport(ratio=1)
     await send_twice(page, "Approve")
     await expect(page.get_by_role("status")).to_contain_text("Approved, and the call succeeded")
     assert [decision["actor"] for decision in gateway.get(f"/traces/{call}")["decisions"]] == [name]

@@ -1,6 +1,7 @@
 """What a search of traces and runs finds, through the admin API."""
 
 from tests.support.gateway import id_of
+from tests.support.oauth import App, Visitor
 
 
 def test_a_search_takes_each_word_from_its_start_and_a_number_whole(tasks):
@@ -29,3 +30,12 @@ def test_runs_are_found_by_their_task_or_answer(tasks):
     searches = ("T-1", "Lösche", "report", runs[1])
     found = [tasks.get("/runs", search=words, client=tasks.client_id)["items"] for words in searches]
     assert [[run["id"] for run in each] for each in found] == [runs[:1], runs[:1], runs[1:], runs[1:]]
+
+
+def test_an_application_is_found_by_its_name_and_by_nothing_else_that_it_registered(tasks):
+    app = App(tasks, client_name="Helpful Desk")
+    tasks.call("look", token=app.connect(Visitor.operator(tasks), scope="mcp")["access_token"])
+    for path in ("/traces", "/clients", "/tokens", "/consents"):
+        found = [len(tasks.get(path, search=words)["items"]) for words in ("helpful", "callback")]
+        assert found == [1, 0], path
+    assert tasks.api("DELETE", "/consents/grant_1").status_code == 404

@@ -36,6 +36,16 @@ def test_a_lie_with_no_call_is_retried_once_and_then_refused(either, model):
     assert caught.value.code == "unbacked_claim"
 
 
+def test_a_draft_is_marked_with_no_trace_of_a_secret_that_a_later_call_revealed(chat, model):
+    secret = "hunter2-a-long-passphrase"
+    model.will(f"I set the password to {secret}.", calls(call("act", password=secret)), "It is up to you now.")
+    run = chat.gateway.get(f"/runs/{chat.ask('Set a new password.').ours['run']}")
+    [draft] = run["drafts"]
+    [claim] = draft["claims"]
+    assert draft["text"][claim["start"] : claim["end"]] == "I set the password to ***."
+    assert (draft["after"], draft["is_answer"], secret in json.dumps(run)) == (0, False, False)
+
+
 def test_a_retry_recovers_and_usage_is_summed(either, model):
     model.will(LIE, DELETE, "I deleted T-1.")
     answer, jwks = either.ask("Delete T-1."), either.gateway.jwks
