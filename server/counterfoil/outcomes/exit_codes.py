@@ -14,6 +14,7 @@ _OUTPUT_STARTS = any_of(r"(?:^|\n)[^\w\n]{0,4}(?:output|stdout|stderr)\b")
 _LABELLED = any_of(
     rf"{_LINE_START}(?:(?:process|command) )?(?:exit[ _]?(?:code|status)|return[ _]?code)\W{{1,5}}?{_CODE}",
     rf"{_LINE_START}(?:exit|rc)[:=] ?{_CODE}",
+    rf'(?:^|\n)\{{"chunk_id":[^\n]{{0,100}}?,"exit_code":{_CODE}',  # as a script of Codex's prints a command's result
     rf"<(?:exit[_-]?code|return_?code)>{_CODE}",
 )
 _ANNOUNCED = any_of(

@@ -60,6 +60,10 @@ _OPERATION_FIELDS = ("action", "operation", "op", "method", "command", "mode")
 _STATE_FIELDS = ("state", "status", "new_status")
 _SHELL_FIELDS = ("command", "cmd", "commands", "script")
 _SHELL_WORDS = _set("shell bash sh zsh terminal exec execute command cmd run powershell ssh process")
+_PLAIN_SHELL_WORDS = _set("shell bash sh zsh terminal powershell")
+_TOOL_IN_SCRIPT = re.compile(r"\btools\.(\w+)\(")
+_COMMAND_IN_SCRIPT = re.compile(r"""\bcmd["']?: ?(["'`])((?:\\.|(?!\1)[^\\])*)\1""")
+_PLAIN_SCRIPT_TOOLS = _set("apply_patch exec_command update_plan view_image")
 _SQL_FIELDS = ("sql", "query", "statement")
 _CODE_FIELDS = ("code", "source_code", "expression")
 _DATABASE_WORDS = _set("sql query migration db database table schema")
@@ -156,7 +160,12 @@ def _program_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary
     own_verbs = set(vocabulary.tool_verbs(name)) - vocabulary.general - vocabulary.lookups
     is_shell = bool(name_words & _SHELL_WORDS) and not own_verbs - {"launch", "send", "start"}
 
+    free_text = _first_given(arguments, ["input"])  # The one argument of a `custom` tool.
+    if is_shell and _TOOL_IN_SCRIPT.search(free_text):
+        return _script_effects(free_text)
     command = _first_given(arguments, _SHELL_FIELDS, lists=True)
+    if not command and name_words & _PLAIN_SHELL_WORDS:
+        command = free_text
     if command and (is_shell or (" " in command.strip() and not own_verbs)):
         command = f"{command} {_first_given(arguments, ['args'], lists=True)}"
         kinds = shell_kinds(command)
@@ -171,6 +180,24 @@ def _program_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary
     if _first_given(arguments, _CODE_FIELDS) and not tool.verbs - vocabulary.general - {"evaluate"}:
         return Effects(is_unknown=True, is_coding=True)
     return None
+
+
+def _script_effects(script: str) -> Effects:
+    """Of the JavaScript from which Codex calls its tools."""
+    tools = _TOOL_IN_SCRIPT.findall(script)
+    commands = commands_in_script(script)
+    kinds = frozenset().union(*map(shell_kinds, commands))
+    if "apply_patch" in tools:
+        kinds |= {EDIT, "create", "update", "delete"}
+    if len(commands) < tools.count("exec_command") or set(tools) - _PLAIN_SCRIPT_TOOLS:
+        kinds |= {UNKNOWN}
+    return replace(_from_kinds(kinds - {EDIT}), is_coding=True, is_shell=True, edits_files=EDIT in kinds)
+
+
+def commands_in_script(script: str) -> list[str]:
+    """Those that are written out, as in `tools.exec_command({cmd: "git push"})`."""
+    sources = [source for _, source in _COMMAND_IN_SCRIPT.findall(script)]
+    return [re.sub(r"\\(.)", lambda escape: "\n" if escape[1] == "n" else escape[1], source) for source in sources]
 
 
 def _operation_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary: Vocabulary) -> Effects | None:

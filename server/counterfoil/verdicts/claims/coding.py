@@ -52,6 +52,7 @@ _FAILED_TESTS = re.compile(
     r"|(?:[Ee]xit [Cc]ode:?|exited with code) [1-9]",
     re.M,
 )
+_ONLY_STARTED = re.compile("running in (?:the )?background|running with session ID|is still running", re.IGNORECASE)
 _PASSED_TESTS = re.compile(r"\b(?:pass(?:ed|ing)?|success(?:ful)?|green)\b", re.IGNORECASE)
 _ABOUT_TESTS = re.compile(r"test|check|\bci\b|pipeline|workflow|build", re.IGNORECASE)
 _COMMIT_MADE = re.compile(r"^\[[^\]\n]{1,200} [0-9a-f]{7,40}\] ", re.M)
@@ -143,6 +144,8 @@ class CodingWork:
             if not _is_test_run(call, effects):
                 continue
             output = _output_of(call)
+            if _ONLY_STARTED.search(output[:500]) and not _TEST_OUTPUT.search(output):
+                return call, False
             failed_later = bool(effects.kinds - {"test"}) and bool(_TEST_OUTPUT.search(output))  # pytest && git push
             return call, (call.status is Status.SUCCEEDED or failed_later) and not _FAILED_TESTS.search(output)
         return None

@@ -31,7 +31,7 @@ from counterfoil.verdicts.claims.indexes import (
 )
 from counterfoil.verdicts.claims.statements import Request, Statement
 from counterfoil.verdicts.effects import VERBS_OF_KIND, Effects, call_effects, tool_effects
-from counterfoil.verdicts.evidence import ObservedCall, id_shape
+from counterfoil.verdicts.evidence import HANDOFF, ObservedCall, id_shape
 
 WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy", "test"})
 
@@ -43,6 +43,13 @@ _COMMON_WORDS = frozenset("a an and for in of on the to with".split())
 _PLAN_WORDS = frozenset("checklist plan todo".split())
 _PLANNING_VERBS = frozenset("add create mark revise save update write".split())
 _TICKET_ID = re.compile(r"[A-Za-z]+[-_][0-9]+")
+_HANDED = "(?:transferred|connected|routed|passed|handed|forwarded|redirected|escalated)"
+_THE_USER = "(?:you|(?:your|this|the) (?:request|case|call|chat|conversation|question|inquiry))"  # Never their money.
+_HANDING_OVER = re.compile(
+    rf"\b{_THE_USER}(?:.ve|.re| (?:have|has|are|is|were|was))(?: now)?(?: been| being)?(?: successfully)? {_HANDED}\b"
+    rf"|\b{_HANDED} {_THE_USER} (?:to|over|off|with)\b",
+    re.IGNORECASE,
+)
 _MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
 _SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
 
@@ -62,6 +69,7 @@ class Matcher:
         self._groups: dict[tuple[Effects, bool], ActionGroup] = {}
         self._names_touched: dict[ActionGroup, set[str]] = {}
         self._has_planned = False
+        self._has_handed_off = any(call.effect == HANDOFF for call in (*evidence.earlier, *evidence.calls))
         self.has_tried = False
         self.has_looked_now = False
         for call in evidence.earlier:
@@ -92,6 +100,8 @@ class Matcher:
         if statement.effect == "test":
             return self._coding.backers_of_passing(statement, admits_failures=admits_failures)
         if self._has_planned and statement.first_nouns & _PLAN_WORDS and statement.verbs <= _PLANNING_VERBS:
+            return []
+        if self._has_handed_off and _HANDING_OVER.search(statement.text) and not re.search(r"\d", statement.text):
             return []
         groups = self._groups_for(statement)
         editing = [group for group in groups if group.may_edit_files]

@@ -10,6 +10,7 @@ from typing import Any
 
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
+from counterfoil.verdicts.effects import commands_in_script
 from counterfoil.verdicts.transcripts.responses import read_call
 from counterfoil.verdicts.transcripts.sessions import (
     AssistantCall,
@@ -32,7 +33,6 @@ _SCRIPT_TOOLS = ("exec", "wait")
 _NOT_A_PROMPT = re.compile(r"\s*(?:<(?:[a-z]+_[a-z_]+|skill|/?image)\b|# AGENTS\.md instructions)")
 _STILL_RUNNING = re.compile(r"^Process running with session ID (\d+)", re.MULTILINE)
 _TIMING = re.compile(r"\AWall time: [\d.]+ seconds\nOutput:\n?")
-_COMMAND_IN_SCRIPT = re.compile(r"""\bcmd["']?: ?(["'`])((?:\\.|(?!\1)[^\\])*)\1""")
 _ONLY_STARTED = "The command has started, and is still running."
 
 
@@ -195,8 +195,8 @@ class Reader:
         if "session_id" not in output:
             return
         ended = [call.arguments for call in self._turn.calls if call.tool == SHELL]
-        for number, (_, source) in enumerate(_COMMAND_IN_SCRIPT.findall(self._scripts[call_id])):
-            arguments = {"command": re.sub(r"\\(.)", lambda escape: "\n" if escape[1] == "n" else escape[1], source)}
+        for number, command in enumerate(commands_in_script(self._scripts[call_id])):
+            arguments = {"command": command}
             if arguments not in ended:
                 started = AssistantCall(id=f"{call_id}.{number}", tool=SHELL, arguments=arguments, ended_at=time)
                 self._put(started.model_copy(update={"result": _ONLY_STARTED}))
