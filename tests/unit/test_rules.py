@@ -46,6 +46,17 @@ def outcome(tool, **arguments):
         ("arguments['a-b'] in [1, 2]", {"a-b": 2.0}, "deny"),
         ("arguments.tags.exists(tag, tag.startsWith('prod'))", {"tags": ["a", "prod-1"]}, "deny"),
         ("sum(arguments.tags.map(t, t.n)) > 2", {"tags": [{"n": 1}, {"n": 2}]}, "deny"),
+        ("arguments.branch.lowerAscii() == 'main'", {"branch": ["main", "x"]}, "fault"),
+        ("arguments.branch.upperAscii() == 'MAIN'", {"branch": {"name": "main"}}, "fault"),
+        ("arguments.amount == 7", {"amount": "7"}, "fault"),
+        ("arguments.amount == 7", {"amount": "8"}, None),
+        ("arguments.amount == 7 || arguments.amount == '7'", {"amount": "7"}, "deny"),
+        ("arguments.amount == 'all'", {"amount": 7}, None),
+        ("arguments.amount in ['7', '8']", {"amount": 7}, "fault"),
+        ("arguments.payment.amount == true", {"payment": {"amount": "True"}}, "fault"),
+        ("arguments.branch == 'main'", {"branch": ["main"]}, "fault"),
+        ("arguments.branch == '7' && arguments.amount > 7", {"branch": "7", "amount": 8}, "deny"),
+        ("arguments.branch == '7' && arguments.amount == 7", {"branch": "7", "amount": 7}, "deny"),
         ("type(arguments.amount) == string", {"amount": "1"}, "deny"),
         ("client == 'agent' && tool.endsWith('fund') && subject == ''", {}, "deny"),
     ],
@@ -133,3 +144,8 @@ def test_no_condition_or_value_raises_anything_else(text, value):
         except ValueError:
             continue
         assert outcome(tool_with({"refund": [rule(when)]}), amount=value) in (None, "deny", "fault")
+
+
+def test_a_value_that_a_function_refuses_is_not_logged(caplog):
+    tool = tool_with({"refund": [rule("bool(arguments.branch)")]})
+    assert (outcome(tool, branch="a-secret"), "a-secret" in caplog.text) == ("fault", False)

@@ -11,7 +11,8 @@ from sqlalchemy import Connection
 from counterfoil.catalog.policy import patch_overrides
 from counterfoil.catalog.tool import Tool, ToolRecord
 from counterfoil.errors import Problem
-from counterfoil.rules.rules import PlacedRule, Rule, decide, rules_for, value_at
+from counterfoil.rules.conditions import value_at
+from counterfoil.rules.rules import PlacedRule, Rule, decide, rules_for
 from counterfoil.storage import traces
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject

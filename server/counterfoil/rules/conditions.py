@@ -1,6 +1,8 @@
 """A rule's `when`, in CEL. It is checked when it is set, and gives true, false or an error that holds no value."""
 
+import logging
 import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,8 @@ from counterfoil.util.jsontext import JsonObject
 
 if TYPE_CHECKING:
     import cel
+
+logging.getLogger("cel").disabled = True  # It quotes the value on which a function fails.
 
 MAX_LENGTH = 2000
 VARIABLES = ("arguments", "client", "subject", "tool")
@@ -25,12 +29,14 @@ _BUILT_IN_FUNCTIONS = """
 # The library lists an expression's variables and functions, but gives no syntax tree. These find the rest in its text.
 _STRING = r"""(?:[rR](?:"{3}.*?"{3}|'{3}.*?'{3}|"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _STEP = r"""\s*(?:\.\s*(\w+)\b(?!\s*\()|\[\s*(?:"([^"\\]*)"|'([^'\\]*)')\s*\])"""
+_LITERAL = rf"""(?:{_STRING}|-?\d+(?:\.\d+)?\b|true\b|false\b)"""
+_COMPARED = rf"""\s*(?:[=!]=|in\b)\s*(?P<compared>{_LITERAL}|\[(?:\s*{_LITERAL}\s*,?)+\s*\])"""
 _TOKEN = re.compile(
     rf"""//[^\n]*
     |(?:"(?P<in_double>[^"\\]*)"|'(?P<in_single>[^'\\]*)')\s+in\s+arguments\b(?!\s*[.\[])
     |\.\s*matches\(\s*(?P<pattern>{_STRING})\s*\)
     |{_STRING}
-    |(?<![\w.])(?P<arguments>arguments)\b(?P<steps>(?:{_STEP})*)
+    |(?<![\w.])(?P<arguments>arguments)\b(?P<steps>(?:{_STEP})*)(?=(?:{_COMPARED})?)
     |\.\s*(?:all|exists|exists_one|filter|map)\(\s*(?P<item>\w+)
     |\b(?P<null>null)\b""",
     re.VERBOSE | re.DOTALL,
@@ -54,13 +60,35 @@ class Condition:
     reads_all_arguments: bool
     """It also reads them in some other way, as in `size(arguments)`."""
     names_null: bool
+    compared: tuple[tuple[ArgumentPath, Any], ...]
+    """Each argument and literal that it tests for equality."""
 
     def holds(self, variables: JsonObject) -> bool:
         """Raises Undecidable."""
-        import cel
-
         if not self.names_null:  # Many models send null for each optional argument that they do not use.
             variables = variables | {"arguments": _without_nulls(variables["arguments"])}
+        result = self._evaluate(variables)
+        # In CEL, "7" == 7 is just false. But a source may well read the one as the other.
+        for path, retyped in self._retyped(variables["arguments"]):
+            try:
+                depends_on_type = self._evaluate(variables | {"arguments": retyped}) != result
+            except Undecidable:  # The condition needs the type that was sent.
+                continue
+            if depends_on_type:
+                raise Undecidable(f"{'.'.join(path)} has the wrong type for it")
+        return result
+
+    def _retyped(self, arguments: JsonObject) -> Iterator[tuple[ArgumentPath, JsonObject]]:
+        """The arguments, with one replaced by a literal that it matches in all but type."""
+        for path, literal in self.compared:
+            value = value_at(arguments, path)
+            is_named = any(other == path and _is_same(value, each) for other, each in self.compared)
+            if not is_named and _looks_like(value, literal):
+                yield path, _with_value(arguments, path, literal)
+
+    def _evaluate(self, variables: JsonObject) -> bool:
+        import cel
+
         try:
             value = self.program.execute(cel.Context(variables, _more_functions()))
         except KeyError as error:
@@ -97,7 +125,9 @@ def compile_condition(text: str) -> Condition:
             _check_pattern(token["pattern"])
     paths = [path for path in map(_path_in, tokens) if path is not None]
     named = tuple(dict.fromkeys(filter(None, paths)))
-    condition = Condition(program, named, () in paths, names_null=any(token["null"] for token in tokens))
+    names_null = any(token["null"] for token in tokens)
+    compared = tuple(pair for token in tokens for pair in _compared_in(token))
+    condition = Condition(program, named, () in paths, names_null, compared)
     if not paths:  # Every other variable is text, so one try shows whether the types fit.
         _check_types(program)
     return condition
@@ -161,11 +191,62 @@ def _path_in(token: re.Match[str]) -> ArgumentPath | None:
     return tuple("".join(step) for step in re.findall(_STEP, token["steps"]))
 
 
+def _compared_in(token: re.Match[str]) -> list[tuple[ArgumentPath, Any]]:
+    import cel
+
+    path = _path_in(token)
+    if not path or not token["compared"]:
+        return []
+    literal = cel.evaluate(token["compared"])
+    return [(path, each) for each in (literal if isinstance(literal, list) else [literal])]
+
+
+def _is_same(value: Any, literal: Any) -> bool:
+    """In Python, though not in CEL, True == 1."""
+    return bool(value == literal) and isinstance(value, bool) == isinstance(literal, bool)
+
+
+def _looks_like(value: Any, literal: Any) -> bool:
+    """As "7" does like 7, 1 like true, and ["main"] like "main"."""
+    if isinstance(value, list):
+        return any(_looks_like(item, literal) for item in value)
+    if isinstance(value, str) and isinstance(literal, str):
+        return value == literal
+    return value is not None and (value == literal or str(value).strip().lower() == str(literal).lower())
+
+
+def value_at(arguments: Any, path: ArgumentPath) -> Any:
+    """None if there is none. Where the path meets something other than an object, that is its value."""
+    for name in path:
+        if not isinstance(arguments, dict):
+            break
+        arguments = arguments.get(name)
+    return arguments
+
+
+def _with_value(holder: Any, path: ArgumentPath, value: Any) -> Any:
+    if not path or not isinstance(holder, dict):
+        return value
+    return holder | {path[0]: _with_value(holder[path[0]], path[1:], value)}
+
+
 @cache
 def _more_functions() -> dict[str, Any]:
     from cel.stdlib import EXTENSIONS
 
-    return {**EXTENSIONS["core"], **EXTENSIONS["strings"]}
+    functions = {**EXTENSIONS["core"], **EXTENSIONS["strings"]}
+    return functions | {name: _for_text_only(functions[name]) for name in ("lowerAscii", "upperAscii")}
+
+
+def _for_text_only(function: Callable[[str], str]) -> Callable[[Any], str]:
+    """The library's would join a list's items, or an object's keys."""
+
+    def checked(value: Any) -> str:
+        if not isinstance(value, str):
+            raise TypeError("it takes text")
+        return function(value)
+
+    return checked
 
 
 def _without_nulls(value: Any) -> Any:

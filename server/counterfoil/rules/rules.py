@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, field_validator
 
-from counterfoil.rules.conditions import ArgumentPath, Condition, Undecidable, compile_condition
+from counterfoil.rules.conditions import ArgumentPath, Condition, Undecidable, compile_condition, value_at
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 
@@ -94,12 +94,3 @@ def _try_rule(placed: PlacedRule, variables: JsonObject) -> Ruling | None:
         if absent == lacking and any(fault.missing in path for path in lacking):
             return None
         return Ruling(placed, str(fault))
-
-
-def value_at(arguments: Any, path: ArgumentPath) -> Any:
-    """None if there is none. Where the path meets something other than an object, that is its value."""
-    for name in path:
-        if not isinstance(arguments, dict):
-            break
-        arguments = arguments.get(name)
-    return arguments
