@@ -158,3 +158,9 @@ def test_mcp_tools_are_paired_by_name_and_a_look_up_with_no_hint_is_marked():
 
 def test_nothing_is_grounded_at_a_source_with_no_look_up():
     assert drafted([tool("delete_task", ["task_id"])]) == {"delete_task": {}}
+
+
+def test_a_name_that_starts_as_a_look_up_and_ends_as_an_action_keeps_its_receipt():
+    offers = [tool(name) for name in ("find_replace", "searchDelete", "list_open_tickets", "get_order")]
+    look_ups = {name for name, policy in drafted(offers).items() if policy.get("require_receipt") is False}
+    assert look_ups == {"list_open_tickets", "get_order"}

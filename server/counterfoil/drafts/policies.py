@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from counterfoil.catalog.behaviour import rest_facts
 from counterfoil.catalog.tool import Tool
-from counterfoil.catalog.vocabulary import READ
+from counterfoil.catalog.vocabulary import READ, built_in_vocabulary
 from counterfoil.drafts import ids
 from counterfoil.drafts.read_backs import NoConfirmation, deleted_if, find_pair
 from counterfoil.util import toml
@@ -103,7 +103,15 @@ def _only_reads(tool: Tool) -> bool:
     """It is an action only for want of a hint. A POST that gets a token or a link has made one."""
     is_by_default = "require_receipt" not in {*tool.configured, *tool.record.overrides}
     is_issuing = rest_facts(tool.record.definition) and {"token", "url", "link"}.intersection(words(tool.name))
-    return tool.policy.require_receipt and is_by_default and tool.effect == READ and not is_issuing
+    if not tool.policy.require_receipt or not is_by_default or is_issuing:
+        return False
+    return tool.effect == READ and not _ends_in_an_action(tool.record.source_name)
+
+
+def _ends_in_an_action(name: str) -> bool:
+    """As `find_replace` does, and `get_order` does not."""
+    vocabulary = built_in_vocabulary()
+    return any(word in vocabulary.effects and word not in vocabulary.nounlike for word in words(name)[-1:])
 
 
 def _is_usable(tool: Tool) -> bool:
