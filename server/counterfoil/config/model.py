@@ -213,7 +213,7 @@ class SourceConfig(Input):
             return self
         # The source could act on that credential, while the receipt named the person.
         address = urlsplit(self.url or self.base_url or "")
-        if address.username or any(may_be_secret(name) for name, _ in parse_qsl(address.query)):
+        if "@" in address.netloc or any(may_be_secret(name) for name, _ in parse_qsl(address.query)):
             raise ValueError("a per_user source's address must hold no credential, since every person would send it")
         return self
 

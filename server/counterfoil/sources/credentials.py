@@ -12,6 +12,13 @@ from counterfoil.sources.base import Account
 
 MIN_SECRET_LENGTH = 8  # Masking a shorter text would spoil answers that only happen to hold it.
 
+_JSON_ESCAPES = (
+    {ord("/"): "\\/"},  # PHP
+    {ord(each): f"\\u{ord(each):04x}" for each in "<>&"},  # Go and Rails
+    {ord(each): f"\\u{ord(each):04x}" for each in "<>&='"},  # Gson
+    {ord(each): f"\\u{ord(each):04X}" for each in "<>&+'`"},  # .NET
+)
+
 
 @dataclass(frozen=True)
 class Credentials:
@@ -27,8 +34,8 @@ class Credentials:
     def secrets(self) -> Iterator[str]:
         for name, value in (*self.headers.items(), *self.query.items()):
             secret = value.rpartition(" ")[2]  # Without a scheme such as `Bearer`.
-            if may_be_secret(name) and len(secret) >= MIN_SECRET_LENGTH:
-                yield from {secret, quote(secret, safe="")}
+            if may_be_secret(name):
+                yield from _spellings(secret)
 
 
 BEARER = Credentials({"Authorization": f"Bearer {KEY_PLACEHOLDER}"})
@@ -36,7 +43,15 @@ BEARER = Credentials({"Authorization": f"Bearer {KEY_PLACEHOLDER}"})
 
 def secrets_of(account: Account) -> list[str]:
     """What to mask if a source repeats a person's key."""
-    return [account.key, quote(account.key, safe="")] if len(account.key) >= MIN_SECRET_LENGTH else []
+    return _spellings(account.key)
+
+
+def _spellings(secret: str) -> list[str]:
+    """As it is, as in a URL, and as common JSON writers escape it."""
+    if len(secret) < MIN_SECRET_LENGTH:
+        return []
+    escaped = [secret.translate(escapes) for escapes in _JSON_ESCAPES]
+    return list(dict.fromkeys([secret, quote(secret, safe=""), *escaped]))
 
 
 def credentials_of(account: Account, config: SourceConfig, usual_place: Credentials = BEARER) -> Credentials:

@@ -1,9 +1,11 @@
 """From a document to tools, and from a call to a request."""
 
+import asyncio
 import json
 from email import message_from_bytes
 from urllib.parse import unquote
 
+import httpx2
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,10 +14,13 @@ from jsonschema import Draft202012Validator
 from counterfoil.catalog.schemas import compile_schema
 from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
-from counterfoil.sources.base import Dispatch, UnsendableArguments
+from counterfoil.sources.base import Account, Dispatch, UnsendableArguments
+from counterfoil.sources.credentials import secrets_of
+from counterfoil.sources.openapi.connection import RestConnection
 from counterfoil.sources.openapi.document import parse_document
 from counterfoil.sources.openapi.operations import read_api
 from counterfoil.sources.openapi.requests import write_request
+from counterfoil.sources.openapi.responses import MAX_ERROR_TEXT, read_response
 
 from tests.support.rest import body, document, parameter
 
@@ -145,6 +150,66 @@ def test_a_slash_is_encoded_where_it_is_expected_but_no_value_reaches_another_op
     for branch in ("main/protection", "all", "a/../b", "a/"):
         with pytest.raises(UnsendableArguments):
             request_for(source, {"branch": branch})
+
+
+def test_a_value_with_a_slash_cannot_spell_part_of_another_operations_path():
+    source = document({"/files/{path}/lock": {"delete": {}}, "/files/{path}/versions/{version}": {}})
+    assert request_for(source, {"path": "a/b"}).url.raw_path == b"/v1/files/a%2Fb/lock"
+    with pytest.raises(UnsendableArguments, match="another operation"):
+        request_for(source, {"path": "a/versions"})
+
+
+def test_a_value_that_shares_its_segment_cannot_be_empty():
+    with pytest.raises(UnsendableArguments, match="cannot be empty"):
+        request_for(post(path="/tasks/{id}.json"), {"id": ""})
+
+
+@pytest.mark.parametrize("media_type", ["application/json", "application/x-www-form-urlencoded"])
+def test_no_undeclared_field_chooses_the_method(media_type):
+    schema = {"type": "object", "properties": {"title": TEXT}, "additionalProperties": True}
+    with pytest.raises(UnsendableArguments, match="_method"):
+        request_for(post({"content": {media_type: {"schema": schema}}}), {"title": "a", "_method": "DELETE"})
+
+
+@pytest.mark.parametrize(
+    ("status", "answer"),
+    [
+        (200, r'{"key": "abcdefgh\/ij+k="}'),  # PHP
+        (200, r'{"key": "abcdefgh/ij+k\u003d"}'),  # Gson
+        (200, r'{"key": "abcdefgh/ij\u002Bk="}'),  # .NET
+        (500, "x" * (MAX_ERROR_TEXT - 12) + "abcdefgh/ij+k="),
+    ],
+    ids=range(4),
+)
+def test_a_key_that_an_api_repeats_is_masked_however_it_is_escaped_or_cut(status, answer):
+    secrets = secrets_of(Account("account_1", "ann", "https://api.example", "abcdefgh/ij+k="))
+    response = httpx2.Response(status, headers={"content-type": "application/json"})
+    assert "abcdefgh" not in json.dumps(read_response(response, answer.encode(), secrets))
+
+
+def test_a_password_in_the_documents_address_never_stands_in_for_a_persons_key():
+    sent = []
+
+    def answer(request):
+        sent.append(request.headers["authorization"])
+        return httpx2.Response(200, json=post() | {"servers": [{"url": "/v1"}]})
+
+    async def call_as_ann():
+        config = SourceConfig(openapi="https://admin:password@api.example/openapi.json", per_user=True)
+        connection = RestConnection("api", config, httpx2.AsyncClient(transport=httpx2.MockTransport(answer)))
+        await connection.list_tools()
+        account = Account("account_1", "ann", connection.sign_in.address, "anns-key")
+        await connection.call(Dispatch("post_things", {}, account=account))
+        return account.address
+
+    address = asyncio.run(call_as_ann())
+    assert (sent, address) == (["Basic YWRtaW46cGFzc3dvcmQ=", "Bearer anns-key"], "https://api.example")
+    with pytest.raises(ValueError, match="must hold no credential"):
+        SourceConfig(url="https://:token@api.example/mcp", per_user=True)
+
+
+def test_a_documents_server_cannot_name_a_variable_for_init_to_write_into_the_config():
+    assert parse(post() | {"servers": [{"url": "https://api.example/v1?a=${HOME}"}]}).server_url is None
 
 
 def test_no_argument_sets_a_credential_or_breaks_a_header():

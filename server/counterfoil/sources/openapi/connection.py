@@ -100,6 +100,8 @@ class RestConnection(Connection):
         credentials = Credentials(self._config.headers | bearer, self._config.query)
         if dispatch.account:
             credentials = credentials_of(dispatch.account, self._config, self._place_of_key)
+            # A relative server inherits the password in the document's URL, which httpx would send in the key's place.
+            request.url = request.url.copy_with(userinfo=b"")
         _prepare(request, credentials)
         try:
             response, body = await _send(self._http, request, responses.MAX_BYTES)

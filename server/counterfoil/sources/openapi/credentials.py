@@ -85,7 +85,7 @@ def token_url_of(oauth: OAuthClient, document: Document) -> str:
 def sign_in_of(oauth: OAuthClient | None, document: Document, base_url: str) -> SignIn:
     """For a `per_user` source. Without `oauth`, people can only paste a key."""
     parts = urlsplit(base_url)
-    address = f"{parts.scheme}://{parts.netloc.lower()}"
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2].lower()}"
     if not oauth:
         return SignIn(address, has_oauth=False)
     declared = partial(_declared_url, document, "accessCode", "authorizationCode")

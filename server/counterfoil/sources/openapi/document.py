@@ -73,7 +73,7 @@ class Document:
             is_usable = joined.scheme in ("http", "https") and joined.hostname and joined.port != 0
         except ValueError:
             return None
-        if not is_usable or re.search(r"[{}\s]", joined.netloc + joined.path):
+        if not is_usable or re.search(r"[{}\s]", joined.geturl()):
             return None
         return joined.geturl()
 

@@ -76,7 +76,8 @@ def _write_path(
             argument = given[name][0].argument
             pieces = re.split(r"[/\\]", unquote(written))
             # Tomcat reads `..;` as `..`.
-            if any(piece.partition(";")[0].strip() in (".", "..") or not piece for piece in pieces):
+            has_dots = any(piece.partition(";")[0].strip() in (".", "..") for piece in pieces)
+            if has_dots or "" in pieces or given[name][1] == "":
                 raise UnsendableArguments(f"{argument} is part of an address, where it cannot be empty, `.` or `..`")
             if len(pieces) > 1 and not _may_have_slash(given[name][0], config):
                 raise UnsendableArguments(f"{argument} is one part of an address, so it cannot hold a slash")
@@ -110,13 +111,14 @@ def _other_route(template: str, path: str, paths: Sequence[str]) -> str | None:
     """A more specific path of the document's that this one fits. The id `all` turns `/tasks/{id}` into `/tasks/all`."""
     segments = path.split("/")
     own_literals = _literals(template)
+    has_slashes = len(segments) > template.count("/") + 1
     for other in paths:
         if other.count("/") + 1 != len(segments):
             continue
         literals = _literals(other)
-        if literals > own_literals and all(
-            index < len(segments) and segments[index] == text for index, text in literals
-        ):
+        # A value with a slash moves the segments after it, so then any literal that the value spells will do.
+        is_more_specific = bool(literals - own_literals) if has_slashes else literals > own_literals
+        if is_more_specific and all(segments[index] == text for index, text in literals):
             return other
     return None
 
@@ -230,6 +232,9 @@ def _write_body(operation: Operation, given: _Given, arguments: JsonObject, head
 
 
 def _field(name: str) -> Input:
+    """One that the document does not declare."""
+    if name == "_method":  # Rails and Laravel would take it for the request's method.
+        raise UnsendableArguments("a body cannot have the key _method")
     return Input(name, name, "field", {}, is_required=False)
 
 

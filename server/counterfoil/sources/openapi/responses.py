@@ -1,14 +1,14 @@
 """Turns an HTTP answer into a tool's result. It is never checked against the document, which is often out of date."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import httpx2
 
 from counterfoil.sources.base import HttpResult
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.util.redaction import MASK
+from counterfoil.util.redaction import mask_echoes
 
 MAX_BYTES = 16 * 1024**2
 MAX_ERROR_TEXT = 10_000
@@ -16,7 +16,7 @@ MAX_ERROR_TEXT = 10_000
 _TEXT_TYPES = ("text/", "json", "xml", "yaml", "javascript", "x-www-form-urlencoded")
 
 
-def read_response(response: httpx2.Response, body: bytes, secrets: Iterable[str]) -> HttpResult:
+def read_response(response: httpx2.Response, body: bytes, secrets: Sequence[str]) -> HttpResult:
     """`secrets` are the credentials that were sent. An API may repeat one, as in a link to the next page."""
     status = response.status_code
     media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -25,12 +25,11 @@ def read_response(response: httpx2.Response, body: bytes, secrets: Iterable[str]
         return HttpResult(status, content=[_binary_block(body, media_type)], isError=False)
 
     text = jsontext.scrub_wire(body).decode() if "json" in media_type else _decoded(response, body)
+    text = mask_echoes(text, secrets)  # Before it is cut, which could leave part of one.
     if not response.is_success:
-        text = f"{_status_line(response)}\n{text[:MAX_ERROR_TEXT] if is_text else ''}".strip()
+        text = f"{_status_line(response, secrets)}\n{text[:MAX_ERROR_TEXT] if is_text else ''}".strip()
     elif not text.strip():
-        text = _status_line(response)
-    for secret in secrets:
-        text = text.replace(secret, MASK)
+        text = _status_line(response, secrets)
 
     result = HttpResult(status, content=[{"type": "text", "text": text}], isError=not response.is_success)
     data = None if jsontext.escapes_lone_surrogate(text) else jsontext.embedded(text)
@@ -39,13 +38,13 @@ def read_response(response: httpx2.Response, body: bytes, secrets: Iterable[str]
     return result
 
 
-def _status_line(response: httpx2.Response) -> str:
+def _status_line(response: httpx2.Response, secrets: Sequence[str]) -> str:
     line = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
     location = response.headers.get("location")
     if not location:
         return line
     not_followed = ". The gateway follows no redirect" if response.is_redirect else ""
-    return f"{line}{not_followed}. Location: {location[:2000]}"
+    return f"{line}{not_followed}. Location: {mask_echoes(location, secrets)[:2000]}"
 
 
 def _decoded(response: httpx2.Response, body: bytes) -> str:
