@@ -1,5 +1,6 @@
 """Compares the policies of a file that is kept in git with those in force, and makes them the same."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -10,9 +11,10 @@ from counterfoil.catalog import review
 from counterfoil.catalog.policy import Policies
 from counterfoil.catalog.tool import Tool, build_tool
 from counterfoil.config.model import Config
-from counterfoil.errors import Problem, suggest
+from counterfoil.errors import Problem, listed, suggest
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
+from counterfoil.util.redaction import MASK
 from counterfoil_admin import peers
 from counterfoil_admin.operations.base import Context, operation
 from counterfoil_admin.operations.views import View
@@ -54,16 +56,18 @@ async def diff_config(context: Context, body: PolicyFile) -> DiffView:
     """Compare a file's policies with those in force. Nothing is changed."""
     policies, served, wanted = await _read(context, body)
     differences = [each for name in served for each in _differences(served[name], wanted[name])]
-    return DiffView(differences=differences, faults=_faults(body, policies, wanted))
+    differences += _unmatched_differences(context.node.catalog_sync.policies, policies, served)
+    return DiffView(differences=differences, faults=_faults(context, body, policies, wanted))
 
 
 @operation("tools:write")
 async def apply_config(context: Context, body: PolicyFile) -> AppliedView:
     """Put a file's policies in place of those in force, and remove every override. No source is started."""
     policies, _, wanted = await _read(context, body)
-    faults = _faults(body, policies, wanted)
+    faults = _faults(context, body, policies, wanted)
     if faults:
         raise Problem("invalid_policy", f"{' '.join(faults[:10])} Nothing was changed.")
+    unmatched = _unmatched_differences(context.node.catalog_sync.policies, policies, wanted)
     before, after = await context.node.catalog_sync.apply_policies(policies, context.actor)
     await peers.refresh()
 
@@ -75,7 +79,7 @@ async def apply_config(context: Context, body: PolicyFile) -> AppliedView:
         for tool in before
         for field in tool.record.overrides
     ]
-    return AppliedView(differences=differences, removed_overrides=removed)
+    return AppliedView(differences=differences + unmatched, removed_overrides=removed)
 
 
 async def _read(context: Context, body: PolicyFile) -> tuple[Policies, dict[str, Tool], dict[str, Tool]]:
@@ -89,13 +93,42 @@ async def _read(context: Context, body: PolicyFile) -> tuple[Policies, dict[str,
     return policies, served, review.cross_checked(wanted, policies)
 
 
-def _faults(body: PolicyFile, policies: Policies, wanted: dict[str, Tool]) -> list[str]:
+def _faults(context: Context, body: PolicyFile, policies: Policies, wanted: dict[str, Tool]) -> list[str]:
     """A misspelt name counts, since applying it would take the guards off the tool that was meant."""
     faults = [f"tools.{name}.{fault.message}" for name, tool in wanted.items() for fault in tool.faults]
     if body.allow_unmatched:
         return faults
-    unmatched = [pattern for pattern in policies if not any(fnmatchcase(name, pattern) for name in wanted)]
-    return faults + [f"The policy [tools.{each}] matches no tool.{suggest(each, wanted)}" for each in unmatched]
+    with_tools = {tool.source for tool in wanted.values()}
+    silent = [source.name for source in context.node.sources.all() if source.name not in with_tools]
+    cause = f" The source {listed(silent)} has not listed its tools." if silent else ""
+    for pattern in _unmatched(policies, wanted):
+        faults.append(f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, wanted)}{cause}")
+    return faults
+
+
+def _unmatched(patterns: Iterable[str], tools: dict[str, Tool]) -> list[str]:
+    return [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in tools)]
+
+
+def _unmatched_differences(in_force: Policies, wanted: Policies, tools: dict[str, Tool]) -> list[Difference]:
+    """Of the tables for a chat client's own tools, and for tools that a source has yet to list."""
+
+    def shown(layer: JsonObject, field: str) -> Any:
+        may_hold_secrets = field in ("fixed", "defaults") and field in layer
+        return dict.fromkeys(layer[field], MASK) if may_hold_secrets else layer.get(field)
+
+    differences = []
+    for pattern in _unmatched({**in_force, **wanted}, tools):
+        server = in_force.get(pattern, {})
+        file = wanted.get(pattern, {})
+        differences += [
+            Difference(
+                tool=pattern, field=field, server=shown(server, field), file=shown(file, field), is_override=False
+            )
+            for field in sorted({*server, *file})
+            if server.get(field) != file.get(field)
+        ]
+    return differences
 
 
 def _differences(served: Tool, wanted: Tool) -> list[Difference]:

@@ -25,6 +25,7 @@ Policies = Mapping[str, JsonObject]
 """The config's `[tools]` tables, by name or glob, in file order."""
 
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
+_VALUE_FIELDS = ("fixed", "defaults")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _NEW_NAME = re.compile(r"[^\s.\[\]\\\x00-\x1f]{1,64}")
 
@@ -249,11 +250,31 @@ def with_later_edits(applied: Policies, file_then: Policies, file_now: Policies)
     edited = [pattern for pattern in {**file_now, **file_then} if file_now.get(pattern) != file_then.get(pattern)]
     merged = dict(applied)
     for pattern in edited:
-        if pattern in file_now:
+        if pattern in applied and _differs_only_in_values(file_then.get(pattern), file_now.get(pattern)):
+            merged[pattern] = _with_new_values(applied[pattern], file_then[pattern], file_now[pattern])
+        elif pattern in file_now:
             merged[pattern] = file_now[pattern]
         else:
             merged.pop(pattern, None)
     return dict(file_now) if edited and merged == file_now else merged  # The order of globs counts too.
+
+
+def _differs_only_in_values(then: JsonObject | None, now: JsonObject | None) -> bool:
+    """As when a `${VARIABLE}` has a new value. Nobody has edited the table, so it must not undo what was applied."""
+
+    def without_values(layer: JsonObject) -> JsonObject:
+        return layer | {field: set(layer[field]) for field in _VALUE_FIELDS if field in layer}
+
+    return then is not None and now is not None and without_values(then) == without_values(now)
+
+
+def _with_new_values(applied: JsonObject, then: JsonObject, now: JsonObject) -> JsonObject:
+    layer = dict(applied)
+    for field in _VALUE_FIELDS:
+        if field in applied and field in now:
+            changed = {path: value for path, value in now[field].items() if value != then[field][path]}
+            layer[field] = {path: changed.get(path, value) for path, value in applied[field].items()}
+    return layer
 
 
 def merge_patch(target: Any, patch: Any) -> Any:

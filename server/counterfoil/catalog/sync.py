@@ -87,6 +87,11 @@ class CatalogSync:
 
     # The config
 
+    @property
+    def policies(self) -> Policies:
+        """Those in force, before overrides."""
+        return self._policies
+
     async def store_config(
         self, sources: Collection[str], policies: Policies, unchanged: Collection[str], actor: str | None = None
     ) -> None:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from counterfoil.catalog.policy import with_later_edits
+
 from tests.support.gateway import bare, code_of
 
 SERVED = """
@@ -103,3 +105,22 @@ def test_a_sound_file_passes_strictly_and_an_unmatched_policy_can_be_allowed(gat
             config(gateway, command, f"{SERVED}[tools.clients_own]\neffect = 'send'", "--allow-unmatched").returncode
             == 0
         )
+
+    changed = config(gateway, "diff", f"{SERVED}[tools.clients_own]\neffect = 'delete'", "--allow-unmatched")
+    assert (changed.returncode, changed.stdout.split()[:4]) == (1, ["clients_own.effect", "-", "server:", '"send"'])
+
+
+def test_a_policy_that_matches_nothing_names_the_source_that_is_down(serve):
+    gateway = serve('[sources.shop]\ncommand = "no-such-program"\n[tools.refund]\nfixed = { key = "a-secret" }')
+    unmatched = gateway.ok("POST", "/config/diff", {"tools": {"refund": {"enabled": False}}})
+    assert "shop has not listed its tools" in " ".join(unmatched["faults"])
+    assert [each["field"] for each in unmatched["differences"]] == ["enabled", "fixed"]
+    assert "a-secret" not in str(unmatched)
+
+
+def test_a_new_value_for_a_variable_in_the_servers_file_does_not_undo_what_was_applied():
+    applied = {"refund": {"fixed": {"key": "old", "shop": "b"}, "require_approval": True}}
+    file_then = {"refund": {"fixed": {"key": "old", "shop": "a"}}}
+    file_now = {"refund": {"fixed": {"key": "new", "shop": "a"}}}
+    in_force = {"refund": {"fixed": {"key": "new", "shop": "b"}, "require_approval": True}}
+    assert with_later_edits(applied, file_then, file_now) == in_force
