@@ -164,3 +164,12 @@ def test_a_name_that_starts_as_a_look_up_and_ends_as_an_action_keeps_its_receipt
     offers = [tool(name) for name in ("find_replace", "searchDelete", "list_open_tickets", "get_order")]
     look_ups = {name for name, policy in drafted(offers).items() if policy.get("require_receipt") is False}
     assert look_ups == {"list_open_tickets", "get_order"}
+
+
+def test_a_post_that_adds_by_name_is_not_grounded_since_the_name_may_be_new():
+    paths = {
+        "/tags": {"get": {"operationId": "list_tags"}},
+        "/tasks/{task_id}/tags/{tag_name}": {"post": {"operationId": "add_tag_to_task"}},
+        "/notes/{note_id}/tags/{tag_id}": {"post": {"operationId": "add_tag_to_note"}},
+    }
+    assert rest(paths) == {"add_tag_to_note": {"grounded": ["tag_id"]}}

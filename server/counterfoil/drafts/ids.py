@@ -40,7 +40,9 @@ def record_parameters(tool: Tool) -> list[ParameterPath]:
     candidates = [path for path in schemas.parameter_paths(schema) if len(path) <= MAX_DEPTH and _is_free(tool, path)]
     in_path = path_arguments(facts) if facts else []
     if facts and in_path and (facts.path.rstrip("/").endswith("}") or not _own_ids(tool, candidates, in_path)):
-        is_own = tool.deletes or facts.path.rstrip("/").endswith("}") or _is_id(tool, (in_path[-1],))
+        # A POST to a name, as in /tags/{name}, may create what it names.
+        is_addressed = facts.path.rstrip("/").endswith("}") and facts.method != "POST"
+        is_own = tool.deletes or is_addressed or _is_id(tool, (in_path[-1],))
         return [path for path in candidates if path == (in_path[-1],) and is_own]
 
     own = _own_ids(tool, candidates, in_path)
