@@ -29,7 +29,7 @@ _BUILT_IN_FUNCTIONS = """
 # The library lists an expression's variables and functions, but gives no syntax tree. These find the rest in its text.
 _STRING = r"""(?:[rR](?:"{3}.*?"{3}|'{3}.*?'{3}|"[^"]*"|'[^']*')|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
 _STEP = r"""\s*(?:\.\s*(\w+)\b(?!\s*\()|\[\s*(?:"([^"\\]*)"|'([^'\\]*)')\s*\])"""
-_LITERAL = rf"""(?:{_STRING}|-?\d+(?:\.\d+)?\b|true\b|false\b)"""
+_LITERAL = rf"""(?:{_STRING}|-?\d+(?:\.\d+)?|true|false)(?![\w.'"])"""
 _COMPARED = rf"""\s*(?:[=!]=|in\b)\s*(?P<compared>{_LITERAL}|\[(?:\s*{_LITERAL}\s*,?)+\s*\])"""
 _TOKEN = re.compile(
     rf"""//[^\n]*

@@ -4,7 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.chat import chat_config, user
 from tests.support.gateway import code_of, id_of, text_of
+from tests.support.model import ScriptedModel, call, calls
 from tests.support.rest import RestApi, body, document, parameter
 
 REFUND = {"type": "object", "properties": {"amount": {"type": "number"}, "password": {"type": "string"}}}
@@ -114,13 +116,13 @@ def test_watch_sends_the_call_and_notes_the_rule(gateway):
 
 
 def test_a_dry_run_says_what_a_rule_would_have_done(gateway):
-    calls = [gateway.call("refund", {"sum": amount, "password": "hunter2-long"}) for amount in (5, 50, 500, 5000)]
+    made = [gateway.call("refund", {"sum": amount, "password": "hunter2-long"}) for amount in (5, 50, 500, 5000)]
 
     def dry_run(when):
         tried = gateway.ok("POST", "/tools/refund/dry-run", {"rules": [{"when": when, "then": "deny"}], "limit": 4})
         return [(each["id"], each["outcome"]) for each in tried["items"]]
 
-    ids = [id_of(call) for call in reversed(calls)]
+    ids = [id_of(each) for each in reversed(made)]
     assert dry_run("arguments.amount == 50") == list(zip(ids, ["deny", "approve", "deny"], strict=False))
     assert {outcome for _, outcome in dry_run("arguments.password.startsWith('h')")} == {"unknown"}
     shown = gateway.cli("tools", "dry-run", "refund", "--when", "arguments.amount < 9", "--limit", "4")
@@ -136,3 +138,34 @@ def test_a_reload_with_a_misspelt_argument_in_a_glob_changes_nothing(gateway):
     gateway.config.write_text(before)
     assert "Did you mean 'amount'" in refused.text
     assert code_of(gateway.call("refund", {"sum": 5000})) == "denied_by_rule"
+
+
+PYTHON_TOOL = """
+import counterfoil
+
+@counterfoil.tool(rules=[{"when": "arguments.branch == 'main' && arguments.remote == 'origin'", "then": "deny"}])
+def push(branch: str, remote: str) -> str:
+    return "Pushed."
+"""
+RESHAPED = """
+[sources.git]
+python = "git_tools.py"
+
+[tools.push]
+rename = { branch = "ref" }
+fixed = { remote = "origin" }
+rules = [{ when = "true", then = "allow" }]
+"""
+
+
+def test_a_decorators_rule_holds_in_chat_and_through_call_tool(serve):
+    with closing(ScriptedModel()) as model:
+        gateway = serve(RESHAPED + chat_config(model), files={"git_tools.py": PYTHON_TOOL})
+        model.will(calls(call("push", ref="main")), calls(call("push", ref="fix")), "I pushed fix.")
+        request = {"model": "scripted", "messages": [user("Push.")], "counterfoil": {"tools": ["push"]}}
+        gateway.request("POST", "/v1/chat/completions", request, token=gateway.new_token("chat mcp"))
+    assert [each["code"] for each in gateway.get("/traces", tool="push")["items"]] == [None, "denied_by_rule"]
+
+    gateway.ok("POST", "/clients", {"name": "searcher", "scope": "mcp", "tool_search": True})
+    wrapped = {"name": "push", "arguments": {"ref": "main"}}
+    assert code_of(gateway.call("call_tool", wrapped, token=gateway.new_token("mcp", "searcher"))) == "denied_by_rule"
