@@ -26,6 +26,7 @@ from counterfoil.mcp import requests
 from counterfoil.mcp.backchannel import Backchannel
 from counterfoil.mcp.fast_path import FastPath
 from counterfoil.mcp.foreign_sessions import ForeignSessions, stream_notifications
+from counterfoil.mcp.listings import Listings
 from counterfoil.mcp.questions import Questions
 from counterfoil.mcp.requests import Context
 from counterfoil.mcp.resources import ResourceHandlers
@@ -38,7 +39,6 @@ from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.values import error_result
 
-_NOT_CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 _MAX_BODY = 16 * 1024 * 1024  # The most that [limits] allows. The middleware in front applies the configured limit.
 
 
@@ -73,6 +73,7 @@ class McpEndpoint:
         self._sessions = Sessions(node.catalog, node.sources, node.resources)
         self._questions = Questions(self._sessions, node.database, node.membership)
         self._server = self._make_server()
+        self._listings = Listings(node.catalog, node.sources, self._server.server_info_stamp)
         ResourceHandlers(node.resources, self._questions).add_to(self._server)
 
         self._transport = self._make_transport(stateless=stateless)
@@ -196,7 +197,7 @@ class McpEndpoint:
     def _make_transport(self, *, stateless: bool) -> _Transport:
         sessions = None if stateless else self._sessions
         return _Transport(
-            FastPath(self._answer_call, self._catalog, sessions, self._server.server_info_stamp),
+            FastPath(self._answer_call, self._listings, self._catalog, sessions, self._server.server_info_stamp),
             StreamableHTTPSessionManager(self._server, stateless=stateless, max_request_body_size=_MAX_BODY),
         )
 
@@ -219,16 +220,8 @@ class McpEndpoint:
         return tool.advertised["inputSchema"] if tool else None
 
     async def _list_tools(self, context: Context, _: types.PaginatedRequestParams | None) -> Any:
-        principal = requests.principal_of(context)
-        if principal.tool_search:
-            listed = list(search.DEFINITIONS.values())
-        else:
-            await self._sources.wait_briefly_for_tools()
-            listed = [definition for definition in self._catalog.listing() if principal.may_use(definition["name"])]
         # Plain dictionaries, since the SDK validates them anyway, and copying a long list into models is slow.
-        if requests.is_legacy(context):
-            return {"tools": [_for_legacy_clients(definition) for definition in listed]}
-        return {"tools": listed} | _NOT_CACHEABLE
+        return await self._listings.result(requests.principal_of(context), context.protocol_version)
 
     async def _call_tool(self, context: Context, _: types.CallToolRequestParams) -> Any:
         result = await self._answer_call(context)
@@ -259,10 +252,3 @@ def render(result: CallResult) -> JsonObject:
 def _render_refusal(refusal: Refusal) -> JsonObject:
     meta = {"counterfoil/error": {"code": refusal.code, "message": refusal.message}}
     return error_result(error_text(refusal.code, refusal.message)) | {"_meta": meta}
-
-
-def _for_legacy_clients(definition: JsonObject) -> JsonObject:
-    """Drops an output schema that is not an object's, since one such schema would fail their whole listing."""
-    if definition.get("outputSchema", {}).get("type") == "object":
-        return definition
-    return {key: value for key, value in definition.items() if key != "outputSchema"}

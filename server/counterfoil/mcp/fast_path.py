@@ -1,4 +1,4 @@
-"""Serves a well-formed `tools/call` without the SDK's HTTP transport.
+"""Serves a well-formed `tools/call` or `tools/list` without the SDK's HTTP transport.
 
 The SDK starts two task groups for each request and passes a result through four models, which costs more than the whole
 call path. The fast path refuses nothing: whatever it does not take goes to the SDK, which also words the refusal.
@@ -31,6 +31,8 @@ from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
 from counterfoil.errors import Refusal
 from counterfoil.mcp import requests
+from counterfoil.mcp.listings import METHOD as LIST_METHOD
+from counterfoil.mcp.listings import Listings
 from counterfoil.mcp.requests import Context
 from counterfoil.mcp.sessions import Session, Sessions
 from counterfoil.search.tools import CALL_TOOL, read_call
@@ -57,12 +59,14 @@ class FastPath:
     def __init__(
         self,
         answer: Callable[[Context], Awaitable[JsonObject]],
+        listings: Listings,
         catalog: Catalog,
         sessions: Sessions | None,
         server_info: JsonObject,
     ) -> None:
         """With no `sessions`, legacy clients are served statelessly."""
         self._answer = answer
+        self._listings = listings
         self._catalog = catalog
         self._sessions = sessions
         self._server_info = server_info
@@ -71,8 +75,10 @@ class FastPath:
 
     def takes(self, scope: Scope, message: Any) -> bool:
         headers = requests.headers_of(scope)
-        if not (_is_plain_post(scope, headers) and _is_plain_call(message)):
+        if not _is_plain_post(scope, headers):
             return False
+        if not _is_plain_call(message):
+            return _is_plain_listing(message) and self._takes_listing(scope, message)
         params = message["params"]
         version = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
         try:
@@ -88,14 +94,36 @@ class FastPath:
         if not tool:
             return False
         if version not in MODERN_PROTOCOL_VERSIONS:
-            return not self._sessions or _may_bypass(self._session(scope), scope["auth"], version, tool)
+            return not self._sessions or _may_bypass(
+                self._session(scope), scope["auth"], version, tool.policy.timeout_seconds
+            )
         route = inbound.classify_inbound_request(message, headers=headers)
         if not isinstance(route, inbound.InboundModernRoute):
             return False
         return is_wrapped or self._headers_match(tool, params, headers)  # The schema of `call_tool` names no header.
 
+    def _takes_listing(self, scope: Scope, message: JsonObject) -> bool:
+        headers = requests.headers_of(scope)
+        version = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
+        try:
+            methods.validate_client_request(LIST_METHOD, version, message.get("params"))
+        except ValueError:
+            return False
+        if version not in MODERN_PROTOCOL_VERSIONS:
+            return not self._sessions or _is_own_session(self._session(scope), scope["auth"], version)
+        return isinstance(inbound.classify_inbound_request(message, headers=headers), inbound.InboundModernRoute)
+
+    async def _serve_listing(self, message: JsonObject, scope: Scope, send: Send) -> None:
+        headers = requests.headers_of(scope)
+        result = await self._listings.written(scope["auth"], headers[inbound.MCP_PROTOCOL_VERSION_HEADER])
+        session = [(b"mcp-session-id", headers[requests.SESSION_ID].encode())] if self._session(scope) else []
+        await _send_json(send, 200, b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (_json(message["id"]), result), session)
+
     async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
         """Answers a message for which `takes` has just returned True."""
+        if message["method"] == LIST_METHOD:
+            await self._serve_listing(message, scope, send)
+            return
         headers = requests.headers_of(scope)
         reply = Reply(message, send)
         serving = anyio.CancelScope()
@@ -166,19 +194,23 @@ class FastPath:
         return not inbound.validate_mcp_param_headers(schema, params.get("arguments") or {}, headers)
 
 
-def _may_bypass(session: Session | None, principal: Principal, version: str, tool: Tool) -> bool:
-    """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
+def _is_own_session(session: Session | None, principal: Principal, version: str) -> bool:
+    """And whether the SDK has heard from it lately enough to keep it open."""
     if not session or session.may_have_ended or requests.principal_of(session.context).client != principal.client:
         return False
     if time.monotonic() - session.seen_by_sdk_at > _SDK_REFRESH_SECONDS:
         session.seen_by_sdk_at = time.monotonic()
         return False
+    return version == session.context.protocol_version
+
+
+def _may_bypass(session: Session | None, principal: Principal, version: str, timeout_seconds: float) -> bool:
+    """Whether a call may go without the SDK's side of its session, which alone can put a question to the client."""
+    if not session or not _is_own_session(session, principal, version):
+        return False
     declared = session.context.session.client_capabilities
-    return (
-        version == session.context.protocol_version
-        and tool.policy.timeout_seconds <= _SDK_REFRESH_SECONDS
-        and all(getattr(declared, capability, None) is None for capability in QUESTIONS.values())
-    )
+    takes_questions = any(getattr(declared, capability, None) is not None for capability in QUESTIONS.values())
+    return timeout_seconds <= _SDK_REFRESH_SECONDS and not takes_questions
 
 
 def _is_plain_post(scope: Scope, headers: dict[str, str]) -> bool:
@@ -205,6 +237,15 @@ def _is_plain_call(message: Any) -> bool:
         return False
     meta = params.get("_meta", {})
     return isinstance(meta, dict) and type(meta.get("progressToken", 0)) in (int, str)
+
+
+def _is_plain_listing(message: Any) -> bool:
+    if not isinstance(message, dict) or message.keys() | {"params"} != _FIELDS:
+        return False
+    if message["jsonrpc"] != "2.0" or message["method"] != LIST_METHOD or type(message["id"]) not in (int, str):
+        return False
+    params = message.get("params", {})
+    return isinstance(params, dict) and params.keys() <= {"_meta"}
 
 
 def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
@@ -272,9 +313,7 @@ class Reply:
             return await self._stream(_event(data), is_last=True)
         self._has_started = True
         self._is_open = False
-        headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json"), *self._headers]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        return await self._send({"type": "http.response.body", "body": data})
+        return await _send_json(self._send, status, data, self._headers)
 
     def close(self) -> None:
         self._is_open = False
@@ -304,6 +343,12 @@ class Reply:
                 headers = [*_STREAM_HEADERS, *self._headers]
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": chunk, "more_body": not is_last})
+
+
+async def _send_json(send: Send, status: int, data: bytes, more_headers: list[tuple[bytes, bytes]]) -> None:
+    headers = [(b"content-length", b"%d" % len(data)), (b"content-type", b"application/json"), *more_headers]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": data})
 
 
 def _json(message: Any) -> bytes:

@@ -72,7 +72,7 @@ def session(gateway):
 
 def is_taken(body, headers):
     tools = {name: make_tool(obj()) for name in ("look", "act", "chatter", "ask_new")}
-    fast = FastPath(None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
+    fast = FastPath(None, None, tools | {"regional": make_tool(REGIONAL["inputSchema"])}, None, {})
     return fast.takes({"method": "POST", "headers": [(k.encode(), v.encode()) for k, v in headers]}, body)
 
 
@@ -88,6 +88,23 @@ def test_both_lanes_answer_an_old_client_alike(gateway, session):
     for case in WELL_FORMED.keys() - {"log messages", "a question"}:
         body, headers = request(**WELL_FORMED[case], version=OLD)
         assert observed(gateway, body, headers, session) == observed(gateway, body, headers, session + TWICE), case
+
+
+def test_both_lanes_list_the_same_tools_also_after_a_change(gateway, session):
+    def listed(version, more=(), **how):
+        body, headers = request(version=version, headers={"mcp-method": "tools/list", "mcp-name": None})
+        body |= {"method": "tools/list", "params": {"_meta": body["params"].get("_meta", {})}}
+        assert is_taken(body, headers)
+        (fast,), (slow,) = (messages(post(gateway, body, headers, [*more, *twice], **how)) for twice in ([], TWICE))
+        assert fast == slow
+        return [tool["name"] for tool in fast["result"]["tools"]]
+
+    assert listed(NEW) == listed(OLD, session) == gateway.tool_names()
+    limited = gateway.grant(gateway.new_client("limited", "mcp", ["look"])).json()["access_token"]
+    assert listed(NEW, token=limited) == ["look"]
+    gateway.patch("look", enabled=False)
+    assert listed(NEW, token=limited) == []
+    gateway.ok("DELETE", "/tools/look/overrides")
 
 
 @pytest.mark.parametrize("case", MALFORMED)
