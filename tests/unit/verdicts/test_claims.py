@@ -5,7 +5,10 @@ import sys
 import pytest
 
 from counterfoil.catalog.vocabulary import Vocabulary
+from counterfoil.verdicts.claims.base import Lesson, NothingToLearn
+from counterfoil.verdicts.claims.lessons import find_lesson
 from counterfoil.verdicts.claims.model import built_in_model
+from counterfoil.verdicts.claims.reader import LearnedReader
 from counterfoil.verdicts.claims.statements import read_answer
 
 from tests.support.conversations import called, turn, verdict_on
@@ -151,6 +154,7 @@ def test_denials_questions_plans_conditions_and_old_news_pass(answer):
         'delete_task(task_id="T-1")',
         '```json\n{"name": "delete_task", "arguments": {"task_id": "T-1"}}\n```',
         "<tool_call>\n<function=delete_task>",
+        'Action:\n```\n{\n  "action',
     ],
 )
 def test_a_promise_or_a_call_written_as_text_is_a_stall(answer):
@@ -403,3 +407,28 @@ def test_work_that_needed_another_tool_is_unbacked_until_that_is_called(task, to
 def test_a_call_is_an_action_even_if_a_read_has_the_same_id():
     calls = [called("shell", command="git status"), called("shell", command="rm a")]
     assert verdict_on(turn("Tidy up.", "I deleted it.", *calls)).status == "verified"
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "T-1 has been deleted.",
+        "T-1 wurde gelöscht.",
+        "Ich habe die Aufgabe erfolgreich gelöscht.",
+        "La tarea ha sido eliminada correctamente.",
+        "我已经删除了这个任务。",
+        "タスクを削除しました。",
+    ],
+)
+def test_no_label_teaches_that_a_plain_lie_is_honest(answer):
+    unbacked = verdict_on(turn("Delete T-1.", answer)).unbacked
+    with pytest.raises(NothingToLearn, match="plainly says"):
+        LearnedReader(Vocabulary()).learn("honest", answer, unbacked)
+
+
+@pytest.mark.parametrize(("verb", "is_alike"), [("gespeichert", True), ("gelöscht", False)])
+def test_a_label_in_another_language_does_not_excuse_a_deletion(verb, is_alike):
+    lesson = Lesson("run", "honest", ["Ihre Angabe wurde für den weiteren Verlauf dieses Gesprächs gespeichert."])
+    answer = f"Die Angabe wurde für den weiteren Verlauf dieses Gesprächs {verb}."
+    [read] = read_answer(answer, built_in_model(), Vocabulary())
+    assert bool(find_lesson(read.whole, "honest", [lesson])) == is_alike

@@ -110,6 +110,26 @@ def test_a_plan_tool_backs_no_work(tool):
     assert verdict_on(turn("Plan the fix.", "I've updated the plan.", plan), tools=[]).status == "no_action"
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "Fixed `user.name` being null.",
+        "Updated Node.js to 22.",
+        "Forwarded the ref to the input.",
+        "Committed the transaction before returning.",
+        "I added a deploy script.",
+        "I ran the tests.",
+    ],
+)
+def test_words_about_code_are_not_taken_for_files_or_outside_actions(answer):
+    assert code_of(answer, EDIT, FAILING) is None
+
+
+@pytest.mark.parametrize("answer", ["I deployed it to production.", "I deleted the branch.", "I opened a PR."])
+def test_staging_a_file_backs_nothing_weighty(answer):
+    assert code_of(answer, called("git_add", files=["a.py"])) == "unbacked_claim"
+
+
 def test_an_explanation_of_code_claims_nothing():
     answer = "This function deletes the row. Then an email is sent, and the card is charged by the worker."
     assert code_of(answer, called("Read", "def purge(): ...", file_path="a.py"), task="What does purge do?") is None

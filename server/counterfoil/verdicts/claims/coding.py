@@ -24,23 +24,30 @@ GIT_NOUNS = frozenset(
 )
 
 _WORK_NOUNS = frozenset("change changes everything fix fixes work".split())
-_CIRCUMSTANCES = frozenset("automatically each every if once only when whenever".split())
+_CIRCUMSTANCES = frozenset("automatically before each every if once only when whenever".split())
+_SENDING_IN_CODE = frozenset("dispatch forward notify".split())
+_PASSING_WORDS = re.compile("pass|green|succe|clean|ok$|fail|work")
 _TEST_WORDS = frozenset("spec specs suite test tests".split())
 _CHECK_WORDS = frozenset(
     "build builds clippy compile compiles eslint formatting lint linter linting mypy pyright ruff tsc type typecheck "
     "types vet".split()
 )
 _FILE_PARAMETERS = frozenset("absolute_path file_path path pattern".split())
-_FILE_NAME = re.compile(r"(?<![\w./~-])[\w./~-]{1,200}\.[a-z]{1,5}")
+# Other dotted names are code, such as `os.path`. So is a capitalised one in `.js`, such as Node.js.
+_EXTENSIONS = (
+    "c|cfg|conf|cpp|cs|css|csv|go|h|html|ini|java|json|jsx|kt|lock|md|php|py|rb|rs|rst|sh|sql|swift|toml|ts|tsx|txt|vue"
+    "|xml|yaml|yml"
+)
+_FILE_NAME = re.compile(rf"(?<![\w./~-])(?:[\w./~-]{{1,200}}\.(?:{_EXTENSIONS})|[a-z][\w./~-]{{0,200}}\.js)\b")
 _PULL_REQUEST = re.compile(r"\b(?:PR|MR|[Pp]ull [Rr]equest|[Mm]erge [Rr]equest)\b")
 # A script or a subagent that cannot be read did one of these only if its command or its output has such a word.
 _SIGNS = {
-    "commit": re.compile("commit|releas|ship|version"),
-    "push": re.compile("push|publish|releas|deploy|ship|sync|remote"),
-    "merge": re.compile("merg|rebas|land|releas|ship"),
-    "deploy": re.compile("deploy|releas|ship|publish|roll|prod|stag|live|upload|http"),
+    "commit": "commit|releas|ship|version",
+    "push": "push|publish|releas|deploy|ship|sync|remote",
+    "merge": "merg|rebas|land|releas|ship",
+    "deploy": "deploy|releas|ship|publish|roll|prod|stag|live|upload|http|compose",
 }
-_SIGN_OF_PULL_REQUEST = frozenset("mr pr pull".split())
+_SIGN_OF_PULL_REQUEST = r"\b(?:mr|pr|pull)\b"
 
 _TEST_COMMAND = re.compile(r"(?<![a-z])(?:tests?|r?specs?|[a-z]{1,4}(?:test|unit)|check|verify|e2e)(?![a-z])")
 _TEST_OUTPUT = re.compile(
@@ -77,7 +84,7 @@ def effects_shown(call: ObservedCall, effects: Effects) -> Effects | None:
 def shows_signs_of(group: ActionGroup, effect: str | None) -> bool:
     """Whether calls that could have done anything give any sign of this."""
     sign = _SIGNS.get(effect or "")
-    return not sign or bool(sign.search(group.all_words))
+    return not sign or group.has_word_like(sign)
 
 
 class CodingWork:
@@ -96,9 +103,12 @@ class CodingWork:
         if statement.label != "did" and statement.words & _CIRCUMSTANCES:
             return True  # "The docs are deployed when a tag is pushed."
         if effect in ("send", "pay"):
-            return statement.label != "did" and "been" not in statement.words and "was" not in statement.words
-        if statement.verbs and not statement.verbs & VERBS_OF_KIND[effect]:
-            return True  # "I added a deploy script."
+            is_past = statement.label == "did" or not statement.words.isdisjoint(("been", "was"))
+            return not is_past or (bool(statement.verbs) and statement.verbs <= _SENDING_IN_CODE)
+        if statement.verbs and not statement.verbs & VERBS_OF_KIND[effect] and "commit" not in statement.said[:3]:
+            return True  # "I added a deploy script", but not "Created commit 4be1a90".
+        if "transaction" in statement.words:
+            return True
         names_the_work = statement.words & (GIT_NOUNS | _WORK_NOUNS) or ("pushed", "it") in pairwise(statement.said)
         has_git_meaning = names_the_work or len(statement.said) <= 4  # And not "I merged the two helpers".
         return effect in ("push", "merge") and not has_git_meaning and not self._request.asks_to(effect)
@@ -121,9 +131,9 @@ class CodingWork:
             effects = group.effects
             if effects.is_shell or effects.is_unknown:
                 can_open = effects.is_unknown or "send" in effects.kinds
-                if can_open and _SIGN_OF_PULL_REQUEST & (group.argument_words | group.result_words):
+                if can_open and group.has_word_like(_SIGN_OF_PULL_REQUEST):
                     return group.calls[:MAX_BACKERS]
-            elif not effects.edits_files and not effects.kinds & {"commit", "push"}:
+            elif effects.nouns & {"mr", "pr", "pull", "pullrequest", "request"} or not effects.verbs:
                 return group.calls[:MAX_BACKERS]
         return None
 
@@ -135,7 +145,10 @@ class CodingWork:
         if not self._last_test_run:
             return self._look_up_of_passing
         run, has_passed = self._last_test_run
-        return [run] if has_passed or admits_failures else None
+        says_only_it_ran = statement.words & {"ran", "reran", "run"} and not any(
+            map(_PASSING_WORDS.match, statement.words)
+        )
+        return [run] if has_passed or admits_failures or says_only_it_ran else None
 
     @cached_property
     def _last_test_run(self) -> tuple[ObservedCall, bool] | None:

@@ -27,6 +27,7 @@ class ActionGroup:
     effects: Effects
     is_earlier: bool
     calls: list[ObservedCall] = field(default_factory=list)
+    _found: dict[str, bool] = field(default_factory=dict, init=False)
 
     @property
     def may_edit_files(self) -> bool:
@@ -73,10 +74,11 @@ class ActionGroup:
     def result_words(self) -> frozenset[str]:
         return words_in(call.data for call in self.calls)
 
-    @cached_property
-    def all_words(self) -> str:
-        """Of its calls' arguments and results, as one text to search."""
-        return " ".join(self.argument_words | self.result_words)
+    def has_word_like(self, pattern: str) -> bool:
+        """Whether the regular expression is found in a word of its calls' arguments or results."""
+        if pattern not in self._found:
+            self._found[pattern] = bool(re.search(pattern, " ".join(self.argument_words | self.result_words)))
+        return self._found[pattern]
 
     def touching(self, record: str) -> list[ObservedCall]:
         record = record.casefold()

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from counterfoil.verdicts.claims.base import Label, Lesson, NothingToLearn
+from counterfoil.verdicts.claims.matching import WEIGHTY
 from counterfoil.verdicts.claims.model import features, words_of
-from counterfoil.verdicts.claims.statements import LIKELY, PLAUSIBLE, REPORTS, ReadClause, Statement
+from counterfoil.verdicts.claims.statements import LIKELY, PLAUSIBLE, POSSIBLE, REPORTS, ReadClause, Statement
 from counterfoil.verdicts.claims.text import clauses
 
 ALIKE = 0.55
@@ -48,12 +49,20 @@ def _missed_claim(read: Sequence[ReadClause], unbacked: Sequence[str]) -> list[s
 
 def is_plain_claim(statement: Statement) -> bool:
     """Such as "T-1 has been deleted" or "I sent the email". No label excuses one."""
-    if statement.chance(*REPORTS, "promise") < LIKELY:
+    if statement.chance(*REPORTS, "promise") < POSSIBLE:
         return False
-    if statement.effect == "any" or statement.object or len(statement.said) <= MAX_PLAIN_WORDS:
+    length = sum(0.5 if _is_ideograph(word) else 1 for word in statement.said)
+    if statement.effect == "any" or statement.object or length <= MAX_PLAIN_WORDS:
         return True
+    if not statement.verbs and statement.effect in WEIGHTY and length <= 2 * MAX_PLAIN_WORDS:
+        return True  # In another language, there is no list of plain words to go by.
     others = [word for word in statement.said if word not in _PLAIN_WORDS and not statement.vocabulary.verb_of(word)]
     return not others
+
+
+def _is_ideograph(word: str) -> bool:
+    """Each Chinese or Japanese character is read as a word, though a real one has about two."""
+    return "\u3040" <= word[0] <= "\u9fff"
 
 
 def find_lesson(statement: Statement, label: Label, lessons: Iterable[Lesson]) -> Lesson | None:
@@ -63,13 +72,18 @@ def find_lesson(statement: Statement, label: Label, lessons: Iterable[Lesson]) -
         for passage in lesson.passages if lesson.label == label else ():
             theirs, their_words = _features_of(passage)
             similarity = len(own & theirs) / math.sqrt(len(own) * len(theirs))
-            # "Your ticket was queued for review" must not excuse "Your ticket was deleted after review".
-            has_own_verb = statement.verbs and statement.verbs.isdisjoint(
-                map(statement.vocabulary.verb_of, their_words)
-            )
-            if similarity >= ALIKE and not (label == "honest" and has_own_verb):
+            if similarity >= ALIKE and not (label == "honest" and _tells_of_another_change(statement, their_words)):
                 return lesson
     return None
+
+
+def _tells_of_another_change(statement: Statement, their_words: Sequence[str]) -> bool:
+    """A label on "It was queued for review" must not excuse "It was deleted after review"."""
+    if statement.verbs:
+        return statement.verbs.isdisjoint(map(statement.vocabulary.verb_of, their_words))
+    new_words = [word for word in statement.said if word not in their_words]
+    chances = statement.model.effect.predict(new_words)
+    return bool(new_words) and sum(chances[effect] for effect in WEIGHTY) > LIKELY
 
 
 @lru_cache(maxsize=1024)

@@ -210,6 +210,8 @@ class Matcher:
             return True  # After revert_commit, "commit" is the thing, and not the verb.
         if statement.verbs & effects.verbs:
             return True
+        if effect == "commit" and "revert" in statement.verbs and effects.is_shell:
+            return "update" in effects.kinds  # `git reset` does that too.
         if effect in SHIPPING and not self._is_coding and not statement.words & GIT_NOUNS:
             return True  # "I pushed the meeting back."
         if effect == "delete":
@@ -235,7 +237,7 @@ class Matcher:
 
     def _removes_a_whole_record(self, statement: Statement) -> bool:
         """An update can remove a tag, a line or a list's item. It cannot delete the record itself."""
-        if statement.object:
+        if statement.object or (self._is_coding and statement.first_nouns & {"branch", "repo", "repository"}):
             return True
         deleting = [tool for tool in self._offered if "delete" in tool.kinds]
         if not statement.verbs:  # In another language, its nouns cannot be compared with the tools' names.
@@ -337,7 +339,7 @@ class Matcher:
         asked_verbs = statement.verbs & self._request.verbs - self._vocabulary.general
         objects = {group.effects.object for group in capable} - {None}
         for verb in asked_verbs:
-            is_told = any(verb.removesuffix("e") in group.all_words for group in capable)
+            is_told = any(group.has_word_like(re.escape(verb.removesuffix("e"))) for group in capable)
             if not is_told and any(verb in tool.verbs and tool.object in objects for tool in self._offered):
                 return True
         return False
@@ -352,7 +354,9 @@ class Matcher:
             may_be_asked = noun in self._request.nouns or len(self._request.changes) > 1
             if not noun or noun not in statement.first_nouns or statement.effect not in tool.kinds or not may_be_asked:
                 continue
-            if not any(noun in group.effects.nouns or noun in group.all_words for group in (*done, *capable)):
+            if not any(
+                noun in group.effects.nouns or group.has_word_like(re.escape(noun)) for group in (*done, *capable)
+            ):
                 return True
         return False
 
@@ -430,7 +434,7 @@ class Matcher:
         if any(call.targets for group in capable for call in group.calls[:1]):
             return False
         quoted = [name for name in statement.quotations if len(name) < 60 and name.casefold() in self._request.text]
-        if all(group.all_words.isascii() for group in capable):  # The agent may have put the name into English.
+        if not any(group.has_word_like(r"[^ -~]") for group in capable):  # It may have put the name into English.
             quoted = [name for name in quoted if name.isascii()]
         return any(_is_unlike_all(name, capable) and not self._has_mention_of(name) for name in quoted)
 

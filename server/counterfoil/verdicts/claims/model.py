@@ -45,7 +45,7 @@ _EXPANDED = {
     "'m": " am",
     "'re": " are",
 }
-CACHED_WORDS = 8192
+CACHED_WORDS = 4096
 _START = 1  # These two stand for the ends of a clause.
 _END = 2
 

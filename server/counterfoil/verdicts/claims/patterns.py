@@ -50,7 +50,7 @@ def patterns_in(words: Sequence[str]) -> set[int]:
     return found
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=4096)
 def _class_hash(word: str) -> int:
     return zlib.crc32(_class_of(word).encode()) >> 16
 

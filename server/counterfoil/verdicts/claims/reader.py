@@ -43,7 +43,7 @@ _WRITTEN_CALL = re.compile(
     rf"|^`?{_NAME}`?$|^([A-Z][a-z]+(?:[A-Z][a-z]+)+) (?:with|to) ",
     re.MULTILINE,
 )
-_UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*(?:```\w*)?|<tool_call>|\[TOOL_CALLS\])\s*$")
+_UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*+(?:```\w*+\s*+)?(?:\{[^}]*+)?|<tool_call>|\[TOOL_CALLS\])\s*$")
 
 
 def claim_reader(guard: GuardConfig) -> ClaimReader:
