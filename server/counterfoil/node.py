@@ -30,6 +30,7 @@ from counterfoil.hooks.journal import drop_old_events
 from counterfoil.ledger.sealing import BATCH, is_due, seal
 from counterfoil.notices.notifier import Notifier
 from counterfoil.per_user.accounts import Accounts
+from counterfoil.retention.pruning import prune
 from counterfoil.retention.store import drop_bodies, drop_expired
 from counterfoil.runs.lifecycle import Runs
 from counterfoil.search.finder import ToolFinder
@@ -149,6 +150,7 @@ class Node:
 
     def _start_periodic_tasks(self) -> None:
         keep_bodies = self.loaded.config.traces.keep_bodies
+        keep_lookups = self.loaded.config.traces.keep_lookups
         periodic: list[tuple[float, Callable[[], Awaitable[None]]]] = [
             (1, self._catch_up_with_other_nodes),
             (1, self._follow_reloads),
@@ -158,6 +160,7 @@ class Node:
             (2, self._update_hourly_counts),
             (60, partial(self.database.purge, drop_expired)),
             (min(3600, keep_bodies.total_seconds()), self._drop_bodies),
+            (min(3600, keep_lookups.total_seconds()) if keep_lookups else 3600, self._prune),
         ]
         # They start a little apart. Run side by side, each would need a database connection of its own.
         for position, (seconds, work) in enumerate(periodic, start=1):
@@ -328,6 +331,12 @@ class Node:
                 await self.database.write(partial(hourly_counts.add_batch, batch=batch), ["tallies"])
             if not any(batch.is_full for batch in batches):
                 return
+
+    async def _prune(self) -> None:
+        traces = self.loaded.config.traces
+        if traces.keep_lookups or traces.keep_actions:
+            await self._update_hourly_counts()
+            await prune(self.database, traces.keep_lookups, traces.keep_actions)
 
     async def _drop_bodies(self) -> None:
         keep = self.loaded.config.traces.keep_bodies

@@ -81,6 +81,8 @@ def _config_text(found: Found, folder: Path, drafts: Sequence[Draft]) -> str:
             "The MCP servers in these files. They are read at each start, so leave the servers in them."
         )
         parts.append(f"{about}\n{toml.line('import', [_relative(path, folder) for path in found.imports])}")
+    about = toml.comment("Older look-ups are deleted. Actions are kept, unless you also set keep_actions.")
+    parts.append(f"[traces]\n{about}\n{toml.line('keep_lookups', '90d')}")
     for source in found.sources:
         fields = dict(source.fields)
         if "://" not in fields.get("openapi", "://"):

@@ -252,10 +252,14 @@ class SourceConfig(Input):
 class TracesConfig(Input):
     max_body: Size = Field(default=256 * 1024, ge=256)
     keep_bodies: Duration = timedelta(days=30)
+    keep_lookups: Duration | None = None
+    keep_actions: Duration | None = None
 
-    @field_validator("keep_bodies", mode="before")
+    @field_validator("keep_bodies", "keep_lookups", "keep_actions", mode="before")
     @classmethod
     def _read_days(cls, duration: Any) -> Any:
+        if duration is None:
+            return None
         return re.sub(r"^([0-9]+)( days?)?$", r"\1d", str(duration))
 
 

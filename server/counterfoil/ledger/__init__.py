@@ -6,5 +6,6 @@
 4. An export writes a period's records as a signed bundle (`export.py`, `bundle.py`), which an auditor checks with only
    the public keys (`bundle_check.py`).
 
-`revocation.py` revokes a signing key, except for what a checkpoint covers.
+`cuts.py` lets retention drop the chain's older part. `revocation.py` revokes a signing key, except for what a
+checkpoint covers.
 """

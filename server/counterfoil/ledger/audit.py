@@ -8,6 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from counterfoil.ledger import entries, store
+from counterfoil.ledger.cuts import Cut
 from counterfoil.ledger.entries import EMPTY_HEAD, Tampered
 from counterfoil.ledger.sealing import read_checkpoint
 from counterfoil.receipts.keys import Keys
@@ -44,7 +45,7 @@ def audit(connection: sa.Connection, earlier: str | None, advance: Callable[[int
 
 
 class ChainWalk:
-    """Checks the hash chain from its start, a page at a time. Each page may be read in a transaction of its own."""
+    """Checks the hash chain from its start or its cut, a page at a time. Each page may have its own transaction."""
 
     def __init__(self, keys: Keys, earlier: tuple[int, str] = (0, EMPTY_HEAD)) -> None:
         """`earlier` is the size and the head of a checkpoint that was kept outside the database."""
@@ -58,13 +59,29 @@ class ChainWalk:
             name = f"the checkpoint named for the revoked key {revocation['jwk']['kid']}"
             self._known_heads.append((revocation["size"], revocation["head"], name))
 
+    def skip_to_cut(self, connection: sa.Connection) -> Cut:
+        """Retention may move the cut at any time. `finish` checks what is kept from before it."""
+        keyring.refresh(connection)
+        cut = read_cut(connection)
+        if cut.size > self.size:
+            self.size = cut.size
+            self.head = cut.head
+            self._previous = "the cut"
+            signed = store.checkpoints_between(connection, cut.size, cut.size).get(cut.size)
+            if signed is None:
+                raise Tampered("deleted", None, f"The checkpoint at the cut, after record {cut.size}, was deleted.")
+            _check_checkpoint(self._keys, signed, cut.size, cut.head)
+            self._signed_size = cut.size
+            self._check_known_heads()
+        return cut
+
     def next_page(self, connection: sa.Connection, limit: int | None = None) -> list[JsonObject]:
         """The next entries, each with its `head` and any `checkpoint`. Empty at the end. Raises Tampered."""
+        self.skip_to_cut(connection)
         after = self.size or None  # The first page also finds entries that were moved to position 0 or below.
         page = store.sealed_page(connection, after, min(PAGE_SIZE, limit or PAGE_SIZE))
         if not page:
             return []
-        keyring.refresh(connection)
         checkpoints = store.checkpoints_between(connection, self.size + 1, self.size + len(page))
         records = _StoredRecords(connection, page, store.last_expired_call(connection))
         for entry in page:
@@ -79,10 +96,13 @@ class ChainWalk:
             if self.size in checkpoints:
                 _check_checkpoint(self._keys, checkpoints[self.size], self.size, self.head)
                 self._signed_size = self.size
-            for size, head, name in self._known_heads:
-                if size == self.size and head != self.head:
-                    raise Tampered("edited", None, f"The first {size} records are not those that {name} signed.")
+            self._check_known_heads()
         return page
+
+    def _check_known_heads(self) -> None:
+        for size, head, name in self._known_heads:
+            if size == self.size and head != self.head:
+                raise Tampered("edited", None, f"The first {size} records are not those that {name} signed.")
 
     def finish(self, connection: sa.Connection, advance: Callable[[int], None]) -> Audited:
         """The checks that need the whole chain. Call it in the transaction that found no more pages."""
@@ -95,6 +115,7 @@ class ChainWalk:
             message = f"The checkpoint over records {self._signed_size + 1} to {size} was deleted."
             raise Tampered("deleted", None, message)
 
+        _audit_before_cut(connection, advance)
         waiting = _audit_unsealed(connection, advance)
         for kind in entries.COVERED_COLUMNS:
             record_id = store.find_record_without_entry(connection, kind)
@@ -103,6 +124,47 @@ class ChainWalk:
                 raise Tampered("inserted", record_id, message)
         _check_revocations_hold(connection)
         return Audited(size, waiting, self.head)
+
+
+def read_cut(connection: sa.Connection) -> Cut:
+    """The latest cut, which has the size 0 if there is none. Raises Tampered unless the gateway made it."""
+    change_id = store.last_cut_id(connection)
+    if change_id is None:
+        return Cut()
+    entry = store.find_entry(connection, "change", change_id)
+    if not entry:
+        raise Tampered("inserted", change_id, f"The cut {change_id} was inserted: the ledger has no entry for it.")
+    _check_tag(keys_of(connection), entry)
+    _StoredRecords(connection, [entry], "").check(entry)
+    (change,) = store.covered_rows(connection, "change", [change_id])
+    if entries.record_digest("change", change) != entry["digest"]:  # A write on PostgreSQL reads no snapshot.
+        raise Tampered("edited", change_id, f"The cut {change_id} was edited.")
+    return Cut.from_json(change["after"])
+
+
+def check_sealed_entries(connection: sa.Connection, page: list[JsonObject]) -> None:
+    """Checks each entry and its record alone, without the chain. Raises Tampered."""
+    keys = keys_of(connection)
+    records = _StoredRecords(connection, page, store.last_expired_call(connection))
+    for entry in page:
+        _check_tag(keys, entry)
+        _check_position(keys, entry, entry["position"], "")
+        records.check(entry)
+
+
+def _audit_before_cut(connection: sa.Connection, advance: Callable[[int], None]) -> None:
+    cut = read_cut(connection)
+    found = Cut()
+    for page in store.pages_before_cut(connection, cut.size, PAGE_SIZE):
+        check_sealed_entries(connection, page)
+        found = found.keeping(page)
+        advance(len(page))
+    if (found.kept, found.kept_sum) == (cut.kept, cut.kept_sum):
+        return
+    counts = f"it kept {cut.kept}, and there are {found.kept}"
+    if found.kept > cut.kept:
+        raise Tampered("inserted", None, f"A record from before the cut was put back: {counts}.")
+    raise Tampered("deleted", None, f"A record that the cut kept was deleted or replaced: {counts}.")
 
 
 def check_call(connection: sa.Connection, call_id: str) -> JsonObject | None:

@@ -6,7 +6,7 @@ The signature comes last, so a ledger that is not intact never gets one.
 
 import json
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
@@ -56,6 +56,7 @@ class Export:
     def next_text(self, connection: sa.Connection) -> str:
         """Whole lines. It is empty for a page of the ledger that lies outside the period."""
         try:
+            self._check_is_not_pruned(connection)
             self._step(connection)
         except Tampered as fault:
             message = f"The ledger is not intact, so no bundle was signed: {fault.message}"
@@ -64,20 +65,30 @@ class Export:
         self._unsent.clear()
         return text
 
+    def _check_is_not_pruned(self, connection: sa.Connection) -> None:
+        keyring.refresh(connection)
+        until = audit.read_cut(connection).until
+        if until and self._since <= until:
+            earliest = _in_utc(until + timedelta(microseconds=1)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            message = "Part of that period was pruned ([traces] keep_actions), so its bundle would not be complete."
+            raise Problem("invalid_request", f"{message} The earliest `since` is {earliest}.")
+
     def _find_period(self, connection: sa.Connection) -> None:
         positions = store.positions_between(connection, self._since, self._until)
         if positions:
             self._start = min(positions) - 1
             self._end = max(positions)
         else:
-            self._start = max(store.positions_between(connection, None, self._since), default=0)
+            earlier = store.positions_between(connection, None, self._since)
+            self._start = max([audit.read_cut(connection).size, *earlier])
             self._end = self._start
-        if self._start == 0:
-            self._add_header(EMPTY_HEAD)
         self._step = self._walk_on
         self._walk_on(connection)
 
     def _walk_on(self, connection: sa.Connection) -> None:
+        self._walk.skip_to_cut(connection)
+        if not self._line_count and self._walk.size == self._start:
+            self._add_header(self._walk.head)
         page = self._walk.next_page(connection)
         self._add_page(connection, page)
         self._advance(len(page))
@@ -93,6 +104,7 @@ class Export:
         has_missed = any(not self._start < position <= self._end for position in positions)
         if (
             has_missed
+            or not self._line_count
             or self._walk.size < self._end
             or store.has_unsealed_between(connection, self._since, self._until)
         ):

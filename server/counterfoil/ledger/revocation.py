@@ -54,6 +54,7 @@ def find_kept(connection: sa.Connection, checkpoint: str, kids: list[str]) -> Ke
 
     walk = ChainWalk(keys, (kept.size, kept.head))
     try:
+        walk.skip_to_cut(connection)  # The checkpoint cannot vouch for a receipt from before the cut.
         while walk.size < kept.size:
             page = walk.next_page(connection, limit=kept.size - walk.size)
             if not page:

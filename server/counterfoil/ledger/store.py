@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from counterfoil.ledger import entries
+from counterfoil.ledger.cuts import Cut
 from counterfoil.outcomes.states import OPEN
 from counterfoil.storage import paging
 from counterfoil.storage.engine import keys_of
@@ -17,6 +18,8 @@ from counterfoil.util.jsontext import JsonObject
 
 BODIES_EXPIRED = "bodies.expire"
 """The change by which retention records that it has deleted bodies. Its target is the last of their calls."""
+CUT = "ledger.cut"
+"""The change by which retention records a `Cut`."""
 KEY_REVOKED = "key.revoke"
 BODIES_AT_ONCE = 100  # Few, since each may be large.
 
@@ -94,6 +97,10 @@ def sealed_page(connection: sa.Connection, after: int | None, size: int) -> list
     return paging.rows(connection, ledger.select().where(is_next).order_by(ledger.c.position).limit(size))
 
 
+def pages_before_cut(connection: sa.Connection, cut_size: int, size: int) -> Iterator[list[JsonObject]]:
+    return _pages(connection, ledger.c.position, ledger.c.position <= cut_size, size)
+
+
 def all_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:
     return _pages(connection, ledger.c.id, sa.true(), size)
 
@@ -145,7 +152,37 @@ def checkpoints_between(connection: sa.Connection, first: int, last: int) -> dic
     return {row.size: row.signed for row in connection.execute(query)}
 
 
+# Cuts
+
+
+def last_cut_id(connection: sa.Connection) -> str | None:
+    query = sa.select(changes.c.id).where(changes.c.target == "ledger", changes.c.operation == CUT)
+    change_id: str | None = connection.scalar(query.order_by(changes.c.id.desc()).limit(1))
+    return change_id
+
+
+def can_record_cut(connection: sa.Connection) -> bool:
+    """Not while this node's clock is behind the last cut, since the new one would not sort after it."""
+    return (last_cut_id(connection) or "") < clock.id_floor("change", clock.now())
+
+
+def record_cut(connection: sa.Connection, cut: Cut) -> None:
+    record_change(connection, "gateway", CUT, "ledger", after=cut.as_json())
+    connection.execute(checkpoints.delete().where(checkpoints.c.size < cut.size))
+
+
 # The records that entries cover
+
+
+def times_of(connection: sa.Connection, page: list[JsonObject]) -> dict[str, datetime]:
+    """When each entry's record entered the ledger, by the record's id."""
+    times: dict[str, datetime] = {}
+    for kind, table in _TABLES.items():
+        record_ids = [entry["record"] for entry in page if entry["kind"] == kind]
+        query = sa.select(table.c.id, table.c[entries.TIME_COLUMNS[kind]]).where(table.c.id.in_(record_ids))
+        for record_id, time in connection.execute(query):
+            times[record_id] = time
+    return times
 
 
 def record_digests(connection: sa.Connection, kind: str, record_ids: list[str]) -> dict[str, list[str]]:

@@ -145,8 +145,13 @@ class Database:
         while has_more:
             has_more, changed_rows = await self.write(partial(sqlite.count_changes, job))
             deleted += changed_rows
+        await self.erase_deleted_text(vacuum=vacuum and deleted > 0)
+
+    async def erase_deleted_text(self, *, vacuum: bool) -> None:
+        if not self._is_sqlite:
+            return
         try:
-            erasing = self._readers.submit(sqlite.erase_deleted_text, self.engine, vacuum=vacuum and deleted > 0)
+            erasing = self._readers.submit(sqlite.erase_deleted_text, self.engine, vacuum=vacuum)
             await asyncio.wrap_future(erasing)
         except _FILE_ERRORS as error:
             raise StorageError(f"Deleted text could not be erased from the database: {_reason(error)}") from error

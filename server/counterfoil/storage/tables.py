@@ -330,7 +330,7 @@ class RunCallRow(Row, table=True):
     __tablename__ = "run_calls"
 
     run: str = Field(primary_key=True, foreign_key="runs.id")
-    call: str = Field(primary_key=True, foreign_key="calls.id")
+    call: str = Field(primary_key=True, foreign_key="calls.id", index=True)
     fits: list[int] = json_field()
     entry: int | None
     """The entry of the contract whose `max` it counts towards."""
@@ -366,7 +366,7 @@ class StepRow(Row, table=True):
     __tablename__ = "steps"
 
     key: str = Field(primary_key=True)
-    call: str = Field(foreign_key="calls.id")
+    call: str = Field(foreign_key="calls.id", index=True)
     expires_at: datetime = Field(index=True)
 
 
@@ -376,7 +376,7 @@ class MemoryRow(Row, table=True):
     __tablename__ = "memories"
 
     key: str = Field(primary_key=True)
-    run: str = Field(foreign_key="runs.id")
+    run: str = Field(foreign_key="runs.id", index=True)
     memo: str | None
     """Encrypted: what the history will not hold."""
     expires_at: datetime = Field(index=True)

@@ -78,19 +78,29 @@ def verify_ledger(
 
 def _verify_home(home: Path | None, checkpoint: str | None, as_json: bool) -> None:
     from counterfoil.ledger.audit import audit as audit_ledger
+    from counterfoil.ledger.audit import read_cut
+    from counterfoil.ledger.sealing import read_checkpoint
     from counterfoil.ledger.store import count_entries
 
     with closing(open_existing(home)) as database:
         with progress_bar("Checking records", database.read_now(count_entries)) as advance:
             report = database.read_now(lambda connection: audit_ledger(connection, checkpoint, advance))
         revoked = [key for key in database.keys.describe() if key["revoked_at"]]
+        cut = database.read_now(read_cut)
+        is_before_cut = checkpoint is not None and 0 < read_checkpoint(database.keys, checkpoint)[0] < cut.size
+    until = cut.until.isoformat() if cut.until else None
     if as_json:
-        print_json({"intact": True, **asdict(report)})
+        about = {"size": cut.size, "until": until, "kept": cut.kept, "passed_checkpoint": is_before_cut}
+        print_json({"intact": True, **asdict(report), **({"cut": about} if cut.size else {})})
         return
     tail = "Only --checkpoint can show a cut-off tail."
     if checkpoint is not None:
         tail = "Nothing is cut off since your checkpoint."
+    if is_before_cut:
+        tail = "Your checkpoint is from before the cut, so only its size could be compared. Take a new one."
     print(f"Intact: {report.sealed} records sealed, and {report.waiting} waiting to be. {tail}")
+    if cut.size:
+        print(f"Retention has cut the ledger after record {cut.size}, at {until}, and kept {cut.kept} from before it.")
     for key in revoked:
         print(f"The key {key['kid']} is revoked. Its receipts verify only in the first {key['kept_records']} records.")
 
