@@ -159,6 +159,7 @@ async def test_an_assistant_administers_the_gateway_within_its_scopes(tasks, era
             "list_tools",
             "get_tool",
             "draft_policy",
+            "diff_config",
             "list_sources",
         }
         with pytest.raises(MCPError, match="Unknown tool"):
