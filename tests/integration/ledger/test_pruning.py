@@ -1,10 +1,9 @@
 """Retention drops whole records and cuts the ledger. The clock is moved on, and the gateway itself is stopped."""
 
-import asyncio
 import json
 import shutil
 import sqlite3
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
@@ -13,50 +12,17 @@ import pytest
 
 from counterfoil.errors import Problem
 from counterfoil.home import Home
-from counterfoil.ledger.audit import audit, read_cut
+from counterfoil.ledger.audit import read_cut
 from counterfoil.ledger.bundle_check import check_bundle
 from counterfoil.ledger.entries import Tampered
 from counterfoil.ledger.export import Export
-from counterfoil.ledger.sealing import seal_all
-from counterfoil.retention import store
-from counterfoil.retention.pruning import prune
 from counterfoil.storage.database import Database
-from counterfoil.util import clock
 
 from tests.support.gateway import bare, eventually, id_of, is_replay, key, within
 from tests.support.in_process import run
+from tests.support.pruning import DAY, audited, days_later, prune_home
 
-DAY = timedelta(days=1)
 CONFIG = bare()
-
-
-@contextmanager
-def days_later(days):
-    now = clock.now
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clock, "now", lambda: now() + days * DAY)
-        patch.setattr(store, "RECORDS_AT_ONCE", 2)
-        yield
-
-
-def prune_home(home, days, lookups=DAY, actions=DAY, nodes=1):
-    async def on_each(databases):
-        await asyncio.gather(*(database.purge(store.drop_expired) for database in databases))
-        await asyncio.gather(*(prune(database, lookups, actions) for database in databases))
-
-    databases = [Database(home) for _ in range(nodes)]
-    try:
-        with days_later(days):
-            asyncio.run(on_each(databases))
-            seal_all(databases[0])
-    finally:
-        for database in databases:
-            database.close()
-
-
-def audited(home, checkpoint=None):
-    with closing(Database(home)) as database:
-        return database.read_now(lambda connection: audit(connection, checkpoint, lambda _: None))
 
 
 def make_history(gateway):
