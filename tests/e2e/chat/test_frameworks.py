@@ -76,6 +76,13 @@ async def openai_client(chat):
 
 
 @pytest.fixture
+async def anthropic_client(chat):
+    """One that is left open closes itself when it is collected, in the middle of some later test."""
+    async with anthropic.AsyncAnthropic(base_url=chat.gateway.url, api_key=chat.token) as client:
+        yield client
+
+
+@pytest.fixture
 def run_agent(openai_client, streams):
     config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=openai_client), tracing_disabled=True)
 
@@ -182,12 +189,12 @@ async def test_pydantic_ai_with_an_output_that_is_text(chat, model, openai_clien
 
 
 @pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel, AnthropicModel])
-async def test_pydantic_ai_with_an_output_type(chat, model, openai_client, streams, remove_file, removed, kind):
+async def test_pydantic_ai_with_an_output_type(
+    chat, model, openai_client, anthropic_client, streams, remove_file, removed, kind
+):
     provider = OpenAIProvider(openai_client=openai_client)
     if kind is AnthropicModel:
-        provider = AnthropicProvider(
-            anthropic_client=anthropic.AsyncAnthropic(base_url=chat.gateway.url, api_key=chat.token)
-        )
+        provider = AnthropicProvider(anthropic_client=anthropic_client)
     agent = pydantic_ai.Agent(kind("scripted", provider=provider), tools=[remove_file], output_type=Report)
 
     async def ignore(_, events):
