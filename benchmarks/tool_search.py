@@ -31,7 +31,12 @@ def read_requests():
     rows = [line.split(" | ") for line in lines if not line.startswith("#")]
     requests = [(document, set(right.split()), request) for document, right, request, *_ in rows]
     shortened = [(document, set(right.split()), short) for document, right, _, short in rows[-HELD_OUT:]]
-    return {"tuning": requests[:-HELD_OUT], "held-out": requests[-HELD_OUT:], "held-out, in a few words": shortened}
+    return {
+        "tuning": requests[: -2 * HELD_OUT],
+        "held-out, for random tools": requests[-2 * HELD_OUT : -HELD_OUT],
+        "held-out, colloquial": requests[-HELD_OUT:],
+        "held-out, colloquial, in a few words": shortened,
+    }
 
 
 def main():
