@@ -24,7 +24,9 @@ def test_an_expired_token_is_renewed_once_and_a_revoked_one_gets_the_link(serve)
             return {code_of(result) for result in pool.map(lambda _: ann.call("look"), range(16))}
 
     eventually(lambda: call_at_once() <= {None, "source_unavailable"} and tokens_issued() > 1)
-    assert (call_at_once(), tokens_issued()) == ({None}, 2)
+    eventually(lambda: call_at_once() == {None})
+    assert tokens_issued() == 2
 
     upstream.ok("DELETE", f"/operators/{name_there}")
+    eventually(lambda: code_of(ann.call("look")) == "account_not_connected")  # The source caches tokens for a second.
     assert link_in(ann.call("look"))

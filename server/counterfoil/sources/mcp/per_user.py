@@ -69,7 +69,8 @@ class PerUserSource(Source):
         if not source:
             source = _PersonsSource(self.name, self.config, account, self._store_persons_listing)
             self._by_account[account.id] = source
-        source.auth.use(credentials_of(account, self.config))  # An access token changes while the session lasts.
+        credentials = credentials_of(account, self.config)
+        source.auth.use(credentials)  # An access token changes while the session lasts.
         source.secrets = secrets_of(account)
         source.users += 1
         if source.idle_timer:
@@ -79,7 +80,8 @@ class PerUserSource(Source):
             await source.wait_until_up(SLOW_START_SECONDS)
             yield source
         except NotSent as fault:
-            if source.auth.refusals > refusals:
+            # Another of the person's calls may have been refused an older token, which says nothing of this one.
+            if source.auth.refusals > refusals and source.auth.last_refused == credentials:
                 raise AccountRefused("it answered HTTP 401") from None
             raise NotSent(source.masked(str(fault))) from None
         except NoAnswer as fault:
@@ -116,15 +118,19 @@ class _Auth(httpx2.Auth):
     def __init__(self, credentials: Credentials) -> None:
         self._credentials = credentials
         self.refusals = 0
+        self.last_refused: Credentials | None = None
 
     def use(self, credentials: Credentials) -> None:
-        self._credentials = credentials
+        if credentials != self.last_refused:  # A slow call must not bring back a token that has been replaced.
+            self._credentials = credentials
 
     def auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response, None]:
-        self._credentials.add_to(request)
+        sent = self._credentials
+        sent.add_to(request)
         response = yield request
         if response.status_code == 401:
             self.refusals += 1
+            self.last_refused = sent
 
 
 class _PersonsSource(McpSource):
