@@ -23,6 +23,8 @@ from tests.support.gateway import (
 from tests.support.oauth import Visitor, settings
 from tests.support.wire import MCP, Wire, answer_on, call_of
 
+pytestmark = pytest.mark.slow
+
 MIB = 1024**2
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 SHAPES = {

@@ -18,6 +18,8 @@ from tests.support.model import ScriptedModel
 from tests.support.oauth import CALLBACK, App, Visitor, fields_of
 from tests.support.wire import MCP, call_of
 
+pytestmark = pytest.mark.slow
+
 _RANDOM = random.Random(1)
 LONG = _RANDOM.randbytes(3000).hex()  # more than an index entry, even compressed
 WIDE = "".join(chr(_RANDOM.randrange(0x20000, 0x2A000)) for _ in range(255))

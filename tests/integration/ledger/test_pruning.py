@@ -22,6 +22,8 @@ from tests.support.gateway import bare, eventually, id_of, is_replay, key, withi
 from tests.support.in_process import run
 from tests.support.pruning import DAY, audited, days_later, prune_home
 
+pytestmark = pytest.mark.slow
+
 CONFIG = bare()
 
 

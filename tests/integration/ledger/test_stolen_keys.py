@@ -22,6 +22,8 @@ from counterfoil.storage.database import Database
 from tests.support.gateway import ROOT, bare, code_of, id_of, is_replay, key, receipt_of
 from tests.support.in_process import run
 
+pytestmark = pytest.mark.slow
+
 CONFIG = bare() + '[tools.act]\nredact = ["pin"]\n[tools.look]\nrequire_receipt = true\nrequire_approval = true\n'
 WITH_ACCOUNT = {"type": "object", "properties": {"account": {}, "pin": {}}, "additionalProperties": True}
 

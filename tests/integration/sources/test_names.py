@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.gateway import bare, code_of, eventually, text_of
 
+pytestmark = pytest.mark.slow
+
 APPROVAL = "[tools.act]\nrequire_approval = true\n"
 T1 = {"task_id": "T-1"}
 

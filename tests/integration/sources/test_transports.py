@@ -9,6 +9,8 @@ from mcp import types
 
 from tests.support.gateway import SUPPORT, code_of, eventually, free_port, program_source, receipt_of, text_of
 
+pytestmark = pytest.mark.slow
+
 OVER_HTTP = ["mcp", "old", "sse"]
 
 

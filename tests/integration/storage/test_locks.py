@@ -4,11 +4,14 @@ import time
 from contextlib import closing
 
 import psycopg
+import pytest
 
 from counterfoil.storage.drivers.postgresql import _begin_writing
 
 from tests.support.chat import Chat, chat_config
 from tests.support.model import ScriptedModel, call, calls, says
+
+pytestmark = pytest.mark.slow
 
 
 def test_chat_turns_runs_and_tokens_go_on_while_another_clients_write_is_stuck(serve, postgres):

@@ -16,6 +16,8 @@ from counterfoil.storage.prepared import prepare, prepare_insert
 from counterfoil.storage.tables import throttles
 from counterfoil.util import clock
 
+pytestmark = pytest.mark.slow
+
 INSERT = prepare_insert(throttles)
 THIS = throttles.c.key == sa.bindparam("which")
 FIND = prepare(sa.select(throttles.c.key).where(THIS))

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from counterfoil.storage.database import Database
 from counterfoil.storage.drivers.sqlite import WAL_BYTES
 
-pytestmark = pytest.mark.sqlite
+pytestmark = [pytest.mark.sqlite, pytest.mark.slow]
 
 WRITER = """
 import sys
