@@ -1,8 +1,6 @@
 """Compares the policies of a file that is kept in git with those in force, and makes them the same."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 from pydantic import Field
@@ -11,7 +9,7 @@ from counterfoil.catalog import review
 from counterfoil.catalog.policy import Policies
 from counterfoil.catalog.tool import Tool, build_tool
 from counterfoil.config.model import Config
-from counterfoil.errors import Problem, listed, suggest
+from counterfoil.errors import Problem, listed
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil.util.redaction import MASK
@@ -101,13 +99,9 @@ def _faults(context: Context, body: PolicyFile, policies: Policies, wanted: dict
     with_tools = {tool.source for tool in wanted.values()}
     silent = [source.name for source in context.node.sources.all() if source.name not in with_tools]
     cause = f" The source {listed(silent)} has not listed its tools." if silent else ""
-    for pattern in _unmatched(policies, wanted):
-        faults.append(f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, wanted)}{cause}")
+    for pattern in review.unmatched(policies, wanted):
+        faults.append(review.matches_no_tool(pattern, wanted) + cause)
     return faults
-
-
-def _unmatched(patterns: Iterable[str], tools: dict[str, Tool]) -> list[str]:
-    return [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in tools)]
 
 
 def _unmatched_differences(in_force: Policies, wanted: Policies, tools: dict[str, Tool]) -> list[Difference]:
@@ -118,7 +112,7 @@ def _unmatched_differences(in_force: Policies, wanted: Policies, tools: dict[str
         return dict.fromkeys(layer[field], MASK) if may_hold_secrets else layer.get(field)
 
     differences = []
-    for pattern in _unmatched({**in_force, **wanted}, tools):
+    for pattern in review.unmatched({**in_force, **wanted}, tools):
         server = in_force.get(pattern, {})
         file = wanted.get(pattern, {})
         differences += [

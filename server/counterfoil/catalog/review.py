@@ -1,6 +1,6 @@
 """Reviews the tools together: for faults that show only beside other tools, and for warnings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
@@ -97,12 +97,18 @@ def _unused_paths(tools: Mapping[str, Tool], policies: Policies) -> Iterator[_Un
 # Warnings
 
 
+def unmatched(patterns: Iterable[str], tools: Mapping[str, Tool]) -> list[str]:
+    """The names and globs that match none of the tools."""
+    return [pattern for pattern in patterns if not any(fnmatchcase(name, pattern) for name in tools)]
+
+
+def matches_no_tool(pattern: str, tools: Mapping[str, Tool]) -> str:
+    return f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, tools)}"
+
+
 def unused_policies(tools: Mapping[str, Tool], policies: Policies) -> list[str]:
     """Warnings about what the config says to no effect."""
-    warnings = []
-    for pattern in policies:
-        if not any(fnmatchcase(name, pattern) for name in tools):
-            warnings.append(f"The policy [tools.{pattern}] matches no tool.{suggest(pattern, tools)}")
+    warnings = [matches_no_tool(pattern, tools) for pattern in unmatched(policies, tools)]
     for unused in _unused_paths(tools, policies):
         entry = f"`{unused.field}` for '{unused.path}'"
         warnings.append(f"The policy [tools.{unused.pattern}] has {entry}, which none of its tools takes.")
