@@ -105,13 +105,21 @@ class Caller(asyncio.Protocol):
         self._reply.set_result(b"".join(self._chunks))
 
 
-async def visit(callers: list[Caller], count: int, call: Callable[[Caller], Awaitable[object]]) -> list[float]:
-    """Shares `count` calls among the callers, each of which has one in flight. Returns the seconds that each took."""
+async def visit(
+    callers: list[Caller], count: int, call: Callable[[Caller], Awaitable[object]], rate: float = 0
+) -> list[float]:
+    """Shares `count` calls among the callers, each of which has one in flight. Returns the seconds that each took.
+
+    With a `rate`, the calls start evenly, that many a second in all.
+    """
     tickets, waits = iter(range(count)), []
+    start = time.perf_counter()
 
     async def work(caller: Caller) -> None:
         await caller.reconnect()
-        for _ in tickets:
+        for ticket in tickets:
+            if rate:
+                await asyncio.sleep(start + (ticket + 1) / rate - time.perf_counter())
             began = time.perf_counter()
             await call(caller)
             waits.append(time.perf_counter() - began)

@@ -69,20 +69,23 @@ def result_of(method: str, params: dict, era: str, tools: list[dict], counts: Co
     return None
 
 
+def reply_to(request: dict, era: str, tools: list[dict], counts: Counter) -> dict:
+    result = result_of(request["method"], request.get("params") or {}, era, tools, counts)
+    if result is None:
+        reply = {"error": {"code": -32601, "message": "Method not found"}}
+    else:
+        reply = {"result": result | {"resultType": "complete"} if era == "new" else result}
+    return {"jsonrpc": "2.0", "id": request["id"], **reply}
+
+
 def main(era: str, count: str = "0") -> None:
     tools = TOOLS + [TOOLS[n % 2] | {"name": f"{TOOLS[n % 2]['name']}_{n}"} for n in range(len(TOOLS), int(count))]
     counts, rest = Counter(), b""
     while chunk := os.read(0, 1 << 16):
         *lines, rest = (rest + chunk).split(b"\n")
         for message in map(json.loads, lines):
-            if "id" not in message:
-                continue
-            result = result_of(message["method"], message.get("params") or {}, era, tools, counts)
-            if result is None:
-                reply = {"error": {"code": -32601, "message": "Method not found"}}
-            else:
-                reply = {"result": result | {"resultType": "complete"} if era == "new" else result}
-            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+            if "id" in message:
+                print(json.dumps(reply_to(message, era, tools, counts)), flush=True)
 
 
 if __name__ == "__main__":
