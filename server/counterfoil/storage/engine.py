@@ -58,27 +58,39 @@ def transaction(
 
     `no_timeout` is for work that may rightly take long, such as a report or a migration.
     """
-    driver = _driver(engine.name)
     try:
         with engine.connect() as connection:
-            try:
-                driver.begin(connection, writes, locks, no_timeout)
-            except DBAPIError as error:
-                if not error.connection_invalidated:
-                    raise
-                # The pooled connection dates from before a restart of the database, so try a new one.
-                connection.rollback()
-                driver.begin(connection, writes, locks, no_timeout)
+            begin(connection, writes=writes, locks=locks, no_timeout=no_timeout)
             yield connection
             connection.commit()
     except DBAPIError as error:
-        if driver.is_read_only(error.orig):
-            engine.dispose()  # A connection stays read-only after the cause has gone, so new ones are needed.
-        if is_outage(engine, error):
-            first_line = str(error.orig).strip().partition("\n")[0]
-            message = f"The database cannot be used: {first_line.rstrip('.')}."
-            raise driver.storage_error(error.orig, message) from error
+        raise_if_outage(engine, error)
         raise
+
+
+def begin(
+    connection: sa.Connection, *, writes: bool, locks: Collection[str] | None = None, no_timeout: bool = False
+) -> None:
+    driver = _driver(connection.dialect.name)
+    try:
+        driver.begin(connection, writes, locks, no_timeout)
+    except DBAPIError as error:
+        if not error.connection_invalidated:
+            raise
+        # The connection dates from before a restart of the database, so try a new one.
+        connection.rollback()
+        driver.begin(connection, writes, locks, no_timeout)
+
+
+def raise_if_outage(engine: sa.Engine, error: DBAPIError) -> None:
+    """Raises StorageError if the database is at fault. Close the connection that failed first."""
+    driver = _driver(engine.name)
+    if driver.is_read_only(error.orig):
+        engine.dispose()  # A connection stays read-only after the cause has gone, so new ones are needed.
+    if is_outage(engine, error):
+        first_line = str(error.orig).strip().partition("\n")[0]
+        message = f"The database cannot be used: {first_line.rstrip('.')}."
+        raise driver.storage_error(error.orig, message) from error
 
 
 def is_outage(engine: sa.Engine, error: Exception) -> bool:

@@ -5,14 +5,14 @@ They are written in SQLAlchemy like any other query, but SQLAlchemy's work on ea
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, cast
+from datetime import UTC, datetime
+from typing import Any, Protocol, cast
 
 import sqlalchemy as sa
 from sqlalchemy.sql.compiler import SQLCompiler
+from sqlmodel.sql.sqltypes import UTCDateTime
 
 from counterfoil.storage.engine import upsert_for
-
-_T = TypeVar("_T")
 
 
 class _RawConnection(Protocol):
@@ -33,7 +33,7 @@ class _Compiled:
     names: list[str]
     """Of the parameters, in order."""
     converters: list[tuple[int, Callable[[Any], Any]]]
-    """By position, for the values that the library cannot take as they are, such as JSON."""
+    """By position, for the values that the library cannot take as they are, such as JSON. None needs no converting."""
 
 
 class Prepared:
@@ -51,26 +51,36 @@ class Prepared:
         Statements still run in order. If this one fails, the error may be raised by the next, or by `flush`.
         """
         sql, bound = self._bind(connection.dialect, values)
-        _call(connection, _raw(connection).enqueue, sql, bound)
+        try:
+            _raw(connection).enqueue(sql, bound)
+        except connection.dialect.loaded_dbapi.Error as error:
+            raise _wrapped(connection, error) from error
 
     def execute(self, connection: sa.Connection, values: Mapping[str, Any]) -> int:
         """Returns how many rows it changed."""
         sql, bound = self._bind(connection.dialect, values)
-        return _call(connection, _raw(connection).count_changed, sql, bound)
+        try:
+            return _raw(connection).count_changed(sql, bound)
+        except connection.dialect.loaded_dbapi.Error as error:
+            raise _wrapped(connection, error) from error
 
     def fetch_text(self, connection: sa.Connection, values: Mapping[str, Any]) -> list[tuple[str, ...]]:
         """The rows of a query whose columns are all text, and never null."""
         sql, bound = self._bind(connection.dialect, values)
-        return _call(connection, _raw(connection).fetch_text, sql, bound)
+        try:
+            return _raw(connection).fetch_text(sql, bound)
+        except connection.dialect.loaded_dbapi.Error as error:
+            raise _wrapped(connection, error) from error
 
     def _bind(self, dialect: sa.Dialect, values: Mapping[str, Any]) -> tuple[str, list[Any]]:
         compiled = self._compiled.get(dialect.name)
         if compiled is None:
             compiled = self._compile(dialect)
             self._compiled[dialect.name] = compiled
-        bound = [values[name] for name in compiled.names]
+        bound = list(map(values.__getitem__, compiled.names))
         for position, convert in compiled.converters:
-            bound[position] = convert(bound[position])
+            if bound[position] is not None:
+                bound[position] = convert(bound[position])
         return compiled.sql, bound
 
     def _compile(self, dialect: sa.Dialect) -> _Compiled:
@@ -82,10 +92,23 @@ class Prepared:
         names = list(statement.positiontup or ())
         converters: list[tuple[int, Callable[[Any], Any]]] = []
         for position, name in enumerate(names):
-            convert = statement.binds[name].type.dialect_impl(dialect).bind_processor(dialect)
+            convert = _converter(statement.binds[name].type, dialect)
             if convert:
                 converters.append((position, convert))
         return _Compiled(statement.string, names, converters)
+
+
+def _converter(kind: sa.types.TypeEngine[Any], dialect: sa.Dialect) -> Callable[[Any], Any] | None:
+    if isinstance(kind, sa.Boolean):
+        return None  # Both libraries take a bool as it is.
+    if isinstance(kind, UTCDateTime) and dialect.name == "sqlite":
+        return _time_as_text
+    return kind.dialect_impl(dialect).bind_processor(dialect)
+
+
+def _time_as_text(time: datetime) -> str:
+    """As SQLAlchemy writes it for SQLite, which takes it several times as long."""
+    return time.astimezone(UTC).isoformat(" ", "microseconds").removesuffix("+00:00")
 
 
 def prepare(statement: sa.ClauseElement, *columns: str) -> Prepared:
@@ -103,18 +126,20 @@ def prepare_upsert(table: sa.Table, *replaced: str) -> Prepared:
 
 def flush(connection: sa.Connection) -> None:
     """Sends the enqueued statements, and raises the error of any that fails."""
-    if not connection.invalidated:
-        _call(connection, _raw(connection).flush)
+    if connection.invalidated:
+        return
+    try:
+        _raw(connection).flush()
+    except connection.dialect.loaded_dbapi.Error as error:
+        raise _wrapped(connection, error) from error
 
 
 def _raw(connection: sa.Connection) -> _RawConnection:
-    return cast("_RawConnection", connection.connection.dbapi_connection)
+    raw: _RawConnection = connection.connection.dbapi_connection  # type: ignore[assignment]
+    return raw
 
 
-def _call(connection: sa.Connection, method: Callable[..., _T], *arguments: Any) -> _T:
-    """Wraps the library's errors as SQLAlchemy would."""
-    try:
-        return method(*arguments)
-    except connection.dialect.loaded_dbapi.Error as error:
-        base = connection.dialect.loaded_dbapi.Error
-        raise sa.exc.DBAPIError.instance(None, None, error, base, dialect=connection.dialect) from error
+def _wrapped(connection: sa.Connection, error: Exception) -> Exception:
+    """The library's error, as SQLAlchemy would raise it."""
+    base = connection.dialect.loaded_dbapi.Error
+    return sa.exc.DBAPIError.instance(None, None, error, base, dialect=connection.dialect)

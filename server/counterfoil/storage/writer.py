@@ -9,16 +9,16 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from counterfoil.errors import CommitInDoubt, StorageError
-from counterfoil.storage.engine import is_outage, transaction
+from counterfoil.storage.engine import begin, is_outage, raise_if_outage
 from counterfoil.storage.prepared import flush
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,10 @@ class Writer:
         self._engine = engine
         self._after_batch = after_batch
         self._queue: deque[Write] = deque()
-        self._changed = threading.Condition(threading.Lock())
+        self._connection: sa.Connection | None = None
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._is_idle = False  # The thread waits with no timeout, so any write must wake it.
         self._is_urgent = False  # Something in the queue must not wait for more writes.
         self._is_closing = False
         self.backlog = 0
@@ -75,19 +78,21 @@ class Writer:
 
     def submit(self, write: Write, *, may_delay: bool = False) -> None:
         """Writes are made in the order in which they are submitted."""
-        with self._changed:
+        with self._lock:
             if self._is_closing:
                 raise StorageError("The database has been closed.")
             self._queue.append(write)
             self.backlog += write.weight
-            if not may_delay:
+            becomes_urgent = not may_delay and not self._is_urgent
+            if becomes_urgent:
                 self._is_urgent = True
-            if self._is_urgent or len(self._queue) == 1:
+            if becomes_urgent or self._is_idle:
+                self._is_idle = False
                 self._changed.notify()
 
     def close(self) -> None:
         """Waits until the queue has been written."""
-        with self._changed:
+        with self._lock:
             self._is_closing = True
             self._is_urgent = True
             self._changed.notify()
@@ -98,6 +103,7 @@ class Writer:
         while True:
             batch = self._next_batch(retry_seconds or MAX_DELAY_SECONDS)
             if not batch:
+                self._disconnect()
                 return
             try:
                 self._commit(batch)
@@ -118,10 +124,15 @@ class Writer:
             self._after_batch()
 
     def _next_batch(self, max_delay: float) -> list[Write]:
-        """Waits for a write, and then up to `max_delay` for an urgent one. Empty only once the writer is closing."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._queue or self._is_closing)
-            self._changed.wait_for(lambda: self._is_urgent, max_delay)
+        """Waits up to `max_delay` for an urgent write. Empty only once the writer is closing."""
+        with self._lock:
+            while not self._is_urgent:
+                self._changed.wait(max_delay)
+                if self._queue:
+                    break
+                while not self._queue and not self._is_closing:
+                    self._is_idle = True
+                    self._changed.wait()
             size = min(len(self._queue), MAX_BATCH)
             batch = [self._queue.popleft() for _ in range(size)]
             self._is_urgent = bool(self._queue) or self._is_closing
@@ -131,7 +142,7 @@ class Writer:
         """Gives each write its value or its error. Raises StorageError if the database is unavailable."""
         is_committing = False
         try:
-            with transaction(self._engine, writes=True, locks=_locks_of(batch)) as connection:
+            with self._transaction(_locks_of(batch)) as connection:
                 for write in batch:
                     if with_savepoints:
                         _run_in_savepoint(write, connection)
@@ -153,10 +164,33 @@ class Writer:
             for write in batch:
                 write.error = error
 
+    @contextmanager
+    def _transaction(self, locks: Locks) -> Iterator[sa.Connection]:
+        """The connection is kept until something fails. SQLite empties its cache whenever another one has written."""
+        try:
+            if self._connection is None:
+                self._connection = self._engine.connect()
+            begin(self._connection, writes=True, locks=locks)
+            yield self._connection
+            self._connection.commit()
+        except Exception as error:
+            self._disconnect()
+            if isinstance(error, sa.exc.DBAPIError):
+                raise_if_outage(self._engine, error)
+            raise
+
+    def _disconnect(self) -> None:
+        """This rolls back."""
+        connection = self._connection
+        self._connection = None
+        if connection:
+            with suppress(sa.exc.DBAPIError):
+                connection.close()
+
     def _fail_unless_retried(self, batch: list[Write], outage: StorageError) -> list[Write]:
         """Returns the failed writes. The queued ones fail too, or each batch would wait for the same timeout."""
         failed = []
-        with self._changed:
+        with self._lock:
             waiting = [*batch, *self._queue]
             self._queue = deque()
             for write in waiting:
@@ -178,15 +212,15 @@ class Writer:
 
     def _finish(self, writes: list[Write]) -> None:
         """Answers the waiters. Each event loop is woken only once."""
-        with self._changed:
-            self.backlog -= sum(write.weight for write in writes)
+        with self._lock:
+            self.backlog -= sum([write.weight for write in writes])
         by_loop: defaultdict[asyncio.AbstractEventLoop, list[Write]] = defaultdict(list)
         for write in writes:
             if write.error and write.is_retried:
                 _review_error_of_retried(write)
             if isinstance(write.waiter, asyncio.Future):
                 by_loop[write.waiter.get_loop()].append(write)
-            else:
+            elif write.waiter:
                 _answer_waiters([write])
         for loop, awaited in by_loop.items():
             with suppress(RuntimeError):  # The loop has closed.

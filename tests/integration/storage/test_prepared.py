@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import closing
+from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 
 import pytest
@@ -44,6 +45,17 @@ def test_every_kind_of_statement_sees_what_was_enqueued_before_it(database):
         return found, changed, len(keys(connection))
 
     assert database.write_now(job) == ([("é\"'$1%s\\",)], [1, 0], 3)
+
+
+@pytest.mark.parametrize(
+    "time", [datetime(2027, 1, 2, tzinfo=UTC), datetime(2027, 1, 2, 1, 4, 5, 60, tzinfo=timezone(timedelta(hours=2)))]
+)
+def test_a_time_is_stored_as_any_other_statement_would_store_it(database, time):
+    def job(connection):
+        INSERT.enqueue(connection, {"key": "a", "attempts": 0, "expires_at": time})
+        return connection.scalar(sa.select(throttles.c.expires_at).where(throttles.c.expires_at == time))
+
+    assert database.write_now(job) == time
 
 
 @pytest.mark.anyio

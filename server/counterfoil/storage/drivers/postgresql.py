@@ -264,7 +264,7 @@ def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None
     raw = _raw(connection)
     if writes:
         raw.no_timeout = no_timeout  # It may have to wait long for its locks.
-        node = connection.get_execution_options().get("node")
+        node = connection.engine.get_execution_options().get("node")
         connection.exec_driver_sql(_begin_writing(node, locks, no_timeout))
     else:
         raw.no_timeout = False

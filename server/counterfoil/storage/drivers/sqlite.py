@@ -4,13 +4,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
 from counterfoil.errors import StorageError
 from counterfoil.home import Home
+from counterfoil.storage.prepared import prepare
 
 WAL_BYTES = 4 * 1024 * 1024
 WAL_HEADER_BYTES = 32
@@ -31,6 +31,8 @@ _PRAGMAS = (
     "foreign_keys=ON",
     "secure_delete=ON",  # Deleted text is overwritten, in free pages too.
 )
+_BEGIN_READING = prepare(sa.text("BEGIN"))
+_BEGIN_WRITING = prepare(sa.text("BEGIN IMMEDIATE"))
 
 
 class _Connection(sqlite3.Connection):
@@ -71,13 +73,12 @@ def create_engine(home: Home) -> sa.Engine:
 
 def begin(connection: sa.Connection, writes: bool, locks: Collection[str] | None, no_timeout: bool) -> None:
     """SQLite has one lock, for the whole file, so `locks` does not matter."""
-    if not writes:
-        connection.exec_driver_sql("BEGIN")
-        return
-    if not os.path.exists(_database_file(connection.engine)):  # noqa: PTH110 (Path.exists can raise)
+    if writes and not os.path.exists(_database_file(connection.engine)):  # noqa: PTH110 (pathlib is slow)
         # SQLite would go on writing to the open file, and the commit would be lost with it.
         raise StorageError("The database cannot be used: its file has been moved or deleted.")
-    connection.exec_driver_sql("BEGIN IMMEDIATE")
+    connection.begin()  # This only tells SQLAlchemy.
+    statement = _BEGIN_WRITING if writes else _BEGIN_READING
+    statement.execute(connection, {})
 
 
 def is_outage(error: BaseException | None) -> bool:
@@ -113,7 +114,7 @@ def erase_deleted_text(engine: sa.Engine, *, vacuum: bool) -> None:
     hundred, a stale copy in a page that the row was once moved out of. Only VACUUM removes those copies.
     """
     try:
-        if vacuum and _database_file(engine).stat().st_size <= MAX_ONLINE_VACUUM_BYTES:
+        if vacuum and os.path.getsize(_database_file(engine)) <= MAX_ONLINE_VACUUM_BYTES:  # noqa: PTH202
             with engine.connect() as connection:
                 connection.exec_driver_sql("VACUUM")
     finally:
@@ -170,9 +171,9 @@ def _restart_wal(engine: sa.Engine) -> bool:
 
 
 def _wal_size(engine: sa.Engine) -> int:
-    return Path(f"{_database_file(engine)}-wal").stat().st_size
+    return os.path.getsize(f"{_database_file(engine)}-wal")  # noqa: PTH202 (pathlib is slow)
 
 
-def _database_file(engine: sa.Engine) -> Path:
+def _database_file(engine: sa.Engine) -> str:
     """With links resolved, as SQLite does when it names the WAL."""
-    return Path(str(engine.url.database))
+    return str(engine.url.database)
