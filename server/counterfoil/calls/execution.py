@@ -289,9 +289,6 @@ def _muted(caller: Caller | None) -> Caller | None:
 
 async def in_thread_if_large(output: JsonObject | None, work: Callable[[], _T]) -> _T:
     """Work on a large output would hold up the event loop. For a small one, a thread costs more than the work."""
-    size = 0
-    for leaf in jsontext.leaves(output or {}):
-        size += len(leaf) if isinstance(leaf, str) else 16
-        if size > LARGE_OUTPUT_BYTES:
-            return await anyio.to_thread.run_sync(work)
+    if len(jsontext.encode(output)) > LARGE_OUTPUT_BYTES:
+        return await anyio.to_thread.run_sync(work)
     return work()

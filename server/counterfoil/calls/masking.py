@@ -53,8 +53,10 @@ class Masker:
     def arguments(self, sent: JsonObject, dispatched: JsonObject | None, *, capped: bool = True) -> JsonObject:
         """The trace's columns for the arguments as the caller `sent` them, and as they were `dispatched`."""
         masked = self._caller.mask(sent, self._secrets)
-        self.has_masked = self.has_masked or masked != sent
-        logs.hide_for_now(self._secrets)
+        if masked is not sent and masked != sent:
+            self.has_masked = True
+        if self._secrets:
+            logs.hide_for_now(self._secrets)
         body = {"arguments": self._stored(masked, capped), "source_arguments": None}
         if dispatched is masked and self._source == self._caller:  # Nothing was renamed, added or masked.
             body["source_arguments"] = body["arguments"]
@@ -109,7 +111,7 @@ class Masker:
         return self._capped(mask_echoes(masked, self._secrets, spare=is_id_field), capped)
 
     def _capped(self, value: Any, capped: bool = True) -> str:
-        text = logs.without_our_tokens(jsontext.dumps(mask_echoes(value, logs.lasting_secrets())))
+        text = logs.without_our_tokens(jsontext.encode(mask_echoes(value, logs.lasting_secrets())).decode())
         data = text.encode()
         if len(data) <= self._max_body or not capped:
             return text

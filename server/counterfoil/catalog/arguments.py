@@ -5,10 +5,11 @@ arguments back into the source's, on every call. Both follow the same tree of `E
 """
 
 import copy
-import json
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
 
 from counterfoil.catalog import schemas
 from counterfoil.catalog.policy import Policy
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 UNSET: Final = object()
 """Stands for no value, since None is one that a policy can set."""
-_STRICT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
+_BAD_NUMBER = "a number is NaN or too large for JSON"
 
 
 @dataclass
@@ -137,11 +138,13 @@ def without_needless_nulls(arguments: JsonObject, schema: JsonObject) -> JsonObj
 def _check_can_be_sent(arguments: JsonObject) -> None:
     """Python's JSON reader takes some values that cannot be written as JSON in UTF-8."""
     try:
-        _STRICT_JSON.encode(arguments).encode()
+        data = msgspec.json.encode(arguments)
     except UnicodeEncodeError:
         raise invalid_arguments(jsontext.LONE_SURROGATE) from None
-    except ValueError:
-        raise invalid_arguments("a number is NaN or too large for JSON") from None
+    except ValueError:  # An integer of thousands of digits.
+        raise invalid_arguments(_BAD_NUMBER) from None
+    if b"null" in data and not jsontext.is_finite(arguments):  # msgspec writes NaN as null.
+        raise invalid_arguments(_BAD_NUMBER)
 
 
 def invalid_arguments(reason: str) -> Refusal:

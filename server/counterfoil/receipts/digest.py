@@ -13,21 +13,25 @@ from collections.abc import Mapping
 from json.encoder import encode_basestring
 from typing import Any
 
+import msgspec
 import rfc8785
 
 from counterfoil.util.jsontext import SURROGATE
 
-_SORTED = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), sort_keys=True, allow_nan=False)
-_WHOLE_FLOAT = re.compile(r"\.0[,\]}]")
-_EXPONENT = re.compile(r"e[+-][0-9]+[,\]}]")
+_SORTED = msgspec.json.Encoder(order="sorted")
+_WHOLE_FLOAT = re.compile(rb"\.0(?:[,\]}]|\Z)")
+_EXPONENT = re.compile(rb"e(?<=[0-9]e)[+-]?[0-9]+(?:[,\]}]|\Z)")
 # The RFC sorts keys in UTF-16, where the first of these comes before the second. By code point, it comes after.
-_ASTRAL_CHARACTER = re.compile("[\U00010000-\U0010ffff]")
-_HIGH_BMP_CHARACTER = re.compile("[\ud800-\uffff]")
+_ASTRAL_CHARACTER = re.compile(rb"[\xf0-\xf4]")  # In UTF-8, from U+10000.
+_HIGH_BMP_CHARACTER = re.compile(rb"[\xee\xef]")  # From U+E000 to U+FFFF.
 
 
 def canonical(value: Any) -> bytes:
     """The same bytes for equal JSON values."""
-    text = _encode_with_stdlib(value) or _encode(value)
+    data = _encode_with_msgspec(value)
+    if data:
+        return data
+    text = _encode(value)
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -50,23 +54,24 @@ def result_digest(result: Mapping[str, Any], salt: str | None = None) -> str:
     return digest(signed_fields, salt)
 
 
-def _encode_with_stdlib(value: Any) -> str | None:
-    """The fast way. Returns None where Python's encoder may differ from the RFC."""
+def _encode_with_msgspec(value: Any) -> bytes | None:
+    """The fast way. Returns None where msgspec's encoder may differ from the RFC."""
     try:
-        text = _SORTED.encode([value])  # In a list, so that a bracket follows even a lone number.
-    except ValueError:
+        data = _SORTED.encode(value)
+    except (TypeError, UnicodeEncodeError):  # A subclass of str, a key that is a number, or a lone surrogate.
         return None
-    if _WHOLE_FLOAT.search(text) or _EXPONENT.search(text):
+    if _WHOLE_FLOAT.search(data) or _EXPONENT.search(data):
         return None
-    if not text.isascii() and _ASTRAL_CHARACTER.search(text) and _HIGH_BMP_CHARACTER.search(text):
+    if not data.isascii() and _ASTRAL_CHARACTER.search(data) and _HIGH_BMP_CHARACTER.search(data):
         return None
-    return text[1:-1]
+    return data
 
 
 def _encode(value: Any) -> str:
     if isinstance(value, str):
         return encode_basestring(value)
     if isinstance(value, dict):
+        value = {key if isinstance(key, str) else json.dumps(key): item for key, item in value.items()}
         keys = sorted(value, key=lambda key: key.encode("utf-16-be", "surrogatepass"))
         return "{" + ",".join([f"{encode_basestring(key)}:{_encode(value[key])}" for key in keys]) + "}"
     if isinstance(value, list | tuple):

@@ -1,13 +1,15 @@
 """The gateway's keys. They come from a file or a secret, so that someone who can write to the database cannot sign."""
 
 import base64
-import hashlib
 import hmac
 import json
 import threading
+from functools import lru_cache
 from typing import Any
 
 from cryptography.fernet import Fernet, InvalidToken
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
 from joserfc import jws
 from joserfc.errors import JoseError
 from joserfc.jwk import ECKey
@@ -71,7 +73,7 @@ class Keys:
     def sign(self, kind: str, claims: JsonObject) -> str:
         key = self._signing_key
         header = {"alg": "ES256", "typ": kind, "kid": key.kid}
-        return jws.serialize_compact(header, jsontext.dumps(claims), key)
+        return jws.serialize_compact(header, jsontext.encode(claims), key)
 
     def encrypt(self, value: Any) -> str:
         return self._fernet.encrypt(json.dumps(value).encode()).decode()
@@ -195,7 +197,15 @@ def _describe(entry: JsonObject) -> JsonObject:
 
 
 def _hmac(key: bytes, value: Any) -> str:
-    return hmac.new(key, canonical(value), hashlib.sha256).hexdigest()
+    mac = _keyed(key).copy()
+    mac.update(canonical(value))
+    return mac.finalize().hex()
+
+
+@lru_cache(16)
+def _keyed(key: bytes) -> HMAC:
+    """Setting the key up takes longer than hashing a short value."""
+    return HMAC(key, SHA256())
 
 
 def _new_key() -> JsonObject:

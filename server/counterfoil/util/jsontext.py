@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
+
 JsonObject = dict[str, Any]
 
 DEEPEST = 100
@@ -25,6 +27,14 @@ _ESCAPE = re.compile(r"\\(?:ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(ud[89a-f][0
 
 def dumps(value: Any) -> str:
     return scrub_text(_ENCODER.encode(value))
+
+
+def encode(value: Any) -> bytes:
+    """Like `dumps`, in UTF-8 and ten times as fast. It writes NaN as null, and spells some other floats differently."""
+    try:
+        return msgspec.json.encode(value)
+    except (TypeError, UnicodeEncodeError):  # A subclass of str, or a lone surrogate.
+        return dumps(value).encode()
 
 
 def _refuse_constant(constant: str) -> None:
@@ -44,12 +54,19 @@ _DECODER = json.JSONDecoder(parse_constant=_refuse_constant, parse_float=_finite
 def loads(text: str) -> Any:
     """Raises ValueError for anything but standard JSON that is shallow enough for recursive code to walk."""
     try:
-        value = _DECODER.decode(text)
+        value = _decode(text)
         if not is_too_deep(value, text):
             return value
     except RecursionError:
         pass
     raise ValueError(f"it is nested more than {DEEPEST} levels deep")
+
+
+def _decode(text: str) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except ValueError:
+        return _DECODER.decode(text)  # It takes a lone surrogate, and its errors name the line.
 
 
 def loads_input(data: bytes) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -19,6 +19,8 @@ _SECRET = re.compile(
     r"pass(?:word|wd|phrase|code)|secret(?!ar)|credential|authorization$|cookies?$"
     r"|(?:api|access|private|signing|encryption)_?keys?$|(?:^|_)(?:pwd|jwt|bearer|otp|cvv)$|token$"
 )
+_SECRET_STEMS = "pass secret credential authorization cookie key pwd jwt bearer otp cvv token".split()
+"""Every name that `_SECRET` matches has one of these in it."""
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_ .,:/+=@-]*")
 _CURSOR = re.compile(r"(?:page|next|prev|previous|continuation|pagination|cursor|sync|progress|max|resume)_?token$")
 _LABEL_FIELDS = ("name", "Name", "key", "Key", "header", "field")
@@ -87,6 +89,8 @@ class Redaction:
 
     def may_hide(self, value: Any) -> bool:
         """False if no masked name occurs anywhere in the value, which is far cheaper to tell than what to mask."""
+        if not (self.names or self.paths or _may_have_secret_name(value)):
+            return False
         names = _names_in(value)
         if names is None or any(map(is_secret_name, names)):
             return True
@@ -153,6 +157,13 @@ def _as_pair(item: Any) -> tuple[str, str] | None:
     return None
 
 
+def _may_have_secret_name(value: Any) -> bool:
+    """Searches the value's JSON, which is far cheaper than walking it."""
+    text = jsontext.encode(value).decode().lower()
+    has_escape = "\\u" in text  # JSON inside a string could spell a name with these.
+    return has_escape or any(map(text.__contains__, _SECRET_STEMS)) or jsontext.is_too_deep(value, text)
+
+
 def _names_in(value: Any) -> set[str] | None:
     """Of all its fields, those of JSON inside a string too. None if it is too deep."""
     names: set[str] = set()
@@ -188,14 +199,14 @@ def secret_texts(value: Any) -> set[str]:
     return found | {text[7:] for text in found if text.startswith("Bearer ") and len(text) >= 7 + _SHORTEST_ECHO}
 
 
-def mask_echoes(value: Any, secrets: Iterable[str], spare: Callable[[str], bool] = lambda _: False) -> Any:
+def mask_echoes(value: Any, secrets: Collection[str], spare: Callable[[str], bool] = lambda _: False) -> Any:
     """Masks each secret inside any string, as it is or as JSON or Python would quote it.
 
     `spare` picks fields to leave as they are.
     """
-    spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-    if not spellings:
+    if not secrets:
         return value
+    spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
     # One search of the whole is far cheaper than one of every string, and seldom finds anything.
     whole = json.dumps(value)
     present = sorted((text for text in spellings if json.dumps(text)[1:-1] in whole), key=len, reverse=True)

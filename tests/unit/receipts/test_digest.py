@@ -1,7 +1,10 @@
+from collections import OrderedDict
+
 import pytest
 import rfc8785
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markupsafe import Markup
 
 from counterfoil.receipts.digest import canonical
 
@@ -25,6 +28,9 @@ def test_it_agrees_with_the_reference_implementation(value):
         ([2**53 + 1, -(10**30)], "[9007199254740993,-1000000000000000000000000000000]"),
         ({"\ud800": "a\udfff\0"}, r'{"\ud800":"a\udfff\u0000"}'),
         (float("nan"), "null"),
+        ({2: 1, 10: 2, "a": 3}, '{"10":2,"2":1,"a":3}'),
+        (OrderedDict(b=1, a=(Markup("<"),)), '{"a":["<"],"b":1}'),
+        (OrderedDict(b=1, a=2), '{"a":2,"b":1}'),
     ],
 )
 def test_the_edges(value, expected):
@@ -43,5 +49,5 @@ awkward = st.recursive(
 
 @settings(max_examples=500)
 @given(awkward)
-def test_it_agrees_where_pythons_own_encoder_does_not(value):
+def test_it_agrees_where_the_quick_encoder_does_not(value):
     assert canonical(value) == rfc8785.dumps(value)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from counterfoil.auth.tokens import new_token
 from counterfoil.calls.masking import Masker
-from counterfoil.util.redaction import Redaction, is_secret_name, mask_echoes
+from counterfoil.util.redaction import _SECRET, Redaction, _may_have_secret_name, is_secret_name, mask_echoes
 
 from tests.support.tools import make_tool, obj
 
@@ -113,3 +113,12 @@ def test_a_secret_is_masked_in_an_object_that_a_text_quotes():
         "{'user': 'ann', 'password': '***'}",
         'Created. {"api_key": "***", "n": "1"}',
     ]
+
+
+@given(st.from_regex(_SECRET), st.sampled_from([str, str.upper, str.title]))
+def test_the_quick_search_finds_every_name_that_the_pattern_matches(name, spell):
+    assert _may_have_secret_name({spell(name): 1})
+
+
+def test_a_secret_is_masked_under_a_name_that_is_spelt_with_escapes():
+    assert Redaction().mask({"text": r'{"p\u0061ssword": "hunter2"}'}, set()) == {"text": '{"password":"***"}'}
