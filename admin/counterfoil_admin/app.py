@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from counterfoil.errors import Problem
 from counterfoil.mcp.endpoint import McpEndpoint
+from counterfoil.mcp.requests import headers_of
 from counterfoil.node import Node
 from counterfoil_admin.api.chat import chat_routes
 from counterfoil_admin.api.mcp import ADMIN_SCOPES, AdminMcpEndpoint
@@ -113,7 +114,10 @@ class _Cors(CORSMiddleware):
         return self._address.allows_origin(origin, self._node.loaded.config.server.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and is_page(scope["path"]):  # these use cookies, so no other origin may read them
+        # Pages use cookies, so no other origin may read them. With no Origin, all that would be added is a Vary
+        # header for caches, which keep no answer to a POST.
+        is_http = scope["type"] == "http"
+        if is_http and ((scope["method"] == "POST" and "origin" not in headers_of(scope)) or is_page(scope["path"])):
             await self.app(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)

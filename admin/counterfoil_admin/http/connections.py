@@ -12,7 +12,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from counterfoil.config.model import LimitsConfig, format_size
 from counterfoil.errors import Problem
-from counterfoil.mcp.requests import ONCE_WRITTEN
+from counterfoil.mcp.requests import EXCHANGE, Exchange, exchange_of
 from counterfoil_admin.http.messages import refusal_response
 
 log = logging.getLogger(__name__)
@@ -76,6 +76,28 @@ class _OpenConnections:
         connection.abort()
 
 
+class _JoiningTransport:
+    """Sends an answer's head together with its body, if that has a known length. uvicorn writes each by itself."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._has_started = False
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        elif not self._has_started and b"\r\ncontent-length: " in data:
+            self._head = data
+        else:
+            self._transport.write(data)
+        self._has_started = True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class _Connection(HttpToolsProtocol):
     def __init__(self, connections: _OpenConnections, **settings: Any) -> None:
         super().__init__(**settings)
@@ -111,6 +133,8 @@ class _Connection(HttpToolsProtocol):
         if exc is not None:
             self._has_failed = True
         self._run_written_callbacks()
+        if self.cycle and self.cycle.disconnected:
+            exchange_of(cast(Scope, self.cycle.scope)).note_hang_up()
 
     def abort(self) -> None:
         self._has_failed = True
@@ -160,9 +184,12 @@ class _Connection(HttpToolsProtocol):
         self._stalled_checks = 0
         if len(self.pipeline) >= _MAX_PIPELINED or len(self.headers) > _MAX_HEADERS:
             self._refuse(_HEAD_TOO_LARGE)
-        if not self._is_refused:
-            cast(Scope, self.scope)[ONCE_WRITTEN] = self.once_written
-            super().on_headers_complete()
+        if self._is_refused:
+            return
+        self._exchange = Exchange(self.once_written)
+        self.scope[EXCHANGE] = self._exchange  # type: ignore[literal-required]
+        super().on_headers_complete()
+        self.cycle.transport = _JoiningTransport(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -170,8 +197,12 @@ class _Connection(HttpToolsProtocol):
             super().on_body(body)
 
     def on_message_complete(self) -> None:
-        if not self._is_refused:
-            super().on_message_complete()
+        if self._is_refused:
+            return
+        super().on_message_complete()
+        self._exchange.is_received = True
+        if not self.pipeline:
+            self.flow.resume_reading()  # A large body has paused it, and a hang-up would go unseen.
 
     def pause_writing(self) -> None:
         super().pause_writing()

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
 
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
@@ -11,10 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.config.model import LimitsConfig, format_size
 from counterfoil.errors import Problem
+from counterfoil.mcp.requests import SESSION_ID, Exchange, exchange_of, headers_of
 from counterfoil.node import Node
 from counterfoil_admin.gc_tuning import SizeTrigger
 from counterfoil_admin.http.messages import refusal_response, replay_body
-from counterfoil_admin.http.quotas import SESSION_HEADER, Quota, SessionQuota
+from counterfoil_admin.http.quotas import Quota, SessionQuota
 from counterfoil_admin.http.urls import MCP_PATHS, PROBE_PATHS, is_chat, is_page
 
 ErrorPage = Callable[[Request, Problem], Awaitable[Response]]
@@ -30,7 +32,7 @@ _COST_PER_CONTAINER = 512
 
 _LARGE_COST = 1024 * 1024
 _HOLD_AFTER_DISCONNECT_SECONDS = 60  # a tool's default timeout
-_OLD_PROTOCOL_VERSIONS = (None, *(version.encode() for version in HANDSHAKE_PROTOCOL_VERSIONS))
+_OLD_PROTOCOL_VERSIONS = (None, *HANDSHAKE_PROTOCOL_VERSIONS)
 _JSON_RPC_RESPONSE_EVENT = re.compile(rb'^data: ?\{[^{]*"(result|error)":', re.MULTILINE)
 
 
@@ -83,13 +85,13 @@ class RequestLimits:
         if scope["type"] != "http" or scope["path"] in PROBE_PATHS:
             return await self._app(scope, receive, send)
         limits = self._node.loaded.config.limits
-        headers = dict(reversed(scope["headers"]))  # of a repeated header, the first counts
+        headers = headers_of(scope)
         principal = scope.get("auth")
         client = principal.client if principal else ""
 
         slots = self._requests
         slot_limit = limits.requests
-        asks_for_stream = scope["method"] == "GET" or headers.get(b"mcp-method") == b"subscriptions/listen"
+        asks_for_stream = scope["method"] == "GET" or headers.get("mcp-method") == "subscriptions/listen"
         if asks_for_stream and scope["path"] in MCP_PATHS:
             slots = self._streams
             slot_limit = limits.streams
@@ -111,17 +113,17 @@ class RequestLimits:
         scope: Scope,
         receive: Receive,
         send: Send,
-        headers: dict[bytes, bytes],
+        headers: dict[str, str],
         reservation: _Reservation,
         limits: LimitsConfig,
     ) -> None:
         is_mcp = scope["path"] in MCP_PATHS
-        has_sessions = is_mcp and headers.get(b"mcp-protocol-version") in _OLD_PROTOCOL_VERSIONS
-        session_id = headers.get(SESSION_HEADER)
-        declared_size = int(headers.get(b"content-length", 0))
+        has_sessions = is_mcp and headers.get("mcp-protocol-version") in _OLD_PROTOCOL_VERSIONS
+        session_id = headers.get(SESSION_ID)
+        declared_size = int(headers.get("content-length", 0))
         try:
-            if declared_size or b"transfer-encoding" in headers:
-                body = await _read_body(scope["path"], receive, declared_size, reservation, limits)
+            if declared_size or "transfer-encoding" in headers:
+                body = await _read_body(scope, receive, declared_size, reservation, limits)
                 receive = replay_body(body, receive)
             if has_sessions and session_id is None:
                 self._sessions.slots.acquire(reservation.client, 1, limits.sessions)
@@ -131,31 +133,30 @@ class RequestLimits:
             return None
 
         if is_mcp and reservation.held > _LARGE_COST:
-            receive, send = self._hold_after_disconnect(reservation, receive, send)
+            send = self._hold_after_disconnect(reservation, exchange_of(scope), send)
         if not has_sessions:
             return await self._app(scope, receive, send)
         if session_id is None:
             return await self._sessions.serve_opening(self._app, scope, receive, send, reservation.transfer)
-        return await self._sessions.serve_within(self._app, scope, receive, send, session_id)
+        return await self._sessions.serve_within(self._app, scope, receive, send, session_id.encode("latin-1"))
 
-    def _hold_after_disconnect(self, reservation: _Reservation, receive: Receive, send: Send) -> tuple[Receive, Send]:
+    def _hold_after_disconnect(self, reservation: _Reservation, exchange: Exchange, send: Send) -> Send:
         """A call may run on after its caller has hung up, so hanging up must not free its memory for another."""
         is_answered = False
 
-        async def receive_and_watch() -> Message:
-            message = await receive()
-            if message["type"] == "http.disconnect" and not is_answered:
+        def hold() -> None:
+            if not is_answered:
                 held = reservation.transfer()
                 loop = asyncio.get_running_loop()
                 loop.call_later(_HOLD_AFTER_DISCONNECT_SECONDS, self._memory.release, reservation.client, held)
-            return message
 
         async def send_and_watch(message: Message) -> None:
             nonlocal is_answered
             is_answered = is_answered or _is_answer(message)
             await send(message)
 
-        return receive_and_watch, send_and_watch
+        exchange.on_hang_up(hold)
+        return send_and_watch
 
     async def _refuse(self, problem: Problem, scope: Scope, receive: Receive, send: Send) -> None:
         if is_page(scope["path"]):
@@ -180,35 +181,42 @@ def _is_answer(message: Message) -> bool:
 
 
 async def _read_body(
-    path: str, receive: Receive, declared_size: int, reservation: _Reservation, limits: LimitsConfig
+    scope: Scope, receive: Receive, declared_size: int, reservation: _Reservation, limits: LimitsConfig
 ) -> bytes:
     """A body with a Content-Length is refused, or given its memory, before any of it is read."""
-    max_size, setting = _max_body_size(path, reservation.client, limits)
+    max_size, setting = _max_body_size(scope["path"], reservation.client, limits)
     if declared_size > max_size:
         raise _too_large(max_size, setting)
     reservation.add(declared_size * _COST_PER_BYTE, limits)
 
     chunks = []
     size = 0
-    deadline = asyncio.get_running_loop().time() + limits.client_timeout_seconds
+    exchange = exchange_of(scope)
+    deadline = time.monotonic() + limits.client_timeout_seconds
+    while True:
+        if exchange.is_received:
+            message = await receive()
+        else:
+            message = await _receive_by(deadline + size / _MIN_BYTES_PER_SECOND, receive)
+        if message["type"] != "http.request":
+            raise ClientDisconnect
+        chunk = message.get("body", b"")
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > max_size:
+            raise _too_large(max_size, setting)
+        cost = _cost_of_structure(chunk)
+        if not declared_size:
+            cost += len(chunk) * _COST_PER_BYTE
+        reservation.add(cost, limits)
+        if not message.get("more_body"):
+            return b"".join(chunks)
+
+
+async def _receive_by(deadline: float, receive: Receive) -> Message:
     try:
-        async with asyncio.timeout_at(deadline) as timeout:
-            while True:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise ClientDisconnect
-                chunk = message.get("body", b"")
-                chunks.append(chunk)
-                size += len(chunk)
-                if size > max_size:
-                    raise _too_large(max_size, setting)
-                cost = _cost_of_structure(chunk)
-                if not declared_size:
-                    cost += len(chunk) * _COST_PER_BYTE
-                reservation.add(cost, limits)
-                if not message.get("more_body"):
-                    return b"".join(chunks)
-                timeout.reschedule(deadline + size / _MIN_BYTES_PER_SECOND)
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await receive()
     except TimeoutError:
         reason = "The request's body came too slowly ([limits] client_timeout_seconds). Nothing was done."
         raise Problem("request_timeout", reason) from None

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
-from starlette.types import Message, Receive
+from starlette.types import Receive
 
 from counterfoil.auth.principal import MCP_SCOPES
 from counterfoil.chat.dialects.anthropic.dialect import Messages
@@ -19,6 +19,7 @@ from counterfoil.chat.dialects.responses.dialect import Responses
 from counterfoil.chat.events import ModelError
 from counterfoil.chat.request import ChatError
 from counterfoil.errors import Problem, Refusal, StorageError
+from counterfoil.mcp.requests import replaying
 from counterfoil.telemetry import logs
 from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
@@ -94,14 +95,7 @@ async def read_json(request: Request) -> JsonObject:
 
 def replay_body(body: bytes, receive: Receive) -> Receive:
     """An ASGI `receive` that gives a body which was already read, and then whatever comes next."""
-    unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
-
-    async def replay() -> Message:
-        if unread:
-            return unread.pop()
-        return await receive()
-
-    return replay
+    return replaying({"type": "http.request", "body": body, "more_body": False}, receive)
 
 
 def json_response(

@@ -5,7 +5,6 @@ from functools import lru_cache, partial
 from typing import Any
 
 import anyio
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from counterfoil.auth.principal import ANONYMOUS, MCP_SCOPES, OUTSIDE, Principal
 from counterfoil.config.model import IdentityConfig
 from counterfoil.errors import Problem
+from counterfoil.mcp.requests import header_values, headers_of
 from counterfoil.node import Node
 from counterfoil_admin.http.limits import ErrorPage
 from counterfoil_admin.http.messages import NO_ROUTE, error_response
@@ -85,31 +85,30 @@ class AuthMiddleware:
 
     async def _serve_with_token(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        headers = Headers(scope=scope)
         mcp_resource = _MCP_RESOURCES.get(path, "")
-        base_url = self._base_url(headers.get("host", ""))
+        base_url = self._base_url(headers_of(scope).get("host", ""))
         scope["resource_metadata"] = f"{base_url}{RESOURCE_METADATA_PATH}{mcp_resource}"
         try:
             if mcp_resource:
-                self._check_host(headers)
-                self._check_origin(headers)
-            principal = await self._authenticate(headers, path)
+                self._check_host(scope)
+                self._check_origin(scope)
+            principal = await self._authenticate(scope)
         except Problem as problem:
-            challenge = self._challenge(scope, headers, mcp_resource) if problem.code == "invalid_token" else None
+            challenge = self._challenge(scope, mcp_resource) if problem.code == "invalid_token" else None
             await error_response(path, problem, challenge)(scope, receive, send)
             return
 
         scope["auth"] = principal
         scope["identity"] = self._identity if principal.client.startswith(OUTSIDE) else None
         if mcp_resource and is_notification_stream(scope):
-            await self._serve_while_valid(partial(self._authenticate, headers, path), scope, receive, send)
+            await self._serve_while_valid(partial(self._authenticate, scope), scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
     async def _serve_page(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            self._check_host(request.headers)
+            self._check_host(scope)
             refusal = await self._require_session(request)
         except Problem as problem:
             refusal = await self._error_page(request, problem)
@@ -141,30 +140,31 @@ class AuthMiddleware:
     def _identity(self) -> IdentityConfig | None:
         return self._node.loaded.config.identity
 
-    def _check_host(self, headers: Headers) -> None:
+    def _check_host(self, scope: Scope) -> None:
         """Stops DNS rebinding."""
-        hosts = headers.getlist("host")
+        hosts = header_values(scope, "host")
         also_allowed = tuple(self._node.loaded.config.server.allowed_hosts)
         if len(hosts) != 1 or not self._allows_host(hosts[0], also_allowed):
             message = "This Host is not the gateway's. Start it with --public-url, or add to [server] allowed_hosts."
             raise Problem("invalid_host", message)
 
-    def _check_origin(self, headers: Headers) -> None:
+    def _check_origin(self, scope: Scope) -> None:
         """Stops a web page from posting to a local port. CORS alone would only keep it from reading the answer."""
         also_allowed = self._node.loaded.config.server.allowed_origins
-        for origin in headers.getlist("origin"):
+        for origin in header_values(scope, "origin"):
             if not self._address.allows_origin(origin, also_allowed):
                 message = "This Origin may not call the gateway. Add it to [server] allowed_origins."
                 raise Problem("invalid_origin", message)
 
-    async def _authenticate(self, headers: Headers, path: str) -> Principal:
-        if self._no_auth and path in MCP_PATHS and "authorization" not in headers:
+    async def _authenticate(self, scope: Scope) -> Principal:
+        path = scope["path"]
+        if self._no_auth and path in MCP_PATHS and "authorization" not in headers_of(scope):
             return ANONYMOUS
-        token = _bearer_token(headers, path)
+        token = _bearer_token(scope)
         identity = self._identity
         principal: Principal | None
         if identity and "." in token:  # a JWT has dots, and our own tokens have none
-            principal = await self._check_external_token(identity, token, headers.get("host", ""))
+            principal = await self._check_external_token(identity, token, headers_of(scope).get("host", ""))
         else:
             principal = await self._node.tokens.check(token)
         if not principal:
@@ -182,10 +182,10 @@ class AuthMiddleware:
         audience = self._address.audience(verifier.audience_in(claims), host)
         return principal_from(claims, identity, audience or "")
 
-    def _challenge(self, scope: Scope, headers: Headers, mcp_resource: str) -> dict[str, str]:
+    def _challenge(self, scope: Scope, mcp_resource: str) -> dict[str, str]:
         """The header of a 401, which tells a client where to get a token (RFC 9728)."""
         parts = []
-        if "authorization" in headers:
+        if "authorization" in headers_of(scope):
             parts.append('error="invalid_token"')
         parts.append(f'resource_metadata="{scope["resource_metadata"]}"')
         if mcp_resource:
@@ -194,10 +194,10 @@ class AuthMiddleware:
         return {"WWW-Authenticate": f"Bearer {', '.join(parts)}"}
 
 
-def _bearer_token(headers: Headers, path: str) -> str:
-    values = headers.getlist("authorization")
-    if not values and is_chat(path):  # where Anthropic's clients may put it
-        values = [f"Bearer {key}" for key in headers.getlist("x-api-key")]
+def _bearer_token(scope: Scope) -> str:
+    values = header_values(scope, "authorization")
+    if not values and is_chat(scope["path"]):  # where Anthropic's clients may put it
+        values = [f"Bearer {key}" for key in header_values(scope, "x-api-key")]
     if len(values) == 1:
         scheme, _, token = values[0].partition(" ")
         if scheme.lower() == "bearer":
@@ -207,7 +207,7 @@ def _bearer_token(headers: Headers, path: str) -> str:
 
 def is_notification_stream(scope: Scope) -> bool:
     """For a request to an MCP endpoint. A call's own stream is not one, and is never cut: it carries the receipt."""
-    return scope["method"] == "GET" or "subscriptions/listen" in Headers(scope=scope).getlist("mcp-method")
+    return scope["method"] == "GET" or "subscriptions/listen" in header_values(scope, "mcp-method")
 
 
 class ScopedRoute(Route):

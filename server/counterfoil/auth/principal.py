@@ -67,10 +67,9 @@ class Principal:
 
     def reaches(self, path: str) -> bool:
         """Whether the token's audience includes this URL path."""
-        prefixes = [self.audience]
-        if self.audience == "/mcp":  # An MCP client may also open runs.
-            prefixes.append("/v1/runs")
-        return any(f"{path}/".startswith(f"{prefix}/") for prefix in prefixes)
+        if f"{path}/".startswith(f"{self.audience}/"):
+            return True
+        return self.audience == "/mcp" and f"{path}/".startswith("/v1/runs/")  # An MCP client may also open runs.
 
 
 def matches(globs: Sequence[str] | None, tool: str) -> bool:

@@ -182,7 +182,9 @@ class Executor:
         call = prepared.call
         request = prepared.request
         tool = prepared.tool
-        caller = request.caller and replace(request.caller, ask=partial(self._ask, call, request.caller))
+        caller = request.caller
+        if caller and caller.capabilities:  # A caller with none is never asked a question.
+            caller = replace(caller, ask=partial(self._ask, call, caller))
         first = Dispatch(
             name=tool.record.source_name,
             arguments=prepared.arguments,

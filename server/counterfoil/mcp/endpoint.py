@@ -108,12 +108,12 @@ class McpEndpoint:
             if is_legacy and self._has_other_processes and isinstance(message, dict):
                 await self._share_cancellations(scope, session_id, message)
             if transport.fast_path.takes(scope, message):
-                return await transport.fast_path.serve(message, scope, requests.noting_hang_up(scope, receive), send)
+                return await transport.fast_path.serve(message, scope, send)
             del message  # The SDK parses a copy of its own.
 
         # With this, the SDK lets only the client that opened a session use it.
         scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=scope["auth"].client, scopes=[]))
-        return await transport.sdk.handle_request(scope, requests.noting_hang_up(scope, receive, body_message), send)
+        return await transport.sdk.handle_request(scope, requests.replaying(body_message, receive), send)
 
     async def _answer_call(self, context: Context) -> JsonObject:
         """Answers a `tools/call`. With tool search, a source's own tool of either name is reached by `call_tool`."""
@@ -156,8 +156,8 @@ class McpEndpoint:
                 raise MCPError(types.INVALID_PARAMS, refusal.message) from None
             return render(result)
 
-        tool = self._catalog.get(requests.params_of(context)["name"])
-        has_key = bool(requests.key_of(context))
+        tool = self._catalog.get(make_request.keywords["tool"])
+        has_key = bool(make_request.keywords["key"])
         blocks_repeats = bool(tool and tool.policy.require_receipt and (tool.policy.repeat == "guard" or has_key))
         return await self._questions.run(context, call, blocks_repeats=blocks_repeats)
 

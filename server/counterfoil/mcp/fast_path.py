@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import anyio
 import pydantic_core
@@ -24,7 +24,7 @@ from mcp.types import methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope, Send
 
 from counterfoil.auth.principal import Principal
 from counterfoil.catalog.catalog import Catalog
@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 _METHOD = "tools/call"
 _FIELDS = {"jsonrpc", "id", "method", "params"}
 _PARAMS = {"name", "arguments", "_meta"}
+_PROTOCOLS_META = "io.modelcontextprotocol/"
+_MAX_CACHED_ENVELOPE = 4096
 _CANCELLED: JsonObject = {"error": {"code": REQUEST_CANCELLED, "message": "Request cancelled"}}
 _SDK_REFRESH_SECONDS = 600  # The SDK ends a session that it has not heard from for 30 minutes.
 PING_SECONDS = 15.0  # Or a proxy would take a slow call for a dead connection.
@@ -81,9 +83,7 @@ class FastPath:
             return _is_plain_listing(message) and self._takes_listing(scope, message)
         params = message["params"]
         version = headers.get(inbound.MCP_PROTOCOL_VERSION_HEADER, "")
-        try:
-            methods.validate_client_request(_METHOD, version, params)
-        except ValueError:  # An unknown version raises this too.
+        if not _envelope_of(params, version).is_valid:
             return False
         is_wrapped = params["name"] == CALL_TOOL and scope["auth"].tool_search
         try:
@@ -119,18 +119,19 @@ class FastPath:
         session = [(b"mcp-session-id", headers[requests.SESSION_ID].encode())] if self._session(scope) else []
         await _send_json(send, 200, b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (_json(message["id"]), result), session)
 
-    async def serve(self, message: JsonObject, scope: Scope, receive: Receive, send: Send) -> None:
+    async def serve(self, message: JsonObject, scope: Scope, send: Send) -> None:
         """Answers a message for which `takes` has just returned True."""
         if message["method"] == LIST_METHOD:
             await self._serve_listing(message, scope, send)
             return
         headers = requests.headers_of(scope)
+        version = headers[inbound.MCP_PROTOCOL_VERSION_HEADER]
         reply = Reply(message, send)
         serving = anyio.CancelScope()
         context: Context = ServerRequestContext(
             session=cast(ServerSession, reply),
             lifespan_context=None,
-            protocol_version=headers[inbound.MCP_PROTOCOL_VERSION_HEADER],
+            protocol_version=version,
             method=_METHOD,
             params=message["params"],
             request_id=message["id"],
@@ -140,19 +141,18 @@ class FastPath:
         if requests.is_legacy(context):
             session = self._session(scope)
         else:
-            reply.client_capabilities = _capabilities(message["params"]["_meta"])
+            reply.client_capabilities = _envelope_of(message["params"], version).capabilities
         if session:
             reply.join(headers[requests.SESSION_ID], session.context.session)
             session.fast_calls[serving] = message["id"]
-        # In a session, only `notifications/cancelled` cancels a call. A hang-up does not.
-        watching = asyncio.create_task(_on_hang_up(receive, None if session else serving))
+        else:  # In a session, only `notifications/cancelled` cancels a call. A hang-up does not.
+            requests.exchange_of(scope).on_hang_up(serving.cancel)
         try:
             outcome = 200, _CANCELLED
             with serving:
                 outcome = await self._outcome(context)
             await reply.finish(*outcome)
         finally:
-            watching.cancel()
             reply.close()
             if session:
                 del session.fast_calls[serving]
@@ -235,6 +235,8 @@ def _is_plain_call(message: Any) -> bool:
     params = message["params"]
     if not isinstance(params, dict) or not params.keys() <= _PARAMS:
         return False
+    if not isinstance(params.get("name"), str) or not isinstance(params.get("arguments"), dict | None):
+        return False
     meta = params.get("_meta", {})
     return isinstance(meta, dict) and type(meta.get("progressToken", 0)) in (int, str)
 
@@ -248,12 +250,33 @@ def _is_plain_listing(message: Any) -> bool:
     return isinstance(params, dict) and params.keys() <= {"_meta"}
 
 
-def _capabilities(meta: JsonObject) -> types.ClientCapabilities | None:
+class _Envelope(NamedTuple):
+    """The protocol's own part of a call's `_meta`."""
+
+    is_valid: bool
+    capabilities: types.ClientCapabilities | None = None
+
+
+def _envelope_of(params: JsonObject, version: str) -> _Envelope:
+    """A client sends the same one with every call, so the SDK's models check it only once."""
+    meta = params.get("_meta", {})
+    written = pydantic_core.to_json({key: meta[key] for key in meta if key.startswith(_PROTOCOLS_META)})
+    read = _read_envelope if len(written) + len(version) < _MAX_CACHED_ENVELOPE else _read_envelope.__wrapped__
+    return read(written, version)
+
+
+@lru_cache(256)
+def _read_envelope(written: bytes, version: str) -> _Envelope:
+    meta = pydantic_core.from_json(written)
     try:
-        declared = meta[types.CLIENT_CAPABILITIES_META_KEY]
-        return types.ClientCapabilities.model_validate(declared, by_name=False) if declared else None
+        methods.validate_client_request(_METHOD, version, {"name": "", "_meta": meta})
+    except ValueError:  # An unknown version raises this too.
+        return _Envelope(is_valid=False)
+    declared = meta.get(types.CLIENT_CAPABILITIES_META_KEY)
+    try:
+        return _Envelope(True, types.ClientCapabilities.model_validate(declared, by_name=False) if declared else None)
     except ValidationError:
-        return None
+        return _Envelope(is_valid=True)
 
 
 def _checked(result: JsonObject, version: str) -> JsonObject:
@@ -261,13 +284,6 @@ def _checked(result: JsonObject, version: str) -> JsonObject:
     if "requestState" not in result:
         result = types.CallToolResult.model_validate(result).model_dump(by_alias=True, mode="json", exclude_none=True)
     return methods.serialize_server_result(_METHOD, version, result)
-
-
-async def _on_hang_up(receive: Receive, cancelled: anyio.CancelScope | None) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    if cancelled:
-        cancelled.cancel()
 
 
 class Reply:

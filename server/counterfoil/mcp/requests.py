@@ -4,16 +4,16 @@ What must outlast one step is kept in the request's ASGI scope, which the SDK pa
 """
 
 import json
-import operator
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import pydantic_core
 from mcp import MCPError, types
 from mcp.server import ServerRequestContext
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from counterfoil.auth.principal import Principal
@@ -39,12 +39,34 @@ _LABEL_HEADERS = {
 """Each label that a request can carry in `_meta`, and the header that can carry it instead."""
 
 # Keys in the ASGI scope.
-ONCE_WRITTEN = "counterfoil.once_written"
-"""Set by the HTTP server: runs a function once all that was sent has left, and never if it does not."""
+EXCHANGE = "counterfoil.exchange"
 _HEADERS = "counterfoil.headers"
 _CANCEL_KEY = "counterfoil.cancel_key"
-_HUNG_UP = "counterfoil.hung_up"
 _ONCE_ANSWERED = "counterfoil.once_answered"
+
+
+class Exchange:
+    """What the HTTP server knows of one request. ASGI would tell it only through a task or a timer for each."""
+
+    def __init__(self, once_written: Callable[[Callable[[], None]], None]) -> None:
+        self.once_written = once_written
+        """Runs a function once all that was sent has left, and never if it does not."""
+        self.is_received = False
+        """The whole body has arrived, so `receive` will not wait for it."""
+        self.has_hung_up = False
+        """The caller left before its answer had ended. On a 2025 protocol, that does not cancel the call."""
+        self._on_hang_up: list[Callable[[], None]] = []
+
+    def on_hang_up(self, then: Callable[[], None]) -> None:
+        if self.has_hung_up:
+            then()
+        else:
+            self._on_hang_up.append(then)
+
+    def note_hang_up(self) -> None:
+        self.has_hung_up = True
+        while self._on_hang_up:
+            self._on_hang_up.pop()()
 
 
 class UnreadableRequest(Exception):
@@ -94,30 +116,42 @@ def headers_of(scope: Scope) -> dict[str, str]:
     return headers
 
 
-def noting_hang_up(scope: Scope, receive: Receive, already_read: Message | None = None) -> Receive:
-    """Wraps `receive` to note if the caller hangs up. A message that has already been read is given first."""
-    unread = [already_read] if already_read else []
+def header_values(scope: Scope, name: str) -> list[str]:
+    """Every value of a header, for one that must not be given twice."""
+    headers = headers_of(scope)
+    if name not in headers:
+        return []
+    if len(headers) == len(scope["headers"]):
+        return [headers[name]]
+    return Headers(scope=scope).getlist(name)
 
-    async def receive_and_note() -> Message:
-        message = unread.pop() if unread else await receive()
-        if message["type"] == "http.disconnect":
-            scope[_HUNG_UP] = True  # On a 2025 protocol, this does not cancel the call.
-        return message
 
-    return receive_and_note
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange = scope[EXCHANGE]
+    return exchange
+
+
+def replaying(already_read: Message, receive: Receive) -> Receive:
+    """Wraps `receive` to give first a message that has already been read."""
+    unread = [already_read]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 def noting_answer(scope: Scope, send: Send) -> Send:
     """Wraps `send` to run the functions given to `once_answered`, as soon as a call's result has been written."""
     waiting: list[Callable[[], None]] = []
     scope[_ONCE_ANSWERED] = waiting
+    exchange = exchange_of(scope)
 
     async def send_and_note(message: Message) -> None:
         await send(message)
         # The end of the response would be too late: a client may hang up as soon as it has the result.
-        while waiting and b'"counterfoil/call"' in message.get("body", b"") and not scope.get(_HUNG_UP):
-            once_written = scope.get(ONCE_WRITTEN, operator.call)
-            once_written(waiting.pop())
+        while waiting and b'"counterfoil/call"' in message.get("body", b"") and not exchange.has_hung_up:
+            exchange.once_written(waiting.pop())
 
     return send_and_note
 
@@ -131,7 +165,7 @@ def once_answered(context: Context, then: Callable[[], None]) -> None:
 
 
 def has_hung_up(context: Context) -> bool:
-    return bool(_scope_of(context).get(_HUNG_UP))
+    return exchange_of(_scope_of(context)).has_hung_up
 
 
 def principal_of(context: Context) -> Principal:
@@ -149,11 +183,11 @@ def session_of(context: Context) -> str | None:
 
 
 def params_of(context: Context) -> JsonObject:
-    return cast(JsonObject, context.params or {})
+    return context.params or {}  # type: ignore[return-value]
 
 
 def meta_of(context: Context) -> JsonObject:
-    return params_of(context).get("_meta") or {}
+    return (context.params and context.params.get("_meta")) or {}
 
 
 def meta_for_source(context: Context) -> JsonObject:
@@ -171,38 +205,36 @@ def identity_of(context: Context) -> tuple[object, ...]:
     """What stays the same over the rounds of one request, so that a later round can be matched to it."""
     params = params_of(context)
     target = digest([params.get("name"), params.get("uri"), params.get("arguments") or {}])
-    labels = [_raw_label(context, key) for key in _LABEL_HEADERS]
+    labels = [_raw_label(meta_of(context), headers_of(_scope_of(context)), key) for key in _LABEL_HEADERS]
     return principal_of(context).client, context.method, target, *labels
 
 
 def party_of(context: Context) -> tuple[str, str]:
     """The client and its subject."""
-    subject = _raw_label(context, "counterfoil/subject") or ""
-    return principal_of(context).client, str(subject)
-
-
-def key_of(context: Context) -> str | None:
-    return _label(context, "counterfoil/idempotency-key") or None
+    scope = _scope_of(context)
+    subject = _raw_label(meta_of(context), headers_of(scope), "counterfoil/subject") or ""
+    return scope["auth"].client, str(subject)
 
 
 def call_request(context: Context) -> partial[CallRequest]:
     """Reads a `tools/call` whose params are valid. The fields that lead back to the caller are still to be given."""
     scope = _scope_of(context)
     params = params_of(context)
-    run = _label(context, "counterfoil/run")
+    headers = headers_of(scope)
+    sent_meta = meta_of(context)
+    run = _label(sent_meta, headers, "counterfoil/run")
     if run == "":  # A script's unset variable must not take the call out of its run.
         raise MCPError(types.INVALID_PARAMS, "counterfoil/run is empty. Give the run's id, or leave it out.")
     meta = meta_for_source(context)
     if "traceparent" not in meta:  # W3C trace context may come in headers instead.
-        headers = headers_of(scope)
         meta = {name: headers[name] for name in TRACE_CONTEXT if name in headers} | meta
     return partial(
         CallRequest,
-        principal=principal_of(context),
+        principal=scope["auth"],
         tool=params["name"],
         arguments=params.get("arguments") or {},
-        subject=_label(context, "counterfoil/subject") or "",
-        key=key_of(context),
+        subject=_label(sent_meta, headers, "counterfoil/subject") or "",
+        key=_label(sent_meta, headers, "counterfoil/idempotency-key") or None,
         run=run,
         meta=meta,
         responses=params.get("inputResponses"),
@@ -211,24 +243,23 @@ def call_request(context: Context) -> partial[CallRequest]:
     )
 
 
-def _label(context: Context, key: str) -> str | None:
-    value = _raw_label(context, key)
+def _label(meta: JsonObject, headers: dict[str, str], key: str) -> str | None:
+    value = _raw_label(meta, headers, key)
     if value is None or (isinstance(value, str) and value.isprintable() and len(value) <= MAX_LABEL):
         return value
     raise MCPError(types.INVALID_PARAMS, f"{key} must be a string of up to {MAX_LABEL} printable characters.")
 
 
-def _raw_label(context: Context, key: str) -> object:
-    meta = meta_of(context)
+def _raw_label(meta: JsonObject, headers: dict[str, str], key: str) -> object:
     if key in meta:
         return meta[key]
     try:
-        return header_text(headers_of(_scope_of(context)), _LABEL_HEADERS[key])
+        return header_text(headers, _LABEL_HEADERS[key])
     except Problem as problem:
         raise MCPError(types.INVALID_PARAMS, problem.message) from None
 
 
 def _scope_of(context: Context) -> Scope:
-    assert context.request
+    assert context.request is not None
     scope: Scope = context.request.scope
     return scope
