@@ -13,7 +13,8 @@ from counterfoil.config.model import SourceConfig
 from counterfoil.config.variables import Variables
 from counterfoil.errors import Problem
 from counterfoil.sources.base import SourceFault
-from counterfoil.sources.openapi.connection import load_document, new_client
+from counterfoil.sources.http_pool import open_pool
+from counterfoil.sources.openapi.connection import load_document
 from counterfoil.sources.openapi.credentials import place_of_key
 from counterfoil.sources.openapi.document import Document
 from counterfoil.util.jsontext import JsonObject
@@ -128,7 +129,7 @@ async def _new_source(location: str, found: Found, options: JsonObject) -> NewSo
     fields: JsonObject = {"openapi": location if is_url else _absolute(location)}
     config = SourceConfig.parse(Variables(os.environ).fill(fields | options), "invalid_option")
     try:
-        async with await new_client() as http:
+        async with open_pool() as http:
             document = await load_document(config, http)
     except (SourceFault, Problem) as fault:
         if is_url and not base_url and not _DOCUMENT_ADDRESS.search(urlsplit(location).path):

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote, urlencode
 
-import httpx2
-
 from counterfoil.config.model import KEY_PLACEHOLDER, SourceConfig
 from counterfoil.config.variables import may_be_secret
 from counterfoil.sources.base import Account
@@ -25,11 +23,9 @@ class Credentials:
     headers: Mapping[str, str] = field(default_factory=dict)
     query: Mapping[str, str] = field(default_factory=dict)
 
-    def add_to(self, request: httpx2.Request) -> None:
-        request.headers.update(self.headers)
-        if self.query:  # Merging would encode the arguments again, and so undo their styles.
-            parts = [request.url.query, urlencode(self.query, quote_via=quote).encode()]
-            request.url = request.url.copy_with(query=b"&".join(filter(None, parts)))
+    def added_to_query(self, query: str) -> str:
+        """Merging would encode the arguments again, and so undo their styles."""
+        return "&".join(filter(None, [query, urlencode(self.query, quote_via=quote)]))
 
     def secrets(self) -> Iterator[str]:
         for name, value in (*self.headers.items(), *self.query.items()):

@@ -97,7 +97,7 @@ async def test_both_ways_send_and_accept_the_same(tmp_path, era, wants_progress)
     odd = [{"quote_id": 1, "a": ["\U0001f600é", None, 10**30, 1e-7]}, {"reports": REPORTS}]
     async with connected(tmp_path, era) as remote:
         without_pipe = copy.copy(remote)
-        without_pipe._pipe = None
+        without_pipe._fast_path = None
         for extra in [*({"say": reply} for reply in REPLIES), *odd]:
             fates = [await fate(way, {"say": FINE} | extra, wants_progress) for way in (remote, without_pipe)]
             assert fates[0] == fates[1], extra

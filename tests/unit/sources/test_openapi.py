@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import closing
 from email import message_from_bytes
 from urllib.parse import unquote
 
@@ -16,13 +17,13 @@ from counterfoil.config.model import SourceConfig
 from counterfoil.errors import Problem
 from counterfoil.sources.base import Account, Dispatch, UnsendableArguments
 from counterfoil.sources.credentials import secrets_of
-from counterfoil.sources.openapi.connection import RestConnection
+from counterfoil.sources.openapi.connection import connect_openapi
 from counterfoil.sources.openapi.document import parse_document
 from counterfoil.sources.openapi.operations import read_api
 from counterfoil.sources.openapi.requests import write_request
-from counterfoil.sources.openapi.responses import MAX_ERROR_TEXT, read_response
+from counterfoil.sources.openapi.responses import MAX_ERROR_TEXT, Answer, read_response
 
-from tests.support.rest import body, document, parameter
+from tests.support.rest import RestApi, body, document, parameter
 
 TEXT = {"type": "string"}
 LIST = ["a", "b c"]
@@ -51,8 +52,7 @@ def request_for(source, arguments, config=None, **dispatch):
     request = write_request(
         operation, Dispatch("", arguments, **dispatch), SourceConfig(openapi="x", **config or {}), api.paths
     )
-    request.read()
-    return request
+    return httpx2.Request(request.method, str(request.url), headers=list(request.headers.items()), content=request.body)
 
 
 def post(request_body=None, *parameters, path="/things", **more):
@@ -183,27 +183,22 @@ def test_no_undeclared_field_chooses_the_method(media_type):
 )
 def test_a_key_that_an_api_repeats_is_masked_however_it_is_escaped_or_cut(status, answer):
     secrets = secrets_of(Account("account_1", "ann", "https://api.example", "abcdefgh/ij+k="))
-    response = httpx2.Response(status, headers={"content-type": "application/json"})
-    assert "abcdefgh" not in json.dumps(read_response(response, answer.encode(), secrets))
+    assert "abcdefgh" not in json.dumps(read_response(Answer(status, "application/json", "", answer.encode()), secrets))
 
 
 def test_a_password_in_the_documents_address_never_stands_in_for_a_persons_key():
-    sent = []
-
-    def answer(request):
-        sent.append(request.headers["authorization"])
-        return httpx2.Response(200, json=post() | {"servers": [{"url": "/v1"}]})
-
-    async def call_as_ann():
-        config = SourceConfig(openapi="https://admin:password@api.example/openapi.json", per_user=True)
-        connection = RestConnection("api", config, httpx2.AsyncClient(transport=httpx2.MockTransport(answer)))
-        await connection.list_tools()
-        account = Account("account_1", "ann", connection.sign_in.address, "anns-key")
-        await connection.call(Dispatch("post_things", {}, account=account))
+    async def call_as_ann(api):
+        config = SourceConfig(openapi=api.url.replace("//", "//admin:password@") + "/openapi.json", per_user=True)
+        async with connect_openapi("api", config) as connection:
+            await connection.list_tools()
+            account = Account("account_1", "ann", connection.sign_in.address, "anns-key")
+            await connection.call(Dispatch("post_things", {}, account=account))
         return account.address
 
-    address = asyncio.run(call_as_ann())
-    assert (sent, address) == (["Basic YWRtaW46cGFzc3dvcmQ=", "Bearer anns-key"], "https://api.example")
+    with closing(RestApi()) as api:
+        api.will((200, post() | {"servers": [{"url": "/v1"}]}))
+        assert asyncio.run(call_as_ann(api)) == api.url
+    assert [each.headers["Authorization"] for each in api.received] == ["Basic YWRtaW46cGFzc3dvcmQ=", "Bearer anns-key"]
     with pytest.raises(ValueError, match="must hold no credential"):
         SourceConfig(url="https://:token@api.example/mcp", per_user=True)
 

@@ -11,6 +11,7 @@ from typing import Any
 import anyio
 import httpx2
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+from mcp.shared.inbound import MCP_METHOD_HEADER, MCP_PROTOCOL_VERSION_HEADER
 from mcp.shared.subscriptions import ServerEvent
 from mcp.types import methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
@@ -35,9 +36,8 @@ from counterfoil.sources.base import (
     wire_form,
 )
 from counterfoil.sources.mcp.attribution import Attribution
-from counterfoil.sources.mcp.errors import HttpError, WrongProtocol, explain, suggests_wrong_protocol
-from counterfoil.sources.mcp.fast_path import Pipe
-from counterfoil.sources.mcp.http import http_transport, never_arrived
+from counterfoil.sources.mcp.errors import HttpError, WrongProtocol, explain, never_arrived, suggests_wrong_protocol
+from counterfoil.sources.mcp.fast_path import FastPath, Pipe
 from counterfoil.sources.mcp.notifications import Inbox, Subscriptions
 from counterfoil.sources.mcp.pages import read_pages
 from counterfoil.sources.mcp.stdio import stdio_transport
@@ -66,9 +66,8 @@ async def connect_mcp(
     on_event: Callable[[ServerEvent], None],
     auth: httpx2.Auth | None = None,
 ) -> AsyncIterator["McpConnection"]:
-    pipe = Pipe() if config.command else None
     attribution = Attribution(has_request_streams=config.kind == "http")
-    connection = McpConnection(on_change, attribution, config.questions, pipe)
+    connection = McpConnection(on_change, attribution, config.questions)
     inbox = Inbox(name, attribution, on_change, on_event)
     warnings: set[str] = set()
 
@@ -92,7 +91,7 @@ async def connect_mcp(
 
     # No roots: one process serves every client, and some servers take them for what they may touch.
     client = Client(
-        stdio_transport(name, config, pipe, connection.end) if pipe else http_transport(config, on_change, auth),
+        connection.transport(name, config, auth),
         mode="legacy" if config.kind == "sse" or config.protocol == "legacy" else "auto",
         client_info=_IDENTITY,
         message_handler=inbox.on_message,
@@ -116,14 +115,27 @@ class McpConnection(Connection):
     client: Client
     subscriptions: Subscriptions
 
-    def __init__(
-        self, on_change: Callable[[], None], attribution: Attribution, passes_questions: bool, pipe: Pipe | None
-    ) -> None:
+    def __init__(self, on_change: Callable[[], None], attribution: Attribution, passes_questions: bool) -> None:
         self._attribution = attribution
-        self._pipe = pipe
+        self._pipe: Pipe | None = None
+        self._fast_path: FastPath | None = None
         self._on_change = on_change
         self._passes_questions = passes_questions
         self._logs_everything = False
+
+    def transport(self, name: str, config: SourceConfig, auth: httpx2.Auth | None) -> AbstractAsyncContextManager[Any]:
+        if config.command:
+            self._fast_path = self._pipe = Pipe()
+            return stdio_transport(name, config, self._pipe, self.end)
+        # A config with only `command` sources needs no HTTP client.
+        from counterfoil.sources.mcp.http import open_client, sse_transport
+        from counterfoil.sources.mcp.streamable import StreamableHttp
+
+        opening = open_client(config, self._on_change, auth)
+        if config.kind == "sse":
+            return sse_transport(str(config.url), opening)
+        self._fast_path = streamable = StreamableHttp(str(config.url))
+        return streamable.streams(opening)
 
     @cached_property
     def is_legacy(self) -> bool:
@@ -209,8 +221,8 @@ class McpConnection(Connection):
         if meta:
             params["_meta"] = meta
         try:
-            if self._pipe and request.method == "tools/call":
-                return await self._call_on_fast_path(self._pipe, params, request.on_progress)
+            if self._fast_path and request.method == "tools/call":
+                return await self._call_on_fast_path(self._fast_path, params, request.on_progress)
             return await self._request_through_sdk(request, params)
         except (ConnectionClosedError, SessionNotFoundError) as error:
             self._on_change()
@@ -265,7 +277,9 @@ class McpConnection(Connection):
         )
         return result
 
-    async def _call_on_fast_path(self, pipe: Pipe, params: JsonObject, on_progress: OnProgress | None) -> JsonObject:
+    async def _call_on_fast_path(
+        self, path: FastPath, params: JsonObject, on_progress: OnProgress | None
+    ) -> JsonObject:
         """Sends what the SDK would, and accepts what it would."""
         protocol = self.client.protocol_version
         if not self.is_legacy:
@@ -274,12 +288,20 @@ class McpConnection(Connection):
             meta[types.PROTOCOL_VERSION_META_KEY] = protocol
             meta[types.CLIENT_INFO_META_KEY] = _CLIENT_INFO
             params["_meta"] = meta
-        result = await pipe.request("tools/call", params, on_progress)
+        result = await path.call(params, {} if self._pipe else self._headers_for(params), on_progress)
         if self.is_legacy:
             result.pop("resultType", None)
         if not (is_plain(result) and (self.is_legacy or "resultType" in result)):
             methods.validate_server_result("tools/call", protocol, result)
         return result
+
+    def _headers_for(self, params: JsonObject) -> dict[str, str]:
+        headers = {MCP_PROTOCOL_VERSION_HEADER: self.client.protocol_version}
+        if not self.is_legacy:
+            headers[MCP_METHOD_HEADER] = "tools/call"
+            # Only the session knows which arguments a tool wants repeated as `Mcp-Param-*` headers.
+            headers |= self.client.session._headers_for_params({"method": "tools/call", "params": params}, params, None)
+        return headers
 
     async def _on_behalf_of(self, caller: Caller | None) -> JsonObject:
         """The `_meta` that tells a source what this caller can answer, and wants to hear."""

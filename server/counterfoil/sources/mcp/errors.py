@@ -15,6 +15,7 @@ from counterfoil.sources.base import NoAnswer, SourceFault
 NO_BACK_CHANNEL = "no back-channel"
 """The Python SDK's words when a tool, already running, asks a question that its connection cannot carry."""
 
+_BEFORE_SENDING = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.LocalProtocolError)
 _MAY_HAVE_RUN = (408, 424, 499)  # a timeout, a failed dependency, and a proxy's lost connection
 _STALE_SESSION = (400, 404, 410)  # the specification says 404, and the reference server says 400
 _ABOUT_THE_REQUEST = (
@@ -90,6 +91,11 @@ def http_error(status: int, method: str | None, error: types.ErrorData | None, *
     )
 
 
+def never_arrived(cause: BaseException | None) -> bool:
+    """Only for the call's own POST: a GET is the SDK trying to resume an answer to a call that did arrive."""
+    return isinstance(cause, _BEFORE_SENDING) and cause.request.method == "POST"
+
+
 def suggests_wrong_protocol(error: MCPError, *, is_legacy: bool) -> bool:
     """The protocol has no code for this, so these are the Python SDK's words."""
     if is_legacy:
@@ -112,6 +118,8 @@ def explain(error: BaseException) -> str:
             return f"it answered HTTP {error.response.status_code}. Check its url"
         case httpx2.ConnectError() | httpx2.ConnectTimeout():
             return _why_not_connected(error)
+        case httpx2.ProxyError() | httpx2.LocalProtocolError():  # the pool's own words
+            return str(error)
         case httpx2.HTTPError() | ConnectionClosedError():
             return "the connection was lost"
         case SessionNotFoundError():

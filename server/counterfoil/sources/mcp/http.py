@@ -1,53 +1,59 @@
-"""The Streamable HTTP and legacy SSE transports: the SDK's, on an HTTP client that suits a gateway."""
+"""The HTTP client that the SDK's transports are given, and the legacy SSE transport."""
 
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from typing import Any
 from urllib.parse import urlsplit
-from weakref import WeakValueDictionary
 
-import anyio
 import httpx2
 from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 from mcp.client.sse import sse_client
-from mcp.client.streamable_http import streamable_http_client
+from multidict import CIMultiDict
 
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.base import LARGEST_MESSAGE
+from counterfoil.sources.http_pool import HttpPool, HttpRequest, HttpResponse, encoded_url, open_pool
 from counterfoil.sources.mcp.errors import HttpError, error_in, http_error, is_servers_own_answer, not_mcp
-from counterfoil.tls import tls_context
 from counterfoil.util import jsontext
 
 _METHOD = "counterfoil.method"
-_T = TypeVar("_T")
-_EXCHANGE = "counterfoil.exchange"
 _CANCEL_SECONDS = 2  # The SDK sends nothing else meanwhile.
 _ACCESS_STATUSES = (401, 403, 413, 429)
 
-
-def never_arrived(cause: BaseException | None) -> bool:
-    """Only for the call's own POST: a GET is the SDK trying to resume an answer to a call that did arrive."""
-    return isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout) and cause.request.method == "POST"
+Received = HttpResponse | httpx2.TransportError
+"""What came of a request."""
+_received: ContextVar[list[Received]] = ContextVar("received")
 
 
 @asynccontextmanager
-async def http_transport(
+async def open_client(
     config: SourceConfig, on_stream_end: Callable[[], None], auth: httpx2.Auth | None
-) -> AsyncIterator[Any]:
-    client = _Client(config, on_stream_end, auth or _client_credentials(config), await tls_context())
-    url = str(config.url)
-    async with AsyncExitStack() as stack:
-        if config.kind == "sse":
-            transport: Any = sse_client(
-                url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=LARGEST_MESSAGE
-            )
-        else:
-            await stack.enter_async_context(client)
-            transport = streamable_http_client(
-                url, http_client=client, max_sse_event_size=LARGEST_MESSAGE, keep_open_on_network_error=True
-            )
-        yield await stack.enter_async_context(transport)
+) -> AsyncIterator["SourceClient"]:
+    async with open_pool() as pool:
+        yield SourceClient(config, pool, on_stream_end, auth or _client_credentials(config))
+
+
+@asynccontextmanager
+async def sse_transport(url: str, opening: AbstractAsyncContextManager["SourceClient"]) -> AsyncIterator[Any]:
+    async with (
+        opening as client,
+        sse_client(url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=LARGEST_MESSAGE) as streams,
+    ):
+        yield streams
+
+
+@contextmanager
+def already_sent(received: Received) -> Iterator[None]:
+    """The next request that this task makes is not sent. It ends as the one that was sent in its place did."""
+    unclaimed = [received]
+    token = _received.set(unclaimed)
+    try:
+        yield
+    finally:
+        _received.reset(token)
+        if unclaimed and isinstance(received, HttpResponse):
+            received.abort()
 
 
 def _client_credentials(config: SourceConfig) -> httpx2.Auth | None:
@@ -64,42 +70,33 @@ def _client_credentials(config: SourceConfig) -> httpx2.Auth | None:
     )
 
 
-class _Exchange:
-    """A request and its answer. On the old protocol, the SDK cancels a request but leaves its connection open."""
-
-    def __init__(self) -> None:
-        self._is_aborted = False
-        self._waiting: anyio.CancelScope | None = None
-
-    def abort(self) -> None:
-        self._is_aborted = True
-        if self._waiting:
-            self._waiting.cancel()
-
-    async def unless_aborted(self, step: Awaitable[_T]) -> _T:
-        with anyio.CancelScope() as self._waiting:
-            if self._is_aborted:
-                self._waiting.cancel()
-            return await step
-        raise httpx2.SSEError("the request was cancelled")  # After any other error, the SDK would resume the answer.
-
-
-class _Client(httpx2.AsyncClient):
+class SourceClient(httpx2.AsyncClient):
     def __init__(
-        self, config: SourceConfig, on_stream_end: Callable[[], None], auth: httpx2.Auth | None, tls: ssl.SSLContext
+        self, config: SourceConfig, pool: HttpPool, on_stream_end: Callable[[], None], auth: httpx2.Auth | None
     ) -> None:
+        url = httpx2.URL(str(config.url))
         super().__init__(
-            verify=tls,
+            transport=_PoolTransport(pool, on_stream_end),
             headers={**config.headers, "Accept-Encoding": "identity"},
             auth=auth,
-            timeout=httpx2.Timeout(None, connect=10),  # each call has its own time limit
-            # Short-lived, or an action could go down a connection that the source has just closed, and be unknown.
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=1.5),
+            timeout=None,  # each call has its own time limit
         )
-        self._on_stream_end = on_stream_end
         self._is_sse = config.kind == "sse"
-        self._exchanges: WeakValueDictionary[object, _Exchange] = WeakValueDictionary()
-        """By JSON-RPC id."""
+        self._pool = pool
+        self._url = encoded_url(url)
+        self._fixed_headers = _decoded(self.headers)
+        self._signs_in = bool(auth or url.userinfo)
+
+    @property
+    def has_fixed_headers(self) -> bool:
+        """False if it must work out credentials or cookies for each request."""
+        return not self._signs_in and not self.cookies
+
+    async def post_directly(self, headers: Mapping[str, str], body: bytes) -> HttpResponse:
+        """Only if it `has_fixed_headers`. This costs a quarter of a request through httpx2."""
+        merged = self._fixed_headers.copy()
+        merged.update(headers)
+        return await self._pool.send(HttpRequest("POST", self._url, merged, body))
 
     def build_request(self, method: str, url: httpx2.URL | str, **options: Any) -> httpx2.Request:
         """Notes the JSON-RPC method on the request, since `send` reads an error status by it."""
@@ -108,22 +105,15 @@ class _Client(httpx2.AsyncClient):
             options["content"] = jsontext.dumps(body).encode()
             options["headers"] = {**(options.get("headers") or {}), "content-type": "application/json"}
             if "method" in body and "id" in body:
-                exchange = self._exchanges[body["id"]] = _Exchange()
-                options["extensions"] = {
-                    **(options.get("extensions") or {}),
-                    _METHOD: body["method"],
-                    _EXCHANGE: exchange,
-                }
+                options["extensions"] = {**(options.get("extensions") or {}), _METHOD: body["method"]}
             elif body.get("method") == "notifications/cancelled" and not self._is_sse:
-                self._exchanges.get(body["params"]["requestId"], _Exchange()).abort()
                 options["timeout"] = _CANCEL_SECONDS
         return super().build_request(method, url, **options)
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         method = request.extensions.get(_METHOD)
-        exchange = request.extensions.get(_EXCHANGE) or _Exchange()
         try:
-            response = await exchange.unless_aborted(super().send(request, **options))
+            response = await super().send(request, **options)
         except OAuthError as error:  # raised before the request, or after a 401 to it
             raise HttpError(_why_no_token(error), is_refusal=method is not None) from None
         if response.status_code in _ACCESS_STATUSES:
@@ -131,9 +121,6 @@ class _Client(httpx2.AsyncClient):
             raise http_error(response.status_code, method, None, in_session=False)
         if response.is_success:
             await self._check_opening(request, response)
-        if isinstance(response.stream, httpx2.AsyncByteStream) and "content-encoding" not in response.headers:
-            listening = request.method == "GET" and response.is_success
-            response.stream = _Scrubbed(response.stream, exchange, self._on_stream_end if listening else None)
         # An old server answers `server/discover` with an error, and the SDK then tries `initialize`.
         if response.is_error and method not in (None, "server/discover"):
             await self._raise_for_status(request, response)
@@ -169,28 +156,60 @@ def _why_no_token(error: OAuthError) -> str:
     return f"its client credentials did not get a token: {error}"
 
 
-class _Scrubbed(httpx2.AsyncByteStream):
-    """A response body that the SDK can parse. It is cut only at line ends, which no JSON escape spans."""
+class _PoolTransport(httpx2.AsyncBaseTransport):
+    """The SDK needs an httpx2 client, for OAuth, cookies and redirects. This has the pool carry its requests."""
 
-    def __init__(self, stream: httpx2.AsyncByteStream, exchange: _Exchange, on_end: Callable[[], None] | None) -> None:
-        self._stream = stream
-        self._exchange = exchange
+    def __init__(self, pool: HttpPool, on_stream_end: Callable[[], None]) -> None:
+        self._pool = pool
+        self._on_stream_end = on_stream_end
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        response = await self._send(request)
+        is_stream = response.media_type == "text/event-stream"
+        is_listening = is_stream and request.method == "GET" and response.status == 200
+        body = _Body(response, is_stream, self._on_stream_end if is_listening else None)
+        # The pool has decompressed the body.
+        kept = [header for header in response.raw_headers if header[0].lower() != b"content-encoding"]
+        return httpx2.Response(response.status, headers=kept, stream=body)
+
+    async def _send(self, request: httpx2.Request) -> HttpResponse:
+        unclaimed = _received.get(None)
+        if unclaimed:
+            received = unclaimed.pop()
+            if isinstance(received, Exception):
+                raise received
+            return received
+        body = await request.aread()
+        outgoing = HttpRequest(request.method, encoded_url(request.url), _decoded(request.headers), body)
+        return await self._pool.send(outgoing, request.extensions.get("timeout", {}).get("read"))
+
+
+def _decoded(headers: httpx2.Headers) -> CIMultiDict[str]:
+    return CIMultiDict([(name.decode(), value.decode(errors="replace")) for name, value in headers.raw])
+
+
+class _Body(httpx2.AsyncByteStream):
+    """A response body that the SDK can parse. A stream is cut only at line ends, which no JSON escape spans."""
+
+    def __init__(self, response: HttpResponse, is_stream: bool, on_end: Callable[[], None] | None) -> None:
+        self._response = response
+        self._is_stream = is_stream
         self._on_end = on_end
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         pending = bytearray()
-        chunks = aiter(self._stream)
-        while (chunk := await self._exchange.unless_aborted(anext(chunks, None))) is not None:
-            cut = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+        while chunk := await self._response.read_chunk():
+            cut = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1 if self._is_stream else 0
             if cut:
                 yield jsontext.scrub_wire(bytes(pending) + chunk[:cut])
                 pending.clear()
             pending += chunk[cut:]
             if len(pending) > LARGEST_MESSAGE:
+                self._response.abort()
                 raise httpx2.ReadError("the answer is too large")
         yield jsontext.scrub_wire(bytes(pending))
 
     async def aclose(self) -> None:
         if self._on_end:
             self._on_end()
-        await self._stream.aclose()
+        self._response.finish()

@@ -126,7 +126,9 @@ class _Auth(httpx2.Auth):
 
     def auth_flow(self, request: httpx2.Request) -> Generator[httpx2.Request, httpx2.Response, None]:
         sent = self._credentials
-        sent.add_to(request)
+        request.headers.update(sent.headers)
+        if sent.query:
+            request.url = request.url.copy_with(query=sent.added_to_query(request.url.query.decode()).encode())
         response = yield request
         if response.status_code == 401:
             self.refusals += 1

@@ -58,12 +58,12 @@ class Api:
     """By their tools' names."""
     skipped: list[str] = field(default_factory=list)
     """For each operation that cannot be served, its name and the reason."""
-    paths: list[str] = field(default_factory=list)
+    paths: tuple[str, ...] = ()
     """All of the document's, even those that the config leaves out."""
 
 
 def read_api(document: Document, config: SourceConfig, base_url: str) -> Api:
-    api = Api(paths=[path for path in object_at(document.root, "paths") if not path.startswith("x-")])
+    api = Api(paths=tuple(path for path in object_at(document.root, "paths") if not path.startswith("x-")))
     converter = SchemaConverter(document)
     taken: set[str] = set()
     is_elsewhere = origin_of(base_url) != origin_of(document.server_url or "")  # Such as a test server.

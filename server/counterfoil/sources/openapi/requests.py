@@ -5,15 +5,20 @@ import binascii
 import hashlib
 import re
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, unquote
 
 import httpx2
+from multidict import CIMultiDict
+from yarl import URL
 
 from counterfoil.config.model import SourceConfig
 from counterfoil.sources.base import Dispatch, UnsendableArguments
+from counterfoil.sources.http_pool import HttpRequest, encoded_url
 from counterfoil.sources.openapi.inputs import FORM, MULTIPART, Input
 from counterfoil.sources.openapi.operations import Operation
 from counterfoil.util import jsontext
@@ -26,50 +31,67 @@ _SEPARATORS = {"spaceDelimited": "%20", "tabDelimited": "%09", "pipeDelimited": 
 # A value with one of these as the last word of its name may hold a slash, as `feature/login` does.
 _NAMES_WITH_SLASHES = frozenset("branch file filename filepath path ref tag".split())
 _PARAMETER = re.compile(r"\{([^{}]*)\}")
+_UNRESERVED = re.compile(r"[A-Za-z0-9_.~-]*")
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 _Given = list[tuple[Input, Any]]
 
 
 def write_request(
-    operation: Operation, dispatch: Dispatch, config: SourceConfig, paths: Sequence[str]
-) -> httpx2.Request:
+    operation: Operation, dispatch: Dispatch, config: SourceConfig, paths: tuple[str, ...]
+) -> HttpRequest:
     """It has no credentials yet. `paths` are all of the document's. Raises UnsendableArguments."""
     arguments = dispatch.arguments
     given = [(each, arguments[each.argument]) for each in operation.inputs if each.argument in arguments]
 
-    def given_in(place: str) -> _Given:
-        return [(each, value) for each, value in given if each.place == place and value is not None]
+    given_in: defaultdict[str, _Given] = defaultdict(list)
+    for each, value in given:
+        if value is not None:
+            given_in[each.place].append((each, value))
 
     template, _, own_query = operation.path.partition("#")[0].partition("?")
-    in_path = {each.name: (each, value) for each, value in given_in("path")}
+    in_path = {each.name: (each, value) for each, value in given_in["path"]}
     path = _write_path(template, in_path, config, paths)
     query = [_filled(own_query, in_path)] if own_query else []
-    query += _write_query(given_in("query"), operation, config)
+    query += _write_query(given_in["query"], operation, config)
 
-    headers = {"Accept": operation.accepts}
-    headers |= {each.name: _header_value(each, value) for each, value in given_in("header")}
-    cookies = [pair for each, value in given_in("cookie") for pair in _form_pairs(each, value)]
+    headers = CIMultiDict(Accept=operation.accepts)
+    for each, value in given_in["header"]:
+        headers[each.name] = _header_value(each, value)
+    cookies = [pair for each, value in given_in["cookie"] for pair in _form_pairs(each, value)]
     if cookies:
         headers["Cookie"] = "; ".join(cookies)
     if operation.key_header:
         headers[operation.key_header.name] = _idempotency_key(operation.key_header, dispatch)
 
-    base = httpx2.URL(operation.base_url)
-    base_path, _, base_query = base.raw_path.decode().partition("?")
-    target = f"{base_path.rstrip('/')}{path}?{'&'.join(filter(None, [base_query, *query]))}".removesuffix("?")
-    if len(target) > MAX_URL:
+    base = _parsed(operation.base_url)
+    path = base.raw_path.rstrip("/") + path
+    query_string = "&".join(filter(None, [base.raw_query_string, *query]))
+    if len(path) + len(query_string) > MAX_URL:
         raise UnsendableArguments(f"they make an address of over {MAX_URL:,} characters")
-    url = base.copy_with(raw_path=target.encode())
-    return httpx2.Request(operation.method, url, **_write_body(operation, given, arguments, headers))
+    url = URL.build(
+        scheme=base.scheme, authority=base.raw_authority, path=path, query_string=query_string, encoded=True
+    )
+    media_type, body = _write_body(operation, given, arguments)
+    if media_type:
+        headers["Content-Type"] = media_type
+    return HttpRequest(operation.method, url, headers, body)
+
+
+@lru_cache(256)
+def _parsed(base_url: str) -> URL:
+    return encoded_url(httpx2.URL(base_url))
 
 
 def _write_path(
-    template: str, given: Mapping[str, tuple[Input, Any]], config: SourceConfig, paths: Sequence[str]
+    template: str, given: Mapping[str, tuple[Input, Any]], config: SourceConfig, paths: tuple[str, ...]
 ) -> str:
     """Many servers decode `%2F` before they route a request, so encoding a slash is not enough."""
     segments = []
     for segment in template.split("/"):
+        if _UNRESERVED.fullmatch(segment):
+            segments.append(segment)
+            continue
         written = _filled(segment, given)
         segments.append(written)
         for name in _PARAMETER.findall(segment):
@@ -107,20 +129,30 @@ def _may_have_slash(parameter: Input, config: SourceConfig) -> bool:
     return is_allowed or not _NAMES_WITH_SLASHES.isdisjoint(named[-1:])
 
 
-def _other_route(template: str, path: str, paths: Sequence[str]) -> str | None:
+def _other_route(template: str, path: str, paths: tuple[str, ...]) -> str | None:
     """A more specific path of the document's that this one fits. The id `all` turns `/tasks/{id}` into `/tasks/all`."""
     segments = path.split("/")
+    for other, literals in _more_specific_paths(template, len(segments), paths):
+        if all(segments[index] == text for index, text in literals):
+            return other
+    return None
+
+
+@lru_cache(1024)
+def _more_specific_paths(template: str, length: int, paths: tuple[str, ...]) -> list[tuple[str, set[tuple[int, str]]]]:
+    """Those of `length` segments, each with its literals. A document can have a thousand paths to look through."""
     own_literals = _literals(template)
-    has_slashes = len(segments) > template.count("/") + 1
+    has_slashes = length > template.count("/") + 1
+    found = []
     for other in paths:
-        if other.count("/") + 1 != len(segments):
+        if other.count("/") + 1 != length:
             continue
         literals = _literals(other)
         # A value with a slash moves the segments after it, so then any literal that the value spells will do.
         is_more_specific = bool(literals - own_literals) if has_slashes else literals > own_literals
-        if is_more_specific and all(segments[index] == text for index, text in literals):
-            return other
-    return None
+        if is_more_specific:
+            found.append((other, literals))
+    return found
 
 
 def _literals(template: str) -> set[tuple[int, str]]:
@@ -147,6 +179,9 @@ def _write_query(given: _Given, operation: Operation, config: SourceConfig) -> I
     """An object's keys can become parameters, but must not stand in for a credential or another argument."""
     declared = {each.name for each in operation.inputs if each.place == "query"}
     for parameter, value in given:
+        if not isinstance(value, dict | list):  # It has no keys.
+            yield from _form_pairs(parameter, value)
+            continue
         for pair in _form_pairs(parameter, value):
             name = unquote(pair.partition("=")[0])
             if name != parameter.name and (name in declared or name in config.query or name == "_method"):
@@ -196,7 +231,7 @@ def _encoded_piece(piece: tuple[str, ...]) -> str:
 
 
 def _encoded(text: str) -> str:
-    return quote(text, safe="")
+    return text if _UNRESERVED.fullmatch(text) else quote(text, safe="")
 
 
 def _text(value: Any) -> str:
@@ -205,8 +240,8 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else jsontext.dumps(value)
 
 
-def _write_body(operation: Operation, given: _Given, arguments: JsonObject, headers: dict[str, str]) -> dict[str, Any]:
-    """The keyword arguments of a request."""
+def _write_body(operation: Operation, given: _Given, arguments: JsonObject) -> tuple[str | None, bytes]:
+    """Its media type and its content."""
     body = operation.body
     whole = [value for each, value in given if each.place == "body"]
     fields = [(each, value) for each, value in given if each.place == "field"]
@@ -214,12 +249,13 @@ def _write_body(operation: Operation, given: _Given, arguments: JsonObject, head
         declared = {each.argument for each in operation.inputs} | {each.name for each, _ in fields}
         fields += [(_field(name), value) for name, value in arguments.items() if name not in declared]
     if not body or not (whole or fields or body.is_required):
-        return {"headers": headers}
+        return None, b""
 
     if whole and body.media_type in (FORM, MULTIPART):
         fields = [(_field(name), value) for name, value in whole[0].items()]
     if body.media_type == MULTIPART:
-        return {"headers": headers, "files": [part for each, value in fields for part in _parts(each, value)]}
+        form = httpx2.Request("POST", "/", files=[part for each, value in fields for part in _parts(each, value)])
+        return form.headers.get("Content-Type"), form.read()
     if body.media_type == FORM:
         content = "&".join(
             pair for each, value in fields if value is not None for pair in _form_pairs(each, value)
@@ -228,7 +264,7 @@ def _write_body(operation: Operation, given: _Given, arguments: JsonObject, head
         content = jsontext.dumps(whole[0] if whole else {each.name: value for each, value in fields}).encode()
     else:
         _, content, _ = _file("body", whole[0])
-    return {"headers": headers | {"Content-Type": body.media_type}, "content": content}
+    return body.media_type, content
 
 
 def _field(name: str) -> Input:

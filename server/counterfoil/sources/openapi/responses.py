@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import httpx2
 
@@ -16,15 +17,34 @@ MAX_ERROR_TEXT = 10_000
 _TEXT_TYPES = ("text/", "json", "xml", "yaml", "javascript", "x-www-form-urlencoded")
 
 
-def read_response(response: httpx2.Response, body: bytes, secrets: Sequence[str]) -> HttpResult:
+@dataclass(frozen=True, slots=True)
+class Answer:
+    status: int
+    content_type: str
+    location: str
+    body: bytes
+    is_too_large: bool = False
+    """If so, the body is left out."""
+
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+    @property
+    def is_redirect(self) -> bool:
+        return 300 <= self.status < 400
+
+
+def read_response(response: Answer, secrets: Sequence[str]) -> HttpResult:
     """`secrets` are the credentials that were sent. An API may repeat one, as in a link to the next page."""
-    status = response.status_code
-    media_type = response.headers.get("content-type", "").partition(";")[0].strip().lower()
+    status = response.status
+    body = response.body
+    media_type = response.content_type.partition(";")[0].strip().lower()
     is_text = not body or any(part in media_type for part in _TEXT_TYPES) or (not media_type and b"\0" not in body)
     if response.is_success and not is_text:
         return HttpResult(status, content=[_binary_block(body, media_type)], isError=False)
 
-    text = jsontext.scrub_wire(body).decode() if "json" in media_type else _decoded(response, body)
+    text = jsontext.scrub_wire(body).decode() if "json" in media_type else _decoded(response)
     text = mask_echoes(text, secrets)  # Before it is cut, which could leave part of one.
     if not response.is_success:
         text = f"{_status_line(response, secrets)}\n{text[:MAX_ERROR_TEXT] if is_text else ''}".strip()
@@ -38,17 +58,17 @@ def read_response(response: httpx2.Response, body: bytes, secrets: Sequence[str]
     return result
 
 
-def _status_line(response: httpx2.Response, secrets: Sequence[str]) -> str:
-    line = f"HTTP {response.status_code} {httpx2.codes.get_reason_phrase(response.status_code)}".strip()
-    location = response.headers.get("location")
+def _status_line(response: Answer, secrets: Sequence[str]) -> str:
+    line = f"HTTP {response.status} {httpx2.codes.get_reason_phrase(response.status)}".strip()
+    location = response.location
     if not location:
         return line
     not_followed = ". The gateway follows no redirect" if response.is_redirect else ""
     return f"{line}{not_followed}. Location: {mask_echoes(location, secrets)[:2000]}"
 
 
-def _decoded(response: httpx2.Response, body: bytes) -> str:
-    decoded = httpx2.Response(200, headers={"content-type": response.headers.get("content-type", "")}, content=body)
+def _decoded(response: Answer) -> str:
+    decoded = httpx2.Response(200, headers={b"content-type": response.content_type.encode()}, content=response.body)
     return jsontext.scrub_text(decoded.text)
 
 

@@ -1,0 +1,203 @@
+"""The connections to one source over HTTP. A request is sent once, no redirect is followed, and no cookie is kept.
+
+aiohttp carries the requests, at a sixth of the CPU of httpx2. The errors are httpx2's, which the MCP SDK expects.
+"""
+
+import asyncio
+import re
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+import aiohttp
+import anyio
+import httpx2
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from httpx2._utils import URLPattern, get_environment_proxies
+from multidict import CIMultiDict
+from yarl import URL
+
+from counterfoil.tls import tls_context
+
+CONNECT_SECONDS = 10
+# Short, or an action could go down a connection that the source has just closed, and be unknown.
+KEEP_ALIVE_SECONDS = 1.5
+END_OF_BODY_SECONDS = 0.5
+CLOSE_SECONDS = 1
+LONGEST_HEADER = 64 * 1024
+MAX_HEADERS = 500
+
+NEVER_ARRIVED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, httpx2.LocalProtocolError)
+"""After any other error, the source may have got the request."""
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+
+
+@dataclass(slots=True)
+class HttpRequest:
+    method: str
+    url: URL
+    """Already encoded, and with no user name or password."""
+    headers: CIMultiDict[str]
+    body: bytes = b""
+
+
+class HttpResponse(aiohttp.ClientResponse):
+    """Its body must be read to the end with `read_chunk`, or else given up with `abort` or `finish`."""
+
+    _put_back = b""
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        """Waits for the status and the headers."""
+        try:
+            return await super().start(connection)
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, _FAILURES):
+                # After an error of its own, aiohttp would send a GET, a PUT or a DELETE again.
+                raise _lost(error) from None
+            raise
+
+    async def read_chunk(self) -> bytes:
+        """Decompressed. It is empty at the end of the body."""
+        if self._put_back:
+            chunk = self._put_back
+            self._put_back = b""
+            return chunk
+        try:
+            return await self.content.readany()
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, _FAILURES):
+                raise _lost(error) from None
+            raise
+
+    def put_back(self, chunk: bytes) -> None:
+        """Has the next read return it again."""
+        self._put_back = chunk
+
+    def abort(self) -> None:
+        """Closes the socket now. `close` would first wait for a source that has stopped reading."""
+        if self.connection and self.connection.transport:
+            self.connection.transport.abort()
+        self.close()
+
+    def finish(self) -> None:
+        """A stream ends just after its last event. Waiting for that, in the background, saves the connection."""
+        if not self.closed:
+            timer = asyncio.get_running_loop().call_later(END_OF_BODY_SECONDS, self.abort)
+            self.content.on_eof(timer.cancel)
+
+
+class _Protocol(ResponseHandler):
+    def set_exception(self, error: BaseException, *cause: Any) -> None:
+        """After a malformed chunk, aiohttp closes the socket and leaves the body's reader waiting for ever."""
+        if self._payload is not None and not self._payload.is_eof():
+            self._payload.set_exception(error)
+        super().set_exception(error, *cause)
+
+
+class HttpPool:
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        connector = aiohttp.TCPConnector(
+            ssl=tls, limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
+        )
+        protocol: type[ResponseHandler] = _Protocol
+        connector._factory = partial(protocol, loop=asyncio.get_running_loop())
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            response_class=HttpResponse,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            max_line_size=LONGEST_HEADER,
+            max_field_size=LONGEST_HEADER,
+            max_headers=MAX_HEADERS,
+        )
+        self._no_time_limit = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
+        self._proxies: dict[tuple[str, str], URL | None] = {}
+        """By scheme and host."""
+
+    async def send(self, request: HttpRequest, seconds: float | None = None) -> HttpResponse:
+        """Raises httpx2.TransportError."""
+        if self._session.closed:
+            raise httpx2.ConnectError("its connection has closed")
+        if _CONTROL_CHARACTER.search("".join([*request.headers, *request.headers.values()])):
+            raise httpx2.LocalProtocolError("a header holds a control character")
+        needs_no_type = not request.body and request.method != "GET"
+        try:
+            response = await self._session.request(
+                request.method,
+                request.url,
+                headers=request.headers,
+                data=request.body or None,
+                skip_auto_headers=("Content-Type",) if needs_no_type else None,
+                allow_redirects=False,
+                proxy=self._proxy_for(request.url),
+                timeout=aiohttp.ClientTimeout(seconds) if seconds else self._no_time_limit,
+            )
+        except aiohttp.ConnectionTimeoutError:
+            raise httpx2.ConnectTimeout(f"no connection within {CONNECT_SECONDS} s") from None
+        except aiohttp.ClientConnectorError as error:
+            cause = error.__cause__ or error
+            raise httpx2.ConnectError(str(cause)) from cause
+        except aiohttp.ClientHttpProxyError as error:
+            raise httpx2.ProxyError(f"its proxy answered HTTP {error.status}") from None
+        except aiohttp.InvalidURL:
+            raise httpx2.ConnectError("its address is not valid") from None
+        except _FAILURES as error:
+            raise _lost(error) from None
+        return cast(HttpResponse, response)
+
+    async def close(self) -> None:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+            await self._session.close()
+
+    def _proxy_for(self, url: URL) -> URL | None:
+        origin = (url.scheme, url.raw_authority)
+        if origin not in self._proxies:
+            self._proxies[origin] = _proxy_in_environment(httpx2.URL(str(url.origin())))
+        return self._proxies[origin]
+
+
+def encoded_url(url: httpx2.URL) -> URL:
+    """The same address as the pool takes it, without a user name or password."""
+    path, _, query = url.raw_path.decode().partition("?")
+    return URL.build(scheme=url.scheme, authority=url.netloc.decode(), path=path, query_string=query, encoded=True)
+
+
+@asynccontextmanager
+async def open_pool() -> AsyncIterator[HttpPool]:
+    pool = HttpPool(await tls_context())
+    try:
+        yield pool
+    finally:
+        await pool.close()
+
+
+def _proxy_in_environment(origin: httpx2.URL) -> URL | None:
+    """Reads `HTTPS_PROXY`, `NO_PROXY` and the rest as the gateway's other clients do.
+
+    aiohttp's own way changes threads twice for each request, and also sends the passwords in `~/.netrc`.
+    """
+    proxies = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
+    chosen = next((proxies[pattern] for pattern in sorted(proxies) if pattern.matches(origin)), None)
+    if chosen and not chosen.lower().startswith(("http://", "https://")):
+        raise httpx2.ProxyError("the proxy in the environment is neither http:// nor https://")
+    return URL(chosen) if chosen else None
+
+
+def _lost(error: BaseException) -> httpx2.TransportError:
+    """Without aiohttp's message, which can quote the URL or a header."""
+    if isinstance(error, TimeoutError):
+        return httpx2.ReadTimeout("the source did not answer in time")
+    if isinstance(error, OSError):
+        return httpx2.ReadError("the connection was lost")
+    return httpx2.RemoteProtocolError("the answer is incomplete, or is not HTTP")

@@ -1,0 +1,168 @@
+"""The pool sends a request once, says whether it may have arrived, and leaves no socket open."""
+
+import asyncio
+import gzip
+import ipaddress
+import os
+import socket
+import ssl
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import httpx2
+import pytest
+import uvloop
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from multidict import CIMultiDict
+from yarl import URL
+
+from counterfoil.sources.http_pool import NEVER_ARRIVED, HttpRequest, open_pool
+
+from tests.support.gateway import free_port
+from tests.support.scripted_http import HANG_UP, chunk, head, scripted_http, until, whole
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio", {"loop_factory": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def no_proxies(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+async def fetch(pool, url, method="GET", body=b"", **headers):
+    response = await pool.send(HttpRequest(method, URL(url, encoded=True), CIMultiDict(headers), body))
+    content = b""
+    while part := await response.read_chunk():
+        content += part
+    return content
+
+
+async def may_have_arrived(request):
+    with pytest.raises(httpx2.TransportError) as caught:
+        await request
+    return not isinstance(caught.value, NEVER_ARRIVED)
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT", "DELETE", "POST", "PATCH"])
+@pytest.mark.parametrize("body", [b"", b"{}"])
+async def test_a_request_on_a_reused_connection_that_breaks_is_not_sent_again(method, body):
+    async with scripted_http(lambda _: [whole("1")]) as server, open_pool() as pool:
+        await fetch(pool, server.url)
+        server.answer = lambda _: [HANG_UP]
+        assert await may_have_arrived(fetch(pool, server.url, method, body))
+    assert [(each.method, each.connection) for each in server.received] == [("GET", 0), (method, 0)]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [b"not HTTP\r\n\r\n"],
+        [head(), chunk("half"), HANG_UP],
+        [head(), b"not a chunk\r\n"],
+        [b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf", HANG_UP],
+        [whole("not gzip", content_encoding="gzip")],
+        [head(content_encoding="gzip"), chunk("not gzip")],
+    ],
+)
+async def test_a_broken_answer_is_an_error_after_sending(steps):
+    async with asyncio.timeout(10), scripted_http(lambda _: steps) as server, open_pool() as pool:
+        assert await may_have_arrived(fetch(pool, server.url, "PUT"))
+        await until(lambda: server.closed)
+    assert len(server.received) == 1
+
+
+async def test_what_cannot_be_sent_is_known_not_to_have_arrived():
+    async with scripted_http(lambda _: [whole()]) as server, open_pool() as pool:
+        assert not await may_have_arrived(fetch(pool, f"http://127.0.0.1:{free_port()}"))
+        assert not await may_have_arrived(fetch(pool, server.url, Key="a\r\nb"))
+        await pool.close()
+        assert not await may_have_arrived(fetch(pool, server.url))
+    assert not server.writers
+
+
+async def test_a_connection_that_the_source_closed_while_idle_is_not_used():
+    async with scripted_http(lambda _: [whole("1"), HANG_UP]) as server, open_pool() as pool:
+        await fetch(pool, server.url, "POST")
+        await until(lambda: server.closed)
+        await asyncio.sleep(0.01)
+        assert await fetch(pool, server.url, "POST") == b"1"
+
+
+async def test_a_body_that_ends_with_its_connection_is_read_whole():
+    text = os.urandom(500_000).hex().encode() + b"0" * 3_000_000
+    steps = [b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n", gzip.compress(text, 1), HANG_UP]
+    async with asyncio.timeout(10), scripted_http(lambda _: steps) as server, open_pool() as pool:
+        assert await fetch(pool, server.url) == text
+
+
+async def test_a_request_goes_as_written_and_a_compressed_answer_with_long_headers_is_read():
+    answer = whole(gzip.compress(b"text"), content_encoding="gzip", link="x" * 20_000)
+    async with scripted_http(lambda _: [answer]) as server, open_pool() as pool:
+        assert await fetch(pool, f"{server.url}/a%2Fb;c=%7C?d%5B%5D=%20,e", "POST") == b"text"
+    [request] = server.received
+    assert request.target == "/a%2Fb;c=%7C?d%5B%5D=%20,e"
+    assert "content-type" not in request.headers
+
+
+async def test_a_cancelled_request_closes_its_socket_even_if_the_source_is_not_reading():
+    def open_sockets():
+        return {path.name for path in Path("/dev/fd").iterdir() if path.is_socket()}
+
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        async with open_pool() as pool:
+            before = open_sockets()
+            url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+            sending = asyncio.create_task(fetch(pool, url, "POST", b"x" * 20_000_000))
+            await until(lambda: open_sockets() - before)
+            await asyncio.sleep(0.05)
+            sending.cancel()
+            await until(lambda: not open_sockets() - before)
+
+
+async def test_the_environments_proxy_is_used_unless_it_says_otherwise(monkeypatch):
+    async with scripted_http(lambda _: [whole("proxy")]) as proxy, scripted_http(lambda _: [whole("own")]) as source:
+        monkeypatch.setenv("ALL_PROXY", proxy.url.replace("//", "//ann:word@"))
+        async with open_pool() as pool:
+            assert await fetch(pool, f"{source.url}/a") == b"proxy"
+            proxy.answer = lambda _: [whole(status=403)]
+            assert not await may_have_arrived(fetch(pool, source.url.replace("http", "https"), "POST"))
+        assert [each.method for each in proxy.received] == ["GET", "CONNECT"]
+        assert proxy.received[0].target == f"{source.url}/a"
+        assert {each.headers["proxy-authorization"] for each in proxy.received} == {"Basic YW5uOndvcmQ="}
+
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        async with open_pool() as pool:
+            assert await fetch(pool, source.url) == b"own"
+
+
+async def test_a_certificate_is_trusted_only_through_ssl_cert_file(tmp_path, monkeypatch):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=test")
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    pem = serialization.Encoding.PEM
+    path = tmp_path / "server.pem"
+    path.write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        + builder.add_extension(address, critical=False).sign(key, hashes.SHA256()).public_bytes(pem)
+    )
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(path)
+    async with scripted_http(lambda _: [whole("1")], tls) as server:
+        async with open_pool() as pool:
+            assert not await may_have_arrived(fetch(pool, server.url))
+        monkeypatch.setenv("SSL_CERT_FILE", str(path))
+        async with open_pool() as pool:
+            assert await fetch(pool, server.url) == b"1"
+            assert not await may_have_arrived(fetch(pool, server.url.replace("127.0.0.1", "localhost")))
+    assert len(server.received) == 1
