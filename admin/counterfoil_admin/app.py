@@ -1,11 +1,10 @@
 """Assembles the web application: every route that is served, and the middleware in front of them.
 
 A request passes through CORS, then authentication, then the limits, and then reaches its route.
+Only `/mcp` and the health checks are loaded at the start. Each other part is imported by its first request.
 """
 
-from collections.abc import Awaitable, Callable
 from functools import cache, partial
-from importlib import import_module
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -20,13 +19,8 @@ from counterfoil.errors import Problem
 from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.mcp.requests import headers_of
 from counterfoil.node import Node
-from counterfoil_admin.api.chat import chat_routes
-from counterfoil_admin.api.mcp import ADMIN_SCOPES, AdminMcpEndpoint
 from counterfoil_admin.api.monitoring import monitoring_routes
-from counterfoil_admin.api.openapi import openapi_document
-from counterfoil_admin.api.rest import ENDPOINTS
-from counterfoil_admin.console.pages import error_page
-from counterfoil_admin.console.routes import console_routes, require_session
+from counterfoil_admin.http.lazy import LazyRoutes, lazy_function
 from counterfoil_admin.http.limits import RequestLimits
 from counterfoil_admin.http.messages import handle_error, json_response
 from counterfoil_admin.http.urls import (
@@ -35,32 +29,28 @@ from counterfoil_admin.http.urls import (
     MCP_PATHS,
     RESOURCE_METADATA_PATHS,
     ServerAddress,
+    is_chat,
     is_page,
 )
 from counterfoil_admin.oauth.middleware import AuthMiddleware, ScopedRoute
 
 
 def create_app(node: Node, mcp_endpoint: McpEndpoint, address: ServerAddress, *, no_auth: bool = False) -> Starlette:
-    admin_mcp_endpoint = AdminMcpEndpoint(node)
-    document = cache(partial(openapi_document, ENDPOINTS))
+    require_session = lazy_function("console.routes", "require_session")
+    error_page = lazy_function("console.pages", "error_page")
 
     async def receipt_keys(_: Request) -> Response:
         return json_response(await node.jwks())
 
-    async def openapi(_: Request) -> Response:
-        return json_response(document())
-
     app = Starlette(
         routes=[
             *(ScopedRoute(path, mcp_endpoint, ["GET", "POST", "DELETE"], ("mcp",)) for path in MCP_PATHS),
-            *(ScopedRoute(path, admin_mcp_endpoint, ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
-            *(endpoint.route() for endpoint in ENDPOINTS),
-            *chat_routes(node),
-            *_oauth_routes(),
-            *console_routes(),
             *monitoring_routes(node),
+            *_oauth_routes(),
             Route("/.well-known/receipt-keys.json", receipt_keys),
-            Route("/admin/v1/openapi.json", openapi),
+            LazyRoutes(is_chat, partial(_chat_routes, node)),
+            LazyRoutes(is_page, _console_routes),
+            LazyRoutes(lambda path: path.startswith(("/v1/", "/admin/")), partial(_api_routes, node)),
         ],
         middleware=[
             Middleware(_Cors, node, address),  # first, so that a page on another origin can read a 401
@@ -75,26 +65,46 @@ def create_app(node: Node, mcp_endpoint: McpEndpoint, address: ServerAddress, *,
     return app
 
 
-def _oauth_routes() -> list[Route]:
-    """Their modules are imported on first use, since Authlib is slow to load and checking a token does not need it."""
+def _chat_routes(node: Node) -> list[Route]:
+    from counterfoil_admin.api.chat import chat_routes
+
+    return chat_routes(node)
+
+
+def _console_routes() -> list[Route]:
+    from counterfoil_admin.console.routes import console_routes
+
+    return console_routes()
+
+
+def _api_routes(node: Node) -> list[Route]:
+    from counterfoil_admin.api.mcp import ADMIN_SCOPES, AdminMcpEndpoint
+    from counterfoil_admin.api.openapi import openapi_document
+    from counterfoil_admin.api.rest import ENDPOINTS
+
+    admin_mcp_endpoint = AdminMcpEndpoint(node)
+    document = cache(partial(openapi_document, ENDPOINTS))
+
+    async def openapi(_: Request) -> Response:
+        return json_response(document())
+
     return [
-        *(Route(path, _lazy("oauth.endpoints", "resource_metadata")) for path in RESOURCE_METADATA_PATHS),
-        Route("/.well-known/oauth-authorization-server", _lazy("oauth.endpoints", "server_metadata")),
-        Route("/oauth/register", _lazy("oauth.endpoints", "register"), methods=["POST"]),
-        Route("/oauth/token", _lazy("oauth.endpoints", "token"), methods=["POST"]),
-        Route("/oauth/revoke", _lazy("oauth.endpoints", "revoke"), methods=["POST"]),
-        Route("/oauth/introspect", _lazy("oauth.endpoints", "introspect"), methods=["POST"]),
-        Route(AUTHORIZE_PATH, _lazy("console.consent", "authorize"), methods=["GET", "POST"]),
+        *(ScopedRoute(path, admin_mcp_endpoint, ["POST"], ADMIN_SCOPES) for path in ADMIN_MCP_PATHS),
+        *(endpoint.route() for endpoint in ENDPOINTS),
+        Route("/admin/v1/openapi.json", openapi),
     ]
 
 
-def _lazy(module: str, function: str) -> Callable[[Request], Awaitable[Response]]:
-    async def endpoint(request: Request) -> Response:
-        handler = getattr(import_module(f"counterfoil_admin.{module}"), function)
-        response: Response = await handler(request)
-        return response
-
-    return endpoint
+def _oauth_routes() -> list[Route]:
+    return [
+        *(Route(path, lazy_function("oauth.endpoints", "resource_metadata")) for path in RESOURCE_METADATA_PATHS),
+        Route("/.well-known/oauth-authorization-server", lazy_function("oauth.endpoints", "server_metadata")),
+        Route("/oauth/register", lazy_function("oauth.endpoints", "register"), methods=["POST"]),
+        Route("/oauth/token", lazy_function("oauth.endpoints", "token"), methods=["POST"]),
+        Route("/oauth/revoke", lazy_function("oauth.endpoints", "revoke"), methods=["POST"]),
+        Route("/oauth/introspect", lazy_function("oauth.endpoints", "introspect"), methods=["POST"]),
+        Route(AUTHORIZE_PATH, lazy_function("console.consent", "authorize"), methods=["GET", "POST"]),
+    ]
 
 
 class _Cors(CORSMiddleware):

@@ -12,8 +12,10 @@ def pause() -> None:
 
 
 def resume() -> None:
-    """Call after the imports. What they loaded is frozen, so that later collections skip it."""
-    gc.collect()
+    """Call after the imports. What they loaded is frozen, so that later collections skip it.
+
+    Its garbage is frozen too. Collecting that would take 0.1 s, and free only 2,000 objects.
+    """
     gc.freeze()
     gc.set_threshold(_THRESHOLD)
     gc.enable()

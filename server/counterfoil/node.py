@@ -4,7 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import anyio
 import sqlalchemy as sa
@@ -17,7 +18,6 @@ from counterfoil.calls.recovery import recover_calls
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.store import count_reloads, policies_in_force
 from counterfoil.catalog.sync import CatalogSync
-from counterfoil.chat.service import Chat
 from counterfoil.cluster.leases import Lease, Membership
 from counterfoil.cluster.node_files import NodeFile
 from counterfoil.cluster.store import has_lease
@@ -32,7 +32,6 @@ from counterfoil.notices.notifier import Notifier
 from counterfoil.per_user.accounts import Accounts
 from counterfoil.retention.pruning import prune
 from counterfoil.retention.store import drop_bodies, drop_expired
-from counterfoil.runs.lifecycle import Runs
 from counterfoil.search.finder import ToolFinder
 from counterfoil.sources.kinds import why_unstartable
 from counterfoil.sources.resources import Resources
@@ -43,6 +42,10 @@ from counterfoil.storage.traces import count_undecided
 from counterfoil.telemetry import logs
 from counterfoil.telemetry.metrics import Samples, database_samples
 from counterfoil.util.jsontext import JsonObject
+
+if TYPE_CHECKING:
+    from counterfoil.chat.service import Chat
+    from counterfoil.runs.lifecycle import Runs
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +98,30 @@ class Node:
             node_id=self.membership.node_id,
             issuer=issuer,
         )
-        self.runs = Runs(self.database, self.catalog, self._config, issuer)
-        self.chat = Chat(
+        self._chat = self._new_chat() if loaded.config.model else None
+        self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
+        self._reloads_followed = self.catalog_sync.reloads_seen
+        self._loading = asyncio.Lock()
+        self._configuring_sources = asyncio.Lock()
+        self._background_tasks: set[asyncio.Task[None]] = set()
+
+    @cached_property
+    def runs(self) -> "Runs":
+        """Loaded on first use, with the judge."""
+        from counterfoil.runs.lifecycle import Runs
+
+        return Runs(self.database, self.catalog, self._config, self.issuer)
+
+    @property
+    def chat(self) -> "Chat":
+        """Loaded on first use, unless the config had a model at the start."""
+        self._chat = self._chat or self._new_chat()
+        return self._chat
+
+    def _new_chat(self) -> "Chat":
+        from counterfoil.chat.service import Chat
+
+        return Chat(
             gateway=self.gateway,
             runs=self.runs,
             database=self.database,
@@ -106,11 +131,6 @@ class Node:
             membership=self.membership,
             config=self._config,
         )
-        self.on_reload: Callable[[LoadedConfig], None] = lambda _: None
-        self._reloads_followed = self.catalog_sync.reloads_seen
-        self._loading = asyncio.Lock()
-        self._configuring_sources = asyncio.Lock()
-        self._background_tasks: set[asyncio.Task[None]] = set()
 
     def _config(self) -> Config:
         return self.loaded.config
@@ -137,7 +157,8 @@ class Node:
             for task in self._background_tasks:
                 task.cancel()
             await self.stop_sources()
-            await self.chat.close()
+            if self._chat:
+                await self._chat.close()
             await self._notifier.close()
             await self.database.catch_up(10)
             with suppress(Problem):

@@ -48,7 +48,7 @@ def test_a_new_check_stops_an_action_that_would_be_held_or_was_held_before(tasks
 
 
 def test_a_new_source_kind_gets_policies_and_receipts(serve, monkeypatch):
-    monkeypatch.setitem(KINDS, "python", SourceKind(example("A source kind")["connect_echo"]))
+    monkeypatch.setitem(KINDS, "python", lambda: SourceKind(example("A source kind")["connect_echo"]))
     gateway = serve('[sources.new]\npython = "unused"\n[tools.echo]\nrepeat = "allow"')
     result = gateway.call("echo", {"n": 1})
     assert result["structuredContent"] == {"n": 1}

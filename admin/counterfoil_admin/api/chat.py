@@ -18,11 +18,9 @@ from counterfoil.errors import Problem
 from counterfoil.node import Node
 from counterfoil.util.files import header_text
 from counterfoil.util.jsontext import JsonObject
+from counterfoil_admin.http.chat_errors import chat_error_response, chat_status_of, dialect_of
 from counterfoil_admin.http.messages import (
     INTERNAL_ERROR,
-    chat_error_response,
-    chat_status_of,
-    dialect_of,
     is_plain_header,
     json_response,
     read_json,

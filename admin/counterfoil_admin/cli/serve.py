@@ -56,6 +56,7 @@ def serve(
     """Run the gateway. With no config, it serves an example task tracker."""
     gc_tuning.pause()
     from counterfoil.config.loading import find_config, load_config
+    from counterfoil_admin.deferred_models import deferring_models
 
     logs.configure(log_format)
     if public_url:
@@ -83,7 +84,7 @@ def serve(
             print(text, file=stdout, flush=True)
 
         if workers == 1:
-            with _creating_database(located):
+            with _creating_database(located), deferring_models():
                 from counterfoil_admin.runtime import server
             gc_tuning.resume()
             server.serve(located, loaded, address, listener, no_auth, announce)

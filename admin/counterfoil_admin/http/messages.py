@@ -12,12 +12,6 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive
 
 from counterfoil.auth.principal import MCP_SCOPES
-from counterfoil.chat.dialects.anthropic.dialect import Messages
-from counterfoil.chat.dialects.base import Dialect
-from counterfoil.chat.dialects.chat_completions.dialect import ChatCompletions
-from counterfoil.chat.dialects.responses.dialect import Responses
-from counterfoil.chat.events import ModelError
-from counterfoil.chat.request import ChatError
 from counterfoil.errors import Problem, Refusal, StorageError
 from counterfoil.mcp.requests import replaying
 from counterfoil.telemetry import logs
@@ -68,7 +62,6 @@ _STATUS = {
     "source_unavailable": 503,
     "storage_unavailable": 503,
 }
-_CHAT_STATUS = {"invalid_request": 400, "no_model": 503, "idempotency_conflict": 409, "invalid_checkpoint": 409}
 
 
 class ProblemView(BaseModel):
@@ -117,6 +110,8 @@ def status_of(problem: Problem) -> HTTPStatus:
 def error_response(path: str, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
     """The dialect's error shape on the chat endpoints, and an RFC 9457 problem elsewhere."""
     if is_chat(path):
+        from counterfoil_admin.http.chat_errors import chat_error_response, dialect_of  # chat is loaded on first use
+
         return chat_error_response(dialect_of(path), problem, headers)
     status = status_of(problem)
     view = ProblemView(title=status.phrase, status=status, detail=logs.masked(problem.message), code=problem.code)
@@ -138,31 +133,6 @@ def refusal_response(path: str, problem: Problem) -> Response:
 
 def oauth_error_response(code: str, description: str, status: int = 400) -> Response:
     return json_response({"error": code, "error_description": description}, status)
-
-
-def dialect_of(path: str) -> Dialect:
-    if path.startswith("/v1/messages"):
-        return Messages()
-    if path.startswith("/v1/responses"):
-        return Responses()
-    return ChatCompletions()
-
-
-def chat_status_of(problem: Problem) -> int:
-    if isinstance(problem, ChatError | ModelError):
-        return problem.status
-    return _CHAT_STATUS.get(problem.code) or status_of(problem).value
-
-
-def chat_error_response(dialect: Dialect, problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    status = chat_status_of(problem)
-    body = dialect.write_error(problem, status)
-    retry_headers = {}
-    if isinstance(problem, ChatError) or problem.code in _CHAT_STATUS:
-        retry_headers["x-should-retry"] = "false"
-    if isinstance(problem, ModelError):
-        retry_headers |= {name: value for name, value in problem.headers.items() if is_plain_header(value)}
-    return json_response(body, status, retry_headers | dict(headers or {}))
 
 
 def is_plain_header(value: str) -> bool:

@@ -57,7 +57,10 @@ async def _run(channel_end: socket.socket, handoff_end: socket.socket) -> int:
 
 async def _serve(settings: "WorkerSettings", supervisor: Channel, handoff_end: socket.socket) -> None:
     gc_tuning.pause()
-    from counterfoil_admin.runtime.server import Stop, open_node, run
+    from counterfoil_admin.deferred_models import deferring_models
+
+    with deferring_models():
+        from counterfoil_admin.runtime.server import Stop, open_node, run
 
     gc_tuning.resume()
 

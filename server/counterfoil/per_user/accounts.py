@@ -1,25 +1,16 @@
 """Connects and disconnects people's accounts, and finds the one that a call is to be made with."""
 
-import logging
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
-
-from mcp.client.oauth import (
-    AuthorizationRequiredError,
-    OAuthError,
-    PreRegistrationRequiredError,
-    ServerSettings,
-    UserAuth,
-)
 
 from counterfoil.auth.principal import OUTSIDE
 from counterfoil.config.model import Config
 from counterfoil.errors import Problem, Refusal
 from counterfoil.per_user import store
-from counterfoil.per_user.oauth import new_oauth_app, server_settings
 from counterfoil.per_user.store import StoredAccount
 from counterfoil.sources.base import Account, AccountRefused, NotSent, SignIn
 from counterfoil.sources.sources import Sources
@@ -28,7 +19,8 @@ from counterfoil.storage.database import Database
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from counterfoil.per_user.oauth import OAuthTokens
 
 ACCOUNTS_PATH = "/console/accounts"
 CALLBACK_PATH = f"{ACCOUNTS_PATH}/callback"
@@ -41,7 +33,12 @@ class Accounts:
         self._sources = sources
         self._config = config
         self._issuer = issuer
-        self._oauth = new_oauth_app(database, self._oauth_settings)
+
+    @cached_property
+    def _oauth(self) -> "OAuthTokens":
+        from counterfoil.per_user.oauth import OAuthTokens  # Most configs need no OAuth client.
+
+        return OAuthTokens(self._database, self.sources, self._issuer + CALLBACK_PATH)
 
     # For calls
 
@@ -76,12 +73,10 @@ class Accounts:
         return f"{kind}-{self._database.keys.fingerprint(['person', person])[:16]}"
 
     async def _access_token(self, source: str, person: str, address: str, rejected: str | None = None) -> str:
-        try:
-            return await self._auth(source, person, address).get_access_token(rejected_token=rejected)
-        except AuthorizationRequiredError:
-            raise self._not_connected(source, person, "must sign in again") from None
-        except OAuthError as error:
-            raise NotSent(f"the account's access token could not be renewed: {error}") from None
+        token = await self._oauth.access_token(source, person, address, rejected)
+        if token is None:
+            raise self._not_connected(source, person, "must sign in again")
+        return token
 
     def _not_connected(self, source: str, person: str, why: str) -> Refusal:
         link = f"{self._issuer}{ACCOUNTS_PATH}?{urlencode({'source': source, 'for': self.tag_of(person)})}"
@@ -121,13 +116,10 @@ class Accounts:
         _, sign_in = self._require(source_name)
         if not sign_in.has_oauth:
             raise Problem("invalid_request", f"{source_name} has no `oauth` in the config. Paste a key.")
-        with _oauth_errors(source_name):
-            started = await self._auth(source_name, person, sign_in.address).start_authorization(session_id=browser)
-        return started.url
+        return await self._oauth.start_sign_in(source_name, person, sign_in.address, browser)
 
     async def finish_sign_in(self, callback_url: str, person: str, browser: str) -> None:
-        with _oauth_errors("the source"):
-            finished = await self._oauth.finish_authorization(callback_url, user_id=person, session_id=browser)
+        finished = await self._oauth.finish_sign_in(callback_url, person, browser)
         if finished.repeated:  # The page was reloaded, perhaps after the account was disconnected.
             return
         source, _ = self._require(finished.account or "")
@@ -151,12 +143,8 @@ class Accounts:
                 await self.disconnect(account["id"], actor)
 
     async def _delete_tokens(self, account: StoredAccount) -> None:
-        if account.key is not None:
-            return
-        try:
-            await self._auth(account.source, account.person, account.address).delete_tokens()
-        except OAuthError as error:  # No call can use them, since the account has gone.
-            log.warning("The tokens of account %s could not be deleted: %s", account.id, error)
+        if account.key is None:
+            await self._oauth.delete(account)
 
     def _new_account(self, source: str, person: str, sign_in: SignIn, key: str | None) -> StoredAccount:
         account_id = clock.new_id("account", clock.now())
@@ -176,15 +164,6 @@ class Accounts:
             return source, _sign_in_of(source)
         except NotSent as fault:
             raise Problem("source_unavailable", f"{name} is unavailable: {fault}. Try again later.") from None
-
-    def _auth(self, source: str, person: str, address: str) -> UserAuth:
-        return self._oauth.auth(address, user_id=person, account=source)
-
-    def _oauth_settings(self, name: str) -> ServerSettings | None:
-        for source in self.sources():
-            if source.name == name and source.sign_in:
-                return server_settings(name, source.config.oauth, source.sign_in, self._issuer + CALLBACK_PATH)
-        return None
 
 
 def _sign_in_of(source: Source) -> SignIn:
@@ -209,16 +188,3 @@ def _read_key(pasted: str) -> str:
             "invalid_request", f"A key is 1 to {MAX_KEY_LENGTH} ASCII characters, with no space. Copy it again."
         )
     return key
-
-
-@contextmanager
-def _oauth_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except PreRegistrationRequiredError:
-        message = f"{source} takes only registered applications. Paste a key, or have an admin set its `oauth`."
-        raise Problem("invalid_request", message) from None
-    except OAuthError as error:
-        code = "forbidden" if error.reason in ("wrong_user", "wrong_session") else "invalid_request"
-        cause = f" ({error.__cause__})" if isinstance(error.__cause__, ValueError) else ""
-        raise Problem(code, f"Signing in at {source} did not work. {error}{cause}.") from None

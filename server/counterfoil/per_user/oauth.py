@@ -1,31 +1,89 @@
 """Sets up the MCP SDK's OAuth client, which signs people in at a source and refreshes their tokens."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from urllib.parse import quote, urlsplit
 
 from mcp.client.oauth import (
     AuthContext,
+    AuthorizationRequiredError,
+    AuthorizationResult,
     AuthorizationServerMetadata,
     OAuthApp,
+    OAuthError,
+    PreRegistrationRequiredError,
     RegisteredClient,
     ServerSettings,
     StoreKey,
+    UserAuth,
 )
 
 from counterfoil.config.model import OAuthClient
+from counterfoil.errors import Problem
 from counterfoil.per_user import store
-from counterfoil.sources.base import SignIn
+from counterfoil.per_user.store import StoredAccount
+from counterfoil.sources.base import NotSent, SignIn
+from counterfoil.sources.supervisor import Source
 from counterfoil.storage.database import Database
 
+log = logging.getLogger(__name__)
 
-def new_oauth_app(database: Database, settings_for: Callable[[str], ServerSettings | None]) -> OAuthApp:
-    """`settings_for` takes a source's name, which is what the SDK is given as the `account`."""
 
-    async def look_up_settings(context: AuthContext) -> ServerSettings | None:
-        return settings_for(context.account or "")
+class OAuthTokens:
+    """The SDK is given a source's name as the `account`."""
 
-    return OAuthApp("Counterfoil", store=_DatabaseStore(database), server_settings=look_up_settings)
+    def __init__(self, database: Database, sources: Callable[[], list[Source]], callback_url: str) -> None:
+        self._sources = sources
+        self._callback_url = callback_url
+        self._app = OAuthApp("Counterfoil", store=_DatabaseStore(database), server_settings=self._settings_for)
+
+    async def access_token(self, source: str, person: str, address: str, rejected: str | None) -> str | None:
+        """None if the person must sign in again. Raises NotSent."""
+        try:
+            return await self._auth(source, person, address).get_access_token(rejected_token=rejected)
+        except AuthorizationRequiredError:
+            return None
+        except OAuthError as error:
+            raise NotSent(f"the account's access token could not be renewed: {error}") from None
+
+    async def start_sign_in(self, source: str, person: str, address: str, browser: str) -> str:
+        with _oauth_errors(source):
+            started = await self._auth(source, person, address).start_authorization(session_id=browser)
+        return started.url
+
+    async def finish_sign_in(self, callback_url: str, person: str, browser: str) -> AuthorizationResult:
+        with _oauth_errors("the source"):
+            return await self._app.finish_authorization(callback_url, user_id=person, session_id=browser)
+
+    async def delete(self, account: StoredAccount) -> None:
+        try:
+            await self._auth(account.source, account.person, account.address).delete_tokens()
+        except OAuthError as error:  # No call can use them, since the account has gone.
+            log.warning("The tokens of account %s could not be deleted: %s", account.id, error)
+
+    def _auth(self, source: str, person: str, address: str) -> UserAuth:
+        return self._app.auth(address, user_id=person, account=source)
+
+    async def _settings_for(self, context: AuthContext) -> ServerSettings | None:
+        for source in self._sources():
+            if source.name == context.account and source.sign_in:
+                return server_settings(source.name, source.config.oauth, source.sign_in, self._callback_url)
+        return None
+
+
+@contextmanager
+def _oauth_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except PreRegistrationRequiredError:
+        message = f"{source} takes only registered applications. Paste a key, or have an admin set its `oauth`."
+        raise Problem("invalid_request", message) from None
+    except OAuthError as error:
+        code = "forbidden" if error.reason in ("wrong_user", "wrong_session") else "invalid_request"
+        cause = f" ({error.__cause__})" if isinstance(error.__cause__, ValueError) else ""
+        raise Problem(code, f"Signing in at {source} did not work. {error}{cause}.") from None
 
 
 def server_settings(source: str, oauth: OAuthClient | None, sign_in: SignIn, callback_url: str) -> ServerSettings:

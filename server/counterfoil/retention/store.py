@@ -20,7 +20,6 @@ from counterfoil.storage import paging, tables
 from counterfoil.storage.tables import bodies, calls, changes, decisions, ledger, originals, run_calls, runs, turns
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
-from counterfoil.verdicts.quotes import NOT_KEPT, without_quotes
 
 BATCH_ROWS = 500
 RECORDS_AT_ONCE = 200
@@ -124,6 +123,10 @@ def _drop_run_texts(
     has_texts = runs.c.shown.is_not(None) | runs.c.terms.is_not(None)
     query = sa.select(runs.c.id, runs.c.verdict).where(has_texts, is_old, *conditions).limit(BATCH_ROWS)
     old_runs = paging.salvaged_rows(connection, query, runs.c.id)  # One damaged row must not stop all expiry.
+    if not old_runs:
+        return 0
+    from counterfoil.verdicts.quotes import NOT_KEPT, without_quotes  # A gateway with no runs never loads the judge.
+
     for run in old_runs:
         emptied: dict[str, object] = dict.fromkeys(("terms", "shown", "answer", "withheld", "chat", "capturing"))
         emptied["task_reason"] = NOT_KEPT

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import anyio
 
 from counterfoil.catalog.catalog import Catalog
 from counterfoil.catalog.tool import Tool
-from counterfoil.search.ranking import ToolIndex
 from counterfoil.search.tools import read_search
 from counterfoil.util.concurrency import compute
 from counterfoil.util.jsontext import JsonObject
+
+if TYPE_CHECKING:
+    from counterfoil.search.ranking import ToolIndex
 
 
 class ToolFinder:
@@ -37,7 +40,9 @@ class ToolFinder:
         index = await self._current_index()
         return await compute(client, index.rank, query)
 
-    async def _current_index(self) -> ToolIndex:
+    async def _current_index(self) -> "ToolIndex":
+        from counterfoil.search.ranking import ToolIndex  # Most gateways are never searched.
+
         async with self._building:
             version = self._catalog.listing_version
             if not self._index or self._indexed_version != version:

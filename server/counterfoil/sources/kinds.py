@@ -1,17 +1,10 @@
 """The kinds of source. Nothing outside a kind's own module branches on it."""
 
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources import python
-from counterfoil.sources.base import Connection
-from counterfoil.sources.mcp import process
-from counterfoil.sources.mcp.connection import connect_mcp
-from counterfoil.sources.mcp.per_user import PerUserSource
-from counterfoil.sources.mcp.protocols import McpSource
 from counterfoil.sources.supervisor import Connect, Source
 
 
@@ -24,10 +17,30 @@ class SourceKind:
     per_user_supervisor: type[Source] = Source
 
 
-def _connect_openapi(name: str, config: SourceConfig, *_callbacks: object) -> AbstractAsyncContextManager[Connection]:
-    from counterfoil.sources.openapi.connection import connect_openapi  # Most configs need no YAML parser.
+def _stdio() -> SourceKind:
+    from counterfoil.sources.mcp import connection, process, protocols
 
-    return connect_openapi(name, config)
+    return SourceKind(connection.connect_mcp, process.why_unstartable, protocols.McpSource)
+
+
+def _url() -> SourceKind:
+    from counterfoil.sources.mcp import connection, per_user, protocols
+
+    return SourceKind(
+        connection.connect_mcp, supervisor=protocols.McpSource, per_user_supervisor=per_user.PerUserSource
+    )
+
+
+def _python() -> SourceKind:
+    from counterfoil.sources import python
+
+    return SourceKind(python.connect_python, python.why_unstartable)
+
+
+def _openapi() -> SourceKind:
+    from counterfoil.sources.openapi import connection
+
+    return SourceKind(connection.connect_openapi, _why_no_document)
 
 
 def _why_no_document(config: SourceConfig) -> str | None:
@@ -36,15 +49,15 @@ def _why_no_document(config: SourceConfig) -> str | None:
     return f"the file {config.openapi} does not exist. Correct `openapi`"
 
 
-# By `SourceConfig.kind`.
-KINDS = {
-    "stdio": SourceKind(connect_mcp, process.why_unstartable, McpSource),
-    "http": SourceKind(connect_mcp, supervisor=McpSource, per_user_supervisor=PerUserSource),
-    "sse": SourceKind(connect_mcp, supervisor=McpSource, per_user_supervisor=PerUserSource),
-    "python": SourceKind(python.connect_python, python.why_unstartable),
-    "openapi": SourceKind(_connect_openapi, _why_no_document),
+# By `SourceConfig.kind`. Each is a function, so that a kind's libraries are loaded only if a config has that kind.
+KINDS: dict[str, Callable[[], SourceKind]] = {
+    "stdio": _stdio,
+    "http": _url,
+    "sse": _url,
+    "python": _python,
+    "openapi": _openapi,
 }
 
 
 def why_unstartable(config: SourceConfig) -> str | None:
-    return config.assistant.why_stopped or KINDS[config.kind].why_unstartable(config)
+    return config.assistant.why_stopped or KINDS[config.kind]().why_unstartable(config)

@@ -101,7 +101,7 @@ class Sources:
             await self._name_new_tools()
 
     def _start(self, name: str, config: SourceConfig) -> Source:
-        kind = KINDS[config.kind]
+        kind = KINDS[config.kind]()
         supervisor = kind.per_user_supervisor if config.per_user else kind.supervisor
         return supervisor(name, config, kind.connect, self._store_listing, self._announce)
 

@@ -13,6 +13,7 @@ from counterfoil.home import Home
 from counterfoil.mcp.endpoint import McpEndpoint
 from counterfoil.node import Node
 from counterfoil_admin.app import create_app
+from counterfoil_admin.http.lazy import LazyRoutes
 from counterfoil_admin.http.urls import ServerAddress
 
 from tests.support.gateway import NEW, bare, eventually
@@ -52,7 +53,8 @@ def gateway(serve_shared):
 def test_every_route_is_closed_unless_listed_as_public(gateway, tmp_path):
     node = Node(Home(tmp_path), load_config(EXAMPLE), "http://127.0.0.1")
     with closing(node.database):
-        routes = create_app(node, McpEndpoint(node), ServerAddress("127.0.0.1", 1)).routes
+        parts = create_app(node, McpEndpoint(node), ServerAddress("127.0.0.1", 1)).routes
+        routes = [route for part in parts for route in (part.load() if isinstance(part, LazyRoutes) else [part])]
     assert {route.path for route in routes} > PUBLIC
     for route in routes:
         path = re.sub(r"\{.*?\}", "x", route.path)
