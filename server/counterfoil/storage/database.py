@@ -59,7 +59,7 @@ class Database:
         self.notice_events: set[str] = set()
         """The events for which a write queues a notice. The node keeps this as its config has it."""
         self.engine.update_execution_options(keys=self.keys, notice_events=self.notice_events)
-        self._writer = Writer(self.engine, after_batch=self._checkpoint)
+        self._writer = Writer(self.engine, self._needs_checkpoint, self._checkpoint)
         self._health = _HealthCheck(self._writer)
         self._readers = ThreadPoolExecutor(READER_THREADS, "counterfoil-reader")
 
@@ -161,11 +161,12 @@ class Database:
         self._readers.shutdown(cancel_futures=True)
         self.engine.dispose()
 
+    def _needs_checkpoint(self) -> bool:
+        return self._is_sqlite and sqlite.is_wal_large(self.engine)
+
     def _checkpoint(self) -> None:
-        if not self._is_sqlite:
-            return
         with suppress(*_FILE_ERRORS):  # The commits are safe in the WAL, and the next batch tries again.
-            sqlite.checkpoint_if_large(self.engine)
+            sqlite.checkpoint(self.engine)
 
     def _vacuum_once(self) -> None:
         if not self._is_sqlite:

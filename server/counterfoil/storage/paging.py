@@ -19,7 +19,9 @@ _PART_OF_AN_ID = re.compile(r"(call|run)_[0-9a-f]+")
 
 
 def rows(connection: sa.Connection, query: sa.Executable) -> list[JsonObject]:
-    return [dict(row) for row in connection.execute(query).mappings()]
+    result = connection.execute(query)
+    names = tuple(result.keys())
+    return [dict(zip(names, values, strict=True)) for values in result]
 
 
 def row(connection: sa.Connection, query: sa.Executable) -> JsonObject | None:

@@ -58,10 +58,11 @@ class Write:
 
 
 class Writer:
-    def __init__(self, engine: sa.Engine, after_batch: Callable[[], None]) -> None:
-        """`after_batch` runs once the waiters have their answers, and must not raise."""
+    def __init__(self, engine: sa.Engine, needs_upkeep: Callable[[], bool], upkeep: Callable[[], None]) -> None:
+        """After a batch that `needs_upkeep`, `upkeep` runs once the waiters have their answers. Neither may raise."""
         self._engine = engine
-        self._after_batch = after_batch
+        self._needs_upkeep = needs_upkeep
+        self._upkeep = upkeep
         self._queue: deque[Write] = deque()
         self._connection: sa.Connection | None = None
         self._lock = threading.Lock()
@@ -111,17 +112,22 @@ class Writer:
                 self.failures += 1
                 if not retry_seconds:
                     log.error("%s Calls are refused, and their records kept, until it is back.", outage)
-                self._finish(self._fail_unless_retried(batch, outage))
+                finished = self._fail_unless_retried(batch, outage)
                 retry_seconds = min(max(retry_seconds * 2, MIN_RETRY_SECONDS), MAX_RETRY_SECONDS)
             else:
                 if retry_seconds:
                     log.info("The database is back.")
                 retry_seconds = 0
                 self.commits += 1
-                self._finish(batch)
-                if BUSY_BATCH <= len(batch) < MAX_BATCH:
-                    time.sleep(BUSY_PAUSE_SECONDS)
-            self._after_batch()
+                finished = batch
+
+            # Asked first: once the event loop is awake, the two threads would take turns at the interpreter.
+            needs_upkeep = self._needs_upkeep()
+            self._finish(finished)
+            if needs_upkeep:
+                self._upkeep()
+            elif BUSY_BATCH <= len(batch) < MAX_BATCH:
+                time.sleep(BUSY_PAUSE_SECONDS)
 
     def _next_batch(self, max_delay: float) -> list[Write]:
         """Waits up to `max_delay` for an urgent write. Empty only once the writer is closing."""

@@ -8,7 +8,14 @@ from counterfoil.calls.admission.contract import check_contract
 from counterfoil.calls.admission.rate_limit import check_rate
 from counterfoil.calls.call import Kind, PreparedCall
 from counterfoil.calls.repeats import Repeat
-from counterfoil.calls.store.repeats import bind_key, find_identical, find_recent_action, note_warning, unblock_repeats
+from counterfoil.calls.store.repeats import (
+    bind_key,
+    find_identical,
+    find_recent_action,
+    may_be_repeat,
+    note_warning,
+    unblock_repeats,
+)
 from counterfoil.calls.store.runs import add_to_run, filled_entries
 
 
@@ -18,6 +25,9 @@ def applies_to(prepared: PreparedCall) -> bool:
 
 def check_is_no_repeat(candidate: Candidate) -> Repeat | None:
     call = candidate.call
+    if not may_be_repeat(candidate.connection, call):
+        call.hold = call.fingerprint
+        return None
     identical = find_identical(candidate.connection, call, candidate.now)
     has_key = candidate.prepared.request.has_callers_key
     repeat = repeats.find_repeat(call, identical, candidate.now, has_key=has_key)

@@ -38,6 +38,7 @@ _REFUSE = prepare(calls.update().where(_THIS_CALL, _IS_UNDER_WAY), *_CHANGING, "
 _DECIDE = prepare(calls.update().where(_THIS_CALL, _IS_WAITING), *_CHANGING, "idempotency_key")
 _STORE_OUTPUT = prepare(bodies.update().where(bodies.c.call == sa.bindparam("id")), "result")
 _DELIVER = prepare(calls.update().where(_THIS_CALL, ~calls.c.delivered).values(delivered=sa.true()))
+_NODES_UNDER_WAY = prepare(sa.select(calls.c.node).where(_IS_UNDER_WAY).distinct())
 _FIND_CANCEL = prepare(
     sa.select(cancels.c.key).where(cancels.c.key == sa.bindparam("key"), cancels.c.time >= sa.bindparam("since"))
 )
@@ -136,8 +137,7 @@ def find_body(connection: sa.Connection, call_id: str) -> JsonObject | None:
 
 
 def nodes_with_calls_under_way(connection: sa.Connection, except_node: str) -> list[str]:
-    query = sa.select(calls.c.node).where(calls.c.status.in_(UNDER_WAY), calls.c.node != except_node)
-    return list(connection.scalars(query.distinct()))
+    return [node for (node,) in _NODES_UNDER_WAY.fetch_text(connection, {}) if node != except_node]
 
 
 def find_under_way(connection: sa.Connection, nodes: list[str]) -> list[Call]:
@@ -161,7 +161,7 @@ def was_cancelled(connection: sa.Connection, cancel_key: CancelKey, since: datet
 
 def size_of(*texts: str | None) -> int:
     """Roughly how much memory a write holds while it is queued."""
-    return sum(len(text) for text in texts if text)
+    return sum(map(len, filter(None, texts)))
 
 
 def _for_notice(call: Call) -> dict[str, str | None]:

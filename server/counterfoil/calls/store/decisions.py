@@ -13,9 +13,12 @@ from counterfoil.calls.store.calls import find_call
 from counterfoil.ledger.store import add_entry
 from counterfoil.outcomes.states import Status
 from counterfoil.storage import paging
+from counterfoil.storage.prepared import prepare
 from counterfoil.storage.tables import calls, clients, decisions
 from counterfoil.util import clock
 from counterfoil.util.jsontext import JsonObject
+
+_WAITING_CALLERS = prepare(sa.select(calls.c.client).where(sa.text("status = 'awaiting_approval'")).distinct())
 
 
 def insert_decision(
@@ -58,8 +61,10 @@ def _find_decision(connection: sa.Connection, call_id: str, stage: str) -> JsonO
 
 def find_overdue(connection: sa.Connection) -> list[Call]:
     """The held calls that have waited too long, or whose client has been revoked or has lost their tool."""
+    callers = [caller for (caller,) in _WAITING_CALLERS.fetch_text(connection, {})]
+    if not callers:
+        return []
     is_waiting = calls.c.status == Status.AWAITING_APPROVAL
-    callers = connection.scalars(sa.select(calls.c.client).where(is_waiting).distinct()).all()
     revoked = [caller for caller in callers if _is_revoked(connection, caller)]
     is_overdue = calls.c.client.in_(revoked) | (calls.c.started_at < clock.now() - APPROVAL_LASTS)
     held_tools = sa.select(calls.c.client, calls.c.tool).where(is_waiting).distinct()

@@ -48,9 +48,10 @@ _IDENTICAL = prepare(
         ),
     )
 )
-_RECENT = prepare(
-    sa.select(duplicates.c.call).where(
-        duplicates.c.fingerprint == _FINGERPRINT, duplicates.c.expires_at > sa.bindparam("now")
+_ANY_EARLIER = prepare(
+    sa.select(sa.text("'yes'")).where(
+        sa.exists().where(calls.c.fingerprint == _FINGERPRINT, sa.text(MAY_BLOCK_REPEAT))
+        | sa.exists().where(duplicates.c.fingerprint == _FINGERPRINT)
     )
 )
 _REMEMBER = prepare_upsert(duplicates, "call", "turn", "warned_at", "expires_at")
@@ -87,6 +88,11 @@ def _bound_key(connection: sa.Connection, request: CallRequest) -> str | None:
     return keys_of(connection).fingerprint(["key", request.principal.client, request.subject, request.key])
 
 
+def may_be_repeat(connection: sa.Connection, new: Call) -> bool:
+    """False if neither `find_identical` nor `find_recent_action` could find a call. For most actions, it is."""
+    return bool(_ANY_EARLIER.fetch_text(connection, {"fingerprint": new.fingerprint}))
+
+
 def find_identical(connection: sa.Connection, new: Call, now: datetime) -> list[IdenticalCall]:
     found = _IDENTICAL.fetch_text(connection, {"fingerprint": new.fingerprint, "since": now - repeats.APPROVAL_LASTS})
     if not found:
@@ -115,10 +121,8 @@ def unblock_repeats(connection: sa.Connection, call_ids: list[str]) -> None:
 
 
 def find_recent_action(connection: sa.Connection, new: Call, now: datetime) -> RecentAction | None:
-    # Every action asks this and few have a row, so a cheap prepared query goes first.
-    if not _RECENT.fetch_text(connection, {"fingerprint": new.fingerprint, "now": now}):
-        return None
-    row = paging.row(connection, duplicates.select().where(duplicates.c.fingerprint == new.fingerprint))
+    is_recent = (duplicates.c.fingerprint == new.fingerprint) & (duplicates.c.expires_at > now)
+    row = paging.row(connection, duplicates.select().where(is_recent))
     earlier = find_call(connection, row["call"]) if row else None
     if not row or not earlier:
         return None

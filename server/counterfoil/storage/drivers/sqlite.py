@@ -26,7 +26,7 @@ _PRAGMAS = (
     "synchronous=FULL",  # An intent or a receipt must survive a power cut, not only a crash.
     "fullfsync=ON",  # On macOS, a plain fsync leaves the data in the drive's cache.
     "checkpoint_fullfsync=ON",
-    "wal_autocheckpoint=0",  # See `_checkpoint`.
+    "wal_autocheckpoint=0",  # See `checkpoint`.
     f"journal_size_limit={WAL_BYTES}",
     "foreign_keys=ON",
     "secure_delete=ON",  # Deleted text is overwritten, in free pages too.
@@ -60,7 +60,10 @@ def create_engine(home: Home) -> sa.Engine:
         )
 
     url = sa.URL.create("sqlite", database=str(home.database.resolve()))
-    engine = sa.create_engine(url, creator=connect, poolclass=sa.QueuePool, hide_parameters=True, max_overflow=-1)
+    # The connection that was used last still has its statements and pages at hand.
+    engine = sa.create_engine(
+        url, creator=connect, poolclass=sa.QueuePool, pool_use_lifo=True, hide_parameters=True, max_overflow=-1
+    )
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
@@ -93,10 +96,12 @@ def storage_error(error: BaseException | None, message: str) -> StorageError:
     return StorageError(message)
 
 
-def checkpoint_if_large(engine: sa.Engine) -> None:
-    """The next write then restarts the write-ahead log (WAL), and cuts its file back to WAL_BYTES."""
-    if _wal_size(engine) > WAL_BYTES:
-        _checkpoint(engine)
+def is_wal_large(engine: sa.Engine) -> bool:
+    """Whether the write-ahead log (WAL) needs a checkpoint. The next write after that cuts it back to WAL_BYTES."""
+    try:
+        return _wal_size(engine) > WAL_BYTES
+    except OSError:
+        return False
 
 
 def count_changes(job: Callable[[sa.Connection], bool], connection: sa.Connection) -> tuple[bool, int]:
@@ -134,7 +139,7 @@ def vacuum_once(engine: sa.Engine) -> None:
         _truncate_wal(engine)  # Even after a failure, the WAL may be as large as the database.
 
 
-def _checkpoint(engine: sa.Engine) -> None:
+def checkpoint(engine: sa.Engine) -> None:
     """Copies the WAL into the database, while another connection holds the write lock to keep every writer out.
 
     Before SQLite 3.51.3, a checkpoint can lose the commit of a connection that restarts the WAL at the same moment
@@ -151,7 +156,7 @@ def _checkpoint(engine: sa.Engine) -> None:
 def _truncate_wal(engine: sa.Engine) -> None:
     """Removes the old versions of pages that the WAL holds. It gives up if a long read still needs them."""
     for _ in range(TRUNCATE_ATTEMPTS):
-        _checkpoint(engine)
+        checkpoint(engine)
         if _restart_wal(engine):
             return
         time.sleep(TRUNCATE_PAUSE_SECONDS)
