@@ -50,15 +50,13 @@ class Tokens:
         self._database = database
         self.owner_token = new_token()
         """For the command line on this machine. It is never stored in the database, and ends with the process."""
-        self._owner_digest = secret_digest(self.owner_token)
         self._cache = BriefCache(CACHE_SECONDS, self._find)
 
     async def check(self, token: str) -> Principal | None:
         """None if the token is unknown, revoked or expired."""
-        digest = secret_digest(token)
-        if hmac.compare_digest(digest, self._owner_digest):
+        if token.isascii() and hmac.compare_digest(token, self.owner_token):
             return OWNER
-        found = await self._cache.get(digest)
+        found = await self._cache.get(token)
         if not found:
             return None
         principal, expires_at = found
@@ -73,10 +71,9 @@ class Tokens:
     def share_owner_token(self, secret: str) -> None:
         """The workers of one server have one URL, and so need one token. Their parent gives each the same secret."""
         self.owner_token = f"{_PREFIXES['token']}_{secret}"
-        self._owner_digest = secret_digest(self.owner_token)
 
-    async def _find(self, digest: str) -> tuple[Principal, datetime] | None:
-        reading = self._database.read(partial(find_token, digest=digest))
+    async def _find(self, token: str) -> tuple[Principal, datetime] | None:
+        reading = self._database.read(partial(find_token, digest=secret_digest(token)))
         try:
             return await asyncio.wait_for(reading, READ_TIMEOUT_SECONDS)
         except (StorageError, TimeoutError):  # This caller may be anyone, so the cause is only in the log.

@@ -64,7 +64,7 @@ class Approval:
     """The person who made the call, if one did."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class CallRequest:
     principal: Principal
     tool: str
@@ -177,7 +177,7 @@ class Call:
     @property
     def was_held(self) -> bool:
         """Whether it has had to wait for approval."""
-        return any(step["step"] == Event.HOLD for step in self.steps)
+        return Event.HOLD in [step["step"] for step in self.steps]
 
     @property
     def reason_for_hold(self) -> str | None:
@@ -203,11 +203,12 @@ class Call:
         self.action = tool.policy.require_receipt
         self.effect = tool.effect
 
-    def add_step(self, step: str, **details: str) -> float:
-        """Adds a step to the timeline, and returns the milliseconds since the call arrived."""
-        elapsed = round((clock.now() - self.started_at).total_seconds() * 1000, 3)
-        self.steps = [*self.steps, {"step": step, "at_ms": elapsed, **details}]
-        return elapsed
+    def add_step(self, step: str, **details: str) -> None:
+        self.steps = [*self.steps, {"step": step, "at_ms": self._milliseconds_at(clock.now()), **details}]
+
+    def _milliseconds_at(self, moment: datetime) -> float:
+        """Since the call arrived."""
+        return (moment - self.started_at) // clock.MICROSECOND / 1000
 
     def advance(self, event: Event, problem: Problem | None = None) -> None:
         """Moves to the next status. `problem` is what the caller will be told."""
@@ -216,10 +217,12 @@ class Call:
             self.add_step(**problem.step)
         self.code = problem.code if problem else None
         self.message = problem.message if problem else None
-        elapsed = self.add_step(event.value)
+        now = clock.now()
+        elapsed = self._milliseconds_at(now)
+        self.steps = [*self.steps, {"step": str(event), "at_ms": elapsed}]
         if self.status in states.OPEN:
             return
-        self.ended_at = clock.now()
+        self.ended_at = now
         self.duration_ms = elapsed
         if self.status is not Status.UNKNOWN:
             self.hold = None
@@ -241,19 +244,18 @@ class PreparedCall:
     """The masked arguments, as the trace stores them."""
     account: Account | None = None
     """Set if its source is `per_user`."""
+    kind: Kind = field(init=False)
+    has_caller: bool = field(init=False)
+    """Whether a client waits for the result. None does for an approved call or a read-back."""
 
-    @property
-    def kind(self) -> Kind:
+    def __post_init__(self) -> None:
         if self.request.approval:
-            return Kind.APPROVED
-        if self.request.parent:
-            return Kind.READ_BACK
-        return Kind.ACTION if self.call.action else Kind.LOOK_UP
-
-    @property
-    def has_caller(self) -> bool:
-        """Whether a client waits for the result. None does for an approved call or a read-back."""
-        return not (self.request.approval or self.request.parent)
+            self.kind = Kind.APPROVED
+        elif self.request.parent:
+            self.kind = Kind.READ_BACK
+        else:
+            self.kind = Kind.ACTION if self.call.action else Kind.LOOK_UP
+        self.has_caller = not (self.request.approval or self.request.parent)
 
     @property
     def approved_by(self) -> str | None:

@@ -56,14 +56,14 @@ LARGE_OUTPUT_BYTES = 32_768
 RECHECK_AFTER = timedelta(seconds=1)  # Well inside the shortest lease, so no other node can have taken the call sooner.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class SourceReply:
     output: JsonObject
     is_unanswered: bool = False
     """The source asked a question that nobody answered. `output` then says so, in the gateway's own words."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ending:
     """What step 7 needs to know, beside the call's new status."""
 

@@ -14,7 +14,6 @@ An approved call passed steps 1 and 2 when it was held, so it starts again at st
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 from weakref import WeakValueDictionary
@@ -126,7 +125,9 @@ class Gateway:
             if request.run and not request.subject and not request.chat:
                 request = await self._with_subject_of_run(request, request.run)
                 call.subject = request.subject
-            async with self._key_lock(request):
+            if request.key is None:
+                return await self._begin(call, request)
+            async with self._key_lock(request, request.key):
                 return await self._begin(call, request)
         except StorageError as error:
             log.error("Refused %s: %s", call.tool, error)
@@ -159,7 +160,8 @@ class Gateway:
 
     async def _carry_out(self, prepared: PreparedCall) -> CallResult:
         """Steps 3 to 7, for all four kinds of call."""
-        with self._capacity.slot(prepared):
+        self._capacity.take_slot(prepared)
+        try:
             # 3 and 4.
             stop = await self._admission.admit(prepared)
             if stop:
@@ -184,6 +186,8 @@ class Gateway:
                 if not intent.action and trace is None:  # Once it has a trace, that is queued already.
                     self._recorder.store_cancelled(prepared)
                 raise
+        finally:
+            self._capacity.free_slot(prepared)
 
     async def _shielded(self, work: Coroutine[None, None, CallResult]) -> CallResult:
         """Runs an action in a task of its own, so that a caller who hangs up cancels neither it nor its receipt."""
@@ -211,11 +215,9 @@ class Gateway:
         caller = request.caller and replace(request.caller, party=(client, subject))
         return replace(request, subject=subject, caller=caller)
 
-    def _key_lock(self, request: CallRequest) -> AbstractAsyncContextManager[object]:
+    def _key_lock(self, request: CallRequest, key: str) -> asyncio.Lock:
         """Copies of one keyed call wait for each other, so that none is refused for a limit that the first used up."""
-        if request.key is None:
-            return nullcontext()
-        identity = (request.principal.client, request.subject, request.key, request.tool, request.arguments_sha256)
+        identity = (request.principal.client, request.subject, key, request.tool, request.arguments_sha256)
         return self._key_locks.setdefault(identity, asyncio.Lock())
 
     async def _prepare(self, call: Call, request: CallRequest) -> PreparedCall:
@@ -232,7 +234,8 @@ class Gateway:
         if account:
             call.add_step(ACCOUNT_STEP, person=account.person)
 
-        tool = self._find_tool(call, request)  # A source that has just come up may have changed it.
+        if self._catalog.get(request.tool) is not tool:  # A source that has just come up may have changed it.
+            tool = self._find_tool(call, request)
         arguments = tool.to_source(request.arguments)
         masker = request.new_masker(tool, self._config().traces.max_body)
         body = masker.arguments(request.arguments, arguments)

@@ -45,7 +45,7 @@ log = logging.getLogger(__name__)
 RECEIPT_WAIT_SECONDS = 20
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TraceRows:
     """What is stored of an ended call, beside its arguments."""
 
@@ -77,7 +77,8 @@ class Recorder:
             call.receipt = sign_receipt(keys, self._issuer, call, ending.output, approved_by=prepared.approved_by)
 
         seen = []
-        if prepared.has_caller and not request.has_gone():  # An output that nobody reads grounds nothing.
+        is_grounding = self._catalog.grounding_since is not None
+        if is_grounding and prepared.has_caller and not request.has_gone():  # An unread output grounds nothing.
             seen = await seen_in(ending.shown, call, [request.arguments, prepared.arguments], self._catalog, keys)
         original = None
         if call.run:

@@ -44,7 +44,7 @@ class EarlierCall:
     salt: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class CallResult:
     """What came of a call. Each endpoint renders it in its own protocol."""
 
@@ -93,9 +93,9 @@ def result_of(
 
 def as_delivered(output: JsonObject, objects_only: bool) -> JsonObject:
     """A source's output exactly as the caller will get it, since that is what the receipt must cover."""
-    delivered = {key: value for key, value in output.items() if key != "_meta"}
-    delivered["content"] = [_without_null_meta(block) for block in output["content"]]
-    meta = foreign_meta(output.get("_meta"))
+    delivered = dict(output)
+    delivered["content"] = list(map(_without_null_meta, output["content"]))
+    meta = foreign_meta(delivered.pop("_meta", None))
     if meta:
         delivered["_meta"] = meta
     if objects_only and not isinstance(output.get("structuredContent", {}), dict):
@@ -112,7 +112,9 @@ def http_status_of(output: JsonObject) -> int | None:
 
 def foreign_meta(meta: JsonObject | None) -> JsonObject:
     """`_meta` without our keys, which a source could forge, or the protocol's, which describe only one hop."""
-    return {key: value for key, value in (meta or {}).items() if not key.lower().startswith(_RESERVED_META)}
+    if not meta:
+        return {}
+    return {key: value for key, value in meta.items() if not key.lower().startswith(_RESERVED_META)}
 
 
 def _without_null_meta(block: JsonObject) -> JsonObject:

@@ -95,11 +95,11 @@ class Tool:
     mismatch: str | None = None
     """Why this node cannot enforce the stored revision. See `mismatch.py`."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.record.name
 
-    @property
+    @cached_property
     def source(self) -> str:
         return self.record.source
 
@@ -140,7 +140,7 @@ class Tool:
         is_guarded = policy.grounded or policy.confirm or policy.require_approval
         return policy.enabled and not is_guarded and (self.deletes or (self.has_effect and bool(says_so)))
 
-    @property
+    @cached_property
     def guards_repeats(self) -> bool:
         """An action that only reads may be repeated freely, but its approvals still reach the caller by a repeat."""
         may_be_held = self.policy.require_approval or self._has_rule_that_holds

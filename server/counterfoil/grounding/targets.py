@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from counterfoil.catalog import schemas
@@ -40,15 +41,19 @@ _ALIAS = re.compile(
 
 def record_named(tool: str, effect: str | None, schema: JsonObject, arguments: JsonObject) -> JsonObject:
     """The arguments that say which record a call changes, as against how."""
-    is_setter = sets_a_state(tool, effect)
-    effects = built_in_vocabulary().tool_effects(tool, effect)
-    if not is_setter and "delete" not in effects and not _MOVES_MONEY.intersection(words(tool)):
+    if not _acts_on_one_record(tool, effect):
         return arguments  # a second message to a channel does not change the first
     ids = [name for name in arguments if is_id_parameter(tool, name, arguments[name]) and not is_minted(tool, name)]
     names = [name for name in ids if is_own_id(tool, name)]
     if not names:
-        names = _without_new_values(tool, schema, arguments) if is_setter else ids or list(arguments)
+        names = _without_new_values(tool, schema, arguments) if sets_a_state(tool, effect) else ids or list(arguments)
     return {name: arguments[name] for name in names}
+
+
+@lru_cache(1024)
+def _acts_on_one_record(tool: str, effect: str | None) -> bool:
+    deletes = "delete" in built_in_vocabulary().tool_effects(tool, effect)
+    return sets_a_state(tool, effect) or deletes or not _MOVES_MONEY.isdisjoint(words(tool))
 
 
 def _without_new_values(tool: str, schema: JsonObject, arguments: JsonObject) -> list[str]:

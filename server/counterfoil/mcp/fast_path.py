@@ -10,7 +10,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import anyio
@@ -23,7 +24,6 @@ from mcp.shared import inbound
 from mcp.types import methods
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
-from starlette.requests import Request
 from starlette.types import Scope, Send
 
 from counterfoil.auth.principal import Principal
@@ -37,6 +37,7 @@ from counterfoil.mcp.requests import Context
 from counterfoil.mcp.sessions import Session, Sessions
 from counterfoil.search.tools import CALL_TOOL, read_call
 from counterfoil.sources.base import QUESTIONS, is_plain
+from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
 log = logging.getLogger(__name__)
@@ -135,7 +136,7 @@ class FastPath:
             method=_METHOD,
             params=message["params"],
             request_id=message["id"],
-            request=Request(scope),
+            request=SimpleNamespace(scope=scope),  # That is all of it that a call reads.
         )
         session = None
         if requests.is_legacy(context):
@@ -302,7 +303,10 @@ class Reply:
         self._is_open = True
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._ping)
         self._pinging: asyncio.Task[None] | None = None
-        self._writing = asyncio.Lock()
+
+    @cached_property
+    def _writing(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     def join(self, session_id: str, session: ServerSession) -> None:
         """For a legacy client. Its session has a stream for the notifications that come after a result."""
@@ -369,7 +373,8 @@ async def _send_json(send: Send, status: int, data: bytes, more_headers: list[tu
 
 def _json(message: Any) -> bytes:
     # In ASCII, since some readers of an event stream end a line at U+2028.
-    return pydantic_core.to_json(message, inf_nan_mode="null", ensure_ascii=True)
+    data = jsontext.encode(message)
+    return data if data.isascii() else pydantic_core.to_json(message, inf_nan_mode="null", ensure_ascii=True)
 
 
 def _event(data: bytes) -> bytes:

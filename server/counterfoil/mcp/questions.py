@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from mcp import MCPError, types
 
@@ -53,9 +53,15 @@ class _Pending:
     questions: JsonObject = field(default_factory=dict)
     answers: asyncio.Future[JsonObject] | None = None
     rounds: int = 0
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set when there is a question or a result."""
-    one_question_at_a_time: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @cached_property
+    def changed(self) -> asyncio.Event:
+        """Set when there is a question or a result."""
+        return asyncio.Event()
+
+    @cached_property
+    def one_question_at_a_time(self) -> asyncio.Lock:
+        return asyncio.Lock()
 
     @property
     def is_asking(self) -> bool:

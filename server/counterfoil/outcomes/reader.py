@@ -91,8 +91,12 @@ class _Reader:
         structured = result.get("structuredContent")
         parts = [] if structured is None else [structured]
         texts = [block["text"] for block in result.get("content", ()) if block.get("type") == "text"]
-        if all(jsontext.embedded(text) is None for text in texts[:2]):
+        embedded = [jsontext.embedded(text) for text in texts[:2]]
+        if all(value is None for value in embedded):
             parts.append(text_of(result))
+        elif len(texts) == 1:
+            if jsontext.encode(embedded[0]) != jsontext.encode(structured):  # as a rule, it is the same data again
+                parts.append(embedded[0])
         elif len(texts) > 1 and all(text.startswith("{") for text in texts):
             parts.append([jsontext.embedded(text) for text in texts[:_MOST_ITEMS]])  # a list, an item to a block
         else:
@@ -144,7 +148,7 @@ class _Reader:
         for place in (fields, *inner):
             names = [*_EXIT_CODES, "code", "rc", "status", "exit"] if place.keys() & _OUTPUTS else _EXIT_CODES
             for name in names:
-                code = integer(place.get(name))
+                code = integer(place[name]) if name in place else None
                 if code is not None and (name in _EXIT_CODES or not 200 <= code <= 204):
                     return code
         return None

@@ -66,7 +66,7 @@ class Unanswered(Exception):
     """A source's question gets no answer. Its text says why, in a phrase."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Caller:
     """The client behind a request, as far as a source may reach it."""
 
@@ -113,7 +113,7 @@ class Account:
     is_oauth: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Dispatch:
     """A call as its source gets it: under the source's own tool and parameter names."""
 
@@ -135,7 +135,7 @@ class Dispatch:
     """Set exactly if the source is `per_user`."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
     """Any MCP request to a source, such as `resources/read`."""
 

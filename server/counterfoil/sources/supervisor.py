@@ -68,6 +68,7 @@ class Source:
         """`on_tools` is None for an extra connection to a source whose tools are known already."""
         self.name = name
         self.config = config
+        self._assistant = config.assistant
         self.state: State = "starting"
         self.since = clock.now()
         self.last_error: str | None = None
@@ -92,7 +93,7 @@ class Source:
 
     async def call(self, dispatch: Dispatch, timeout_seconds: float) -> JsonObject:
         """Sends the call once. Raises NotSent or NoAnswer."""
-        if not self.config.assistant.allows(dispatch.name):  # A node with an older file may have listed it.
+        if not self._assistant.allows(dispatch.name):  # A node with an older file may have listed it.
             raise NotSent("this tool is switched off in the assistant's file")
 
         async def send(connection: Connection, caller: Caller | None) -> JsonObject:

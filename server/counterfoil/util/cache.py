@@ -24,15 +24,17 @@ class BriefCache(Generic[_Key, _T]):
     async def get(self, key: _Key) -> _T:
         if time.monotonic() >= self._until:
             self.forget()
+        asked = self._known.get(key) or self._ask(key)
+        return asked.result() if asked.done() else await asyncio.shield(asked)
+
+    def _ask(self, key: _Key) -> asyncio.Task[_T]:
         known = self._known  # If `forget` is called meanwhile, the result goes into the old dictionary.
 
         def drop_unless_found(ended: asyncio.Task[_T]) -> None:
             if ended.cancelled() or ended.exception() or ended.result() is None:
                 del known[key]
 
-        asked = known.get(key)
-        if not asked:
-            asked = asyncio.create_task(self._look_up(key))
-            known[key] = asked
-            asked.add_done_callback(drop_unless_found)
-        return asked.result() if asked.done() else await asyncio.shield(asked)
+        asked = asyncio.create_task(self._look_up(key))
+        known[key] = asked
+        asked.add_done_callback(drop_unless_found)
+        return asked

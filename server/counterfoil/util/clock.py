@@ -2,10 +2,10 @@
 
 import re
 import secrets
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MICROSECOND = timedelta(microseconds=1)
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _LONGEST = timedelta(days=36500)
 _suffixes: list[str] = []
@@ -27,7 +27,7 @@ def parse_duration(text: str) -> timedelta:
 
 def id_floor(kind: str, moment: datetime) -> str:
     """Sorts before every id made at `moment` or later, so that a time range is a range of the primary key."""
-    microseconds = (moment - _EPOCH) // timedelta(microseconds=1)
+    microseconds = (moment - _EPOCH) // MICROSECOND
     clamped = min(max(0, microseconds), 16**14 - 1)
     return f"{kind}_{clamped:014x}"
 
@@ -39,7 +39,7 @@ def new_id(kind: str, moment: datetime | None = None) -> str:
 def _random_suffix() -> str:
     """Many are drawn at once, since each draw hands the interpreter to another thread."""
     while True:
-        with suppress(IndexError):
+        try:
             return _suffixes.pop()
-        drawn = secrets.token_hex(7 * 256)
-        _suffixes.extend(drawn[start : start + 14] for start in range(0, len(drawn), 14))
+        except IndexError:
+            _suffixes.extend(secrets.token_bytes(7 * 256).hex(" ", 7).split())

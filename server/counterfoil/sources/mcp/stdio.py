@@ -26,6 +26,7 @@ from counterfoil.util import jsontext
 _VERSION = rb'"jsonrpc"\s*:\s*"2.0"'
 _LEADING_ID = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*([0-9]{1,18})\s*,(?!\s*"method")' % _VERSION)
 _TRAILING_ID = re.compile(rb'"id"\s*:\s*([0-9]{1,18})\s*(?:,\s*%s\s*)?\}\s*$' % _VERSION)
+_RESPONSE_FIELDS = {"jsonrpc", "id", "result"}
 _KEPT_AT_EACH_END = 256
 _LONGEST_PRINTED_LINE = 64 * 1024
 _FLOOD_BYTES = 32 * 1024
@@ -133,7 +134,10 @@ def _parse(line: bytes, whole: bool, printed: PrintedLines) -> types.JSONRPCMess
 
 def _message(line: bytes) -> types.JSONRPCMessage:
     # In two steps, this takes a quarter of the time of `validate_json`.
-    return types.jsonrpc_message_adapter.validate_python(pydantic_core.from_json(line), by_name=False)
+    data = pydantic_core.from_json(line)
+    if isinstance(data, dict) and data.keys() == _RESPONSE_FIELDS:  # The adapter would try all four kinds of message.
+        return types.JSONRPCResponse.model_validate(data, by_name=False)
+    return types.jsonrpc_message_adapter.validate_python(data, by_name=False)
 
 
 async def _thinned(chunks: AsyncIterable[bytes], printed: PrintedLines) -> AsyncIterator[bytes]:
