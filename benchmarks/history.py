@@ -19,13 +19,18 @@ from tests.support.gateway import Gateway
 _PAGE = 2000
 
 
-def invent(gateway: Gateway, count: int) -> int:
-    """About a fifth of the traces are actions. Returns the size of the ledger. Restarts the gateway."""
+def invent_traces(gateway: Gateway, count: int) -> None:
+    """About a fifth are actions. They are outside the ledger. Restarts the gateway."""
     for number, tool in enumerate(["get_task"] * 7 + ["update_task"] * 2):
         check_dispatched(tool, gateway.call(tool, source.task(number)))
     check_dispatched("list_tasks", gateway.call("list_tasks", {"rows": 1}))
     gateway.call("get_task", {"task_id": "none"}, token=gateway.new_token("mcp", "rare"))
     showcase.invent_history(gateway, count, days=29)
+
+
+def invent(gateway: Gateway, count: int) -> int:
+    """Also enters the actions in the ledger, and returns its size."""
+    invent_traces(gateway, count)
     gateway.stop()
     with closing(Database(Home(gateway.home))) as database:
         last: str | None = ""

@@ -1,9 +1,10 @@
 """Runs real gateways at a size and at ten times it, in turn, and prints the ratio.
 
-Usage: python -m benchmarks.scale tools|traces|results|memory [--size N]
+Usage: python -m benchmarks.scale tools|traces|export|results|memory [--size N]
 """
 
 import argparse
+import asyncio
 import json
 import statistics
 import subprocess
@@ -18,6 +19,7 @@ from benchmarks.load import Caller, check, cpu_seconds, resident_mb, settle, vis
 from benchmarks.peers import TOOLS, Target, succeeded
 
 from counterfoil import verify_receipt
+from counterfoil.util import clock
 
 from tests.support.gateway import Gateway, environment, receipt_of
 
@@ -128,20 +130,58 @@ async def traces(stack: ExitStack, sizes: list[int]) -> None:
         rounds = [[page_ms(gateway, query) for gateway in pair] for _ in range(15)]
         report(f"a page of traces {query}", "ms", [statistics.median(own) for own in zip(*rounds, strict=True)])
     await compare_calls(pair)
-    for name, measure in (("export", export), ("audit verify", audit)):
-        seconds, peaks = zip(*map(measure, pair), strict=True)
-        report(name, "s", seconds)
-        report(f"{name}, peak memory", "MB", peaks)
+    await compare_exports(pair)
+    seconds, peaks = zip(*map(audit, pair), strict=True)
+    report("audit verify", "s", seconds)
+    report("audit verify, peak memory", "MB", peaks)
 
 
-def export(gateway: Gateway) -> tuple[float, float]:
-    expected, token = gateway.get("/stats")["calls"], {"Authorization": f"Bearer {gateway.token}"}
-    began, lines, peak = time.perf_counter(), 0, 0.0
-    with gateway.http.stream("GET", f"{gateway.url}/admin/v1/traces/export?format=jsonl", headers=token) as response:
-        for chunk in response.iter_bytes():
-            lines, peak = lines + chunk.count(b"\n"), max(peak, resident_mb(gateway.process.pid))
+async def exports(stack: ExitStack, sizes: list[int]) -> None:
+    """Only that part of `traces`, on a history with no ledger, which is quicker to make."""
+    pair = [stack.enter_context(gateways.counterfoil(gateways.source_command("old"))) for _ in sizes]
+    for gateway, size in zip(pair, sizes, strict=True):
+        history.invent_traces(gateway, size)
+    await compare_exports(pair)
+
+
+async def compare_exports(pair: list[Gateway]) -> None:
+    figures = [await export(gateway) for gateway in pair]
+    for name, unit in figures[0]:
+        report(name, unit, [own[name, unit] for own in figures])
+
+
+async def export(gateway: Gateway) -> dict[tuple[str, str], float]:
+    """Ten look-ups a second are made before the export, and all through it."""
+
+    def download() -> tuple[int, float, float]:
+        began, lines, peak = time.perf_counter(), 0, 0.0
+        url, token = f"{gateway.url}/admin/v1/traces/export", {"Authorization": f"Bearer {gateway.token}"}
+        with gateway.http.stream("GET", url, params={"until": until}, headers=token) as response:
+            for chunk in response.iter_bytes():
+                lines, peak = lines + chunk.count(b"\n"), max(peak, resident_mb(pid))
+        return lines, time.perf_counter() - began, peak
+
+    pid, target = gateway.process.pid, Target.of(gateway)
+    look_ups = partial(visit, await target.connect(1), 10, partial(target.call, TOOLS["look-up"]), rate=10)
+    await look_ups()
+    before = await look_ups() + await look_ups()
+    until = clock.now().isoformat()
+    expected = gateway.get("/stats", until=until)["calls"]
+    cpu_before = cpu_seconds(pid)
+    downloading = asyncio.create_task(asyncio.to_thread(download))
+    during = await look_ups()
+    while not downloading.done():
+        during += await look_ups()
+    lines, seconds, peak = await downloading
     check(lines == expected, f"{lines} of {expected} traces were exported")
-    return time.perf_counter() - began, peak
+    return {
+        ("export", "s"): seconds,
+        ("export, CPU", "s"): cpu_seconds(pid) - cpu_before,
+        ("export, peak memory", "MB"): peak,
+        ("a look-up before it, median", "ms"): statistics.median(before) * 1000,
+        ("a look-up during it, median", "ms"): statistics.median(during) * 1000,
+        ("a look-up during it, longest", "ms"): max(during) * 1000,
+    }
 
 
 def audit(gateway: Gateway) -> tuple[float, float]:
@@ -170,7 +210,13 @@ async def memory(stack: ExitStack, sizes: list[int]) -> None:
     report("memory", "MB", [readings[0], readings[-1]])
 
 
-PARTS = {"tools": (tools, 100), "traces": (traces, 100_000), "results": (results, 100_000), "memory": (memory, 20_000)}
+PARTS = {
+    "tools": (tools, 100),
+    "traces": (traces, 100_000),
+    "export": (exports, 100_000),
+    "results": (results, 100_000),
+    "memory": (memory, 20_000),
+}
 
 
 def main() -> None:

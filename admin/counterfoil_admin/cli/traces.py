@@ -40,6 +40,9 @@ RunFilter = Annotated[str | None, typer.Option("--run", help="Only this run.")]
 SinceFilter = Annotated[str | None, typer.Option("--since", metavar="TIME", help="A time, a date, or an age like 15m.")]
 UntilFilter = Annotated[str | None, typer.Option("--until", metavar="TIME", help="The same.")]
 OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")]
+ProgressOption = Annotated[
+    bool | None, typer.Option("--progress/--no-progress", help="Count on stderr. Default: if that is a terminal.")
+]
 
 TRACE_COLUMNS: Columns = {
     "id": "id",
@@ -112,22 +115,65 @@ def export(
     run: RunFilter = None,
     since: SinceFilter = None,
     until: UntilFilter = None,
+    progress: ProgressOption = None,
     home: HomeOption = None,
     url: UrlOption = None,
 ) -> None:
     """Write out every matching trace."""
     filters = {"tool": tool, "status": status, "client": client, "run": run, "since": since, "until": until}
-    save_export(admin_api(home, url), "traces", output, format=file_format, search=search, **filters)
+    api = admin_api(home, url)
+    if progress is None:
+        prints_traces_there = not output and sys.stdout.isatty()
+        progress = sys.stderr.isatty() and not prints_traces_there
+    counter = None
+    if progress:
+        # Counting the matches of a search would take as long as exporting them.
+        total = None if search else api.send("GET", "stats", body=None, **filters)["calls"]
+        counter = _Counter(file_format, total)
+    save_export(api, "traces", output, counter=counter, format=file_format, search=search, **filters)
 
 
-def save_export(api: AdminApi, what: str, output: Path | None, **query: Any) -> None:
+class _Counter:
+    """Says on stderr how many traces have arrived. A terminal gets one line, which is rewritten."""
+
+    def __init__(self, file_format: str, total: int | None) -> None:
+        # A CSV cell can hold a line break, but a quote after that would be doubled.
+        self._mark = b'\n"call_' if file_format == "csv" else b"\n"
+        self._total = total
+        self._is_terminal = sys.stderr.isatty()
+
+    def counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        count = 0
+        tail = b""
+        shown_at = time.monotonic()
+        try:
+            for chunk in chunks:
+                yield chunk
+                text = tail + chunk
+                count += text.count(self._mark)
+                tail = text[max(0, len(text) - len(self._mark) + 1) :]  # A mark may span two chunks.
+                if time.monotonic() - shown_at >= (0.2 if self._is_terminal else 5):
+                    shown_at = time.monotonic()
+                    of_total = f" of {max(count, self._total):,}" if self._total else ""
+                    self._show(f"{count:,}{of_total} traces")
+        finally:
+            if self._is_terminal:
+                self._show("")
+        note(f"Exported {count:,} {'trace' if count == 1 else 'traces'}.")
+
+    def _show(self, line: str) -> None:
+        print(f"\r\x1b[K{line}" if self._is_terminal else f"{line}\n", end="", file=sys.stderr, flush=True)
+
+
+def save_export(api: AdminApi, what: str, output: Path | None, counter: _Counter | None = None, **query: Any) -> None:
     with api.stream("GET", what, "export", body=None, **query) as response:
+        chunks = counter.counted(response.iter_bytes()) if counter else response.iter_bytes()
         if not output:
-            sys.stdout.buffer.writelines(response.iter_bytes())
+            sys.stdout.buffer.writelines(chunks)
             return
         partial = output.with_name(f"{output.name}.partial")  # a broken export never passes for a whole one
         with partial.open("wb") as file:
-            file.writelines(response.iter_bytes())
+            file.writelines(chunks)
         partial.replace(output)
 
 

@@ -6,19 +6,24 @@ import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, StrictFloat, StrictStr, WithJsonSchema
 from sqlalchemy import Connection
 
 from counterfoil.calls.masking import column_text
 from counterfoil.errors import Problem
 from counterfoil.outcomes.states import Status
-from counterfoil.storage import traces
+from counterfoil.storage import plain_traces, traces
 from counterfoil.util import clock, jsontext
+from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
 from counterfoil_admin.operations.base import Context, Label, Search, operation
 from counterfoil_admin.operations.views import (
+    BATCH_BYTES,
+    FIRST_BATCH_ROWS,
     Download,
     Fetch,
     Page,
@@ -26,7 +31,6 @@ from counterfoil_admin.operations.views import (
     RowProblem,
     StoredView,
     View,
-    fetch_all,
     fetch_page,
     shaped_like,
 )
@@ -34,7 +38,10 @@ from counterfoil_admin.operations.views import (
 EXPORT_MEDIA_TYPES = {"jsonl": "application/x-ndjson", "csv": "text/csv"}
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # and their full-width forms
-_LINE_BREAKS = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}  # legal in JSON, but some readers split there
+# Legal in JSON, but some readers split there.
+_LINE_BREAKS = {"\x85": r"\u0085", "\u2028": r"\u2028", "\u2029": r"\u2029"}
+_MAX_EXPORT_ROWS = 400
+_encode = msgspec.json.encode
 _OFFSET_AFTER_SPACE = re.compile(r"(?<=:[0-9]{2})(\.[0-9]+)? ([0-9:]{2,5})$")
 
 
@@ -189,16 +196,24 @@ async def read_trace(context: Context, call_id: str) -> TraceView:
 async def export_traces(context: Context, query: ExportQuery) -> Download:
     """Stream every matching trace, newest first."""
     await context.flush_writes()
-    batches = fetch_all(context, TraceView, _matching(query))
-    first_batch = await anext(batches)  # read before the download starts, so a failure is not just an empty file
     is_csv = query.format == "csv"
-    heading = _csv_rows([TraceView.model_fields]) if is_csv else ""
-    as_text = _as_csv if is_csv else _as_json_lines
 
-    async def chunks() -> AsyncIterator[str]:
-        yield heading + as_text(first_batch)
-        async for batch in batches:
-            yield as_text(batch)
+    def read(connection: Connection, count: int, cursor: str | None) -> tuple[bytes, str | None]:
+        batch = plain_traces.read_batch(connection, dict(query), count, cursor)
+        return (_as_csv(batch) if is_csv else _as_json_lines(batch)), batch.next_cursor
+
+    # Read before the download starts, so that a failure is not just an empty file.
+    first = await context.slow_read(partial(read, count=FIRST_BATCH_ROWS, cursor=None))
+
+    async def chunks() -> AsyncIterator[bytes]:
+        """No connection is held between batches, so a slow reader costs nothing."""
+        count = FIRST_BATCH_ROWS
+        text, cursor = first
+        yield (_csv_rows([TraceView.model_fields]) if is_csv else b"") + text
+        while cursor:
+            count = min(_MAX_EXPORT_ROWS, 1 + count * BATCH_BYTES // (len(text) + 1))
+            text, cursor = await context.slow_read(partial(read, count=count, cursor=cursor))
+            yield text
 
     return Download(f"traces.{query.format}", EXPORT_MEDIA_TYPES[query.format], chunks())
 
@@ -207,24 +222,51 @@ def _matching(filters: TraceFilter) -> Fetch:
     return lambda connection, count, cursor: traces.page_traces(connection, dict(filters), count, cursor)
 
 
-def _as_json_lines(batch: list[TraceView]) -> str:
-    return "".join(json_line(trace.model_dump(mode="json")) for trace in batch)
+def _as_json_lines(batch: plain_traces.Batch) -> bytes:
+    lines = []
+    for call_id, plain in batch.plain.items():
+        if plain:
+            lines.append(_encode(plain))
+        elif call_id in batch.others:  # Or it has just been pruned.
+            lines.append(jsontext.dumps(_viewed(batch.others[call_id])).encode())
+    text = b"\n".join([*lines, b""])
+    return text if text.isascii() else _without_line_breaks(text.decode()).encode()
 
 
 def json_line(value: Any) -> str:
-    return jsontext.dumps(value).translate(_LINE_BREAKS) + "\n"
+    return _without_line_breaks(jsontext.dumps(value)) + "\n"
 
 
-def _as_csv(batch: list[TraceView]) -> str:
-    return _csv_rows(trace.model_dump(mode="json").values() for trace in batch)
+def _without_line_breaks(text: str) -> str:
+    for character, escape in _LINE_BREAKS.items():
+        text = text.replace(character, escape)
+    return text
 
 
-def _csv_rows(rows: Iterable[Iterable[Any]]) -> str:
+def _viewed(trace: JsonObject) -> JsonObject:
+    return TraceView.model_validate(trace).model_dump(mode="json")
+
+
+def _as_csv(batch: plain_traces.Batch) -> bytes:
+    rows: list[Iterable[Any]] = []
+    for call_id, plain in batch.plain.items():
+        if plain:
+            rows.append(map(_plain_cell, plain.values()))
+        elif call_id in batch.others:
+            rows.append(_viewed(batch.others[call_id]).values())
+    return _csv_rows(rows)
+
+
+def _plain_cell(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else _encode(value).decode()
+
+
+def _csv_rows(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
     for row in rows:
         writer.writerow(map(csv_cell, row))
-    return text.getvalue()
+    return text.getvalue().encode()
 
 
 def csv_cell(value: Any) -> str:

@@ -29,9 +29,9 @@ Fetch = Callable[[Connection, int, str | None], tuple[list[JsonObject], str | No
 """A store's query for one batch. It takes a count and a cursor, and returns the rows and the next cursor."""
 
 # Rows differ a thousandfold in size, so batches and pages are bounded in bytes as well as in rows.
-_FIRST_BATCH_ROWS = 16
+FIRST_BATCH_ROWS = 16
 _MAX_BATCH_ROWS = 100
-_BATCH_BYTES = 1024 * 1024
+BATCH_BYTES = 1024 * 1024
 _MAX_PAGE_BYTES = 8 * 1024 * 1024
 
 
@@ -93,7 +93,7 @@ class Download:
 
     filename: str
     media_type: str
-    chunks: AsyncIterator[str]
+    chunks: AsyncIterator[str] | AsyncIterator[bytes]
 
 
 class Paging(Input):
@@ -120,7 +120,7 @@ async def fetch_page(context: Context, view: type[_Item], fetch: Fetch, query: P
     def read(connection: Connection) -> Page[_Item]:
         items: list[_Item] = []
         size = 0
-        count = _FIRST_BATCH_ROWS
+        count = FIRST_BATCH_ROWS
         cursor = query.cursor
         while True:
             batch = _read_batch(connection, view, fetch, min(count, query.limit - len(items)), cursor)
@@ -136,7 +136,7 @@ async def fetch_page(context: Context, view: type[_Item], fetch: Fetch, query: P
 
 async def fetch_all(context: Context, view: type[_Item], fetch: Fetch) -> AsyncIterator[list[_Item]]:
     """Every row, a batch at a time. No connection is held between batches, so a slow reader costs nothing."""
-    count = _FIRST_BATCH_ROWS
+    count = FIRST_BATCH_ROWS
     cursor = None
     while True:
         batch = await context.slow_read(partial(_read_batch, view=view, fetch=fetch, count=count, cursor=cursor))
@@ -155,8 +155,8 @@ class _Batch(Generic[_Item]):
 
     @property
     def next_count(self) -> int:
-        """How many rows like these come to about `_BATCH_BYTES`."""
-        return min(_MAX_BATCH_ROWS, 1 + len(self.items) * _BATCH_BYTES // self.size)
+        """How many rows like these come to about `BATCH_BYTES`."""
+        return min(_MAX_BATCH_ROWS, 1 + len(self.items) * BATCH_BYTES // self.size)
 
 
 def _read_batch(

@@ -33,13 +33,17 @@ def find_trace(connection: sa.Connection, call_id: str) -> JsonObject | None:
     return found[0] if found else None
 
 
+def find_traces(connection: sa.Connection, call_ids: list[str]) -> list[JsonObject]:
+    return _read(connection, _TRACES.where(calls.c.id.in_(call_ids)))
+
+
 def page_traces(connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None) -> _Page:
-    return _page(connection, _TRACES.where(*_conditions(connection, filters)), limit, cursor)
+    return _page(connection, _TRACES.where(*conditions_for(connection, filters)), limit, cursor)
 
 
 def page_undecided(connection: sa.Connection, status: str | None, limit: int, cursor: str | None) -> _Page:
     """The calls that wait to be approved or settled."""
-    query = _TRACES.where(*_UNDECIDED, *_conditions(connection, {"status": status}))
+    query = _TRACES.where(*_UNDECIDED, *conditions_for(connection, {"status": status}))
     found, next_cursor = _page(connection, query, limit, cursor)
     return _with_earlier_decisions(connection, found), next_cursor
 
@@ -84,7 +88,7 @@ def count_calls(connection: sa.Connection, filters: Mapping[str, Any]) -> list[J
     query = sa.select(*groups, sa.func.count().label("calls"))
     if filters.get("search"):
         query = query.outerjoin_from(calls, bodies)
-    return paging.rows(connection, query.where(*_conditions(connection, filters)).group_by(*groups))
+    return paging.rows(connection, query.where(*conditions_for(connection, filters)).group_by(*groups))
 
 
 def _read(connection: sa.Connection, query: sa.Select[Any]) -> list[JsonObject]:
@@ -96,7 +100,7 @@ def _page(connection: sa.Connection, query: sa.Select[Any], limit: int, cursor: 
     return _completed(connection, found), cursor
 
 
-def _conditions(connection: sa.Connection, filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
+def conditions_for(connection: sa.Connection, filters: Mapping[str, Any]) -> list[sa.ColumnElement[bool]]:
     conditions = [
         calls.c[name] == filters[name] for name in ("status", "code", "source", "subject") if filters.get(name)
     ]
