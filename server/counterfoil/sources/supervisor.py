@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import random
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
@@ -234,7 +235,8 @@ class Source:
                 self._set_state("starting" if was_up and delay <= 1 else "down", reason)
                 self._offers = None
                 self._check_wanted.clear()
-                with anyio.move_on_after(delay):
+                # Sources that failed together would otherwise all try again in the same instant.
+                with anyio.move_on_after(delay * random.uniform(0.75, 1.25)):
                     await self._check_wanted.wait()
                 delay = min(delay * 2, LONGEST_RETRY_SECONDS)
                 self.restarts += 1

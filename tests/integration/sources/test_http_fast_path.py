@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from counterfoil.config.model import SourceConfig
-from counterfoil.sources.base import Caller, Dispatch, NoAnswer, NotSent, SourceFault
+from counterfoil.sources.base import Caller, Disconnected, Dispatch, NoAnswer, NotSent, SourceFault
 from counterfoil.sources.mcp import http
 from counterfoil.sources.mcp.connection import connect_mcp
 
@@ -154,6 +154,14 @@ async def test_both_ways_send_and_accept_the_same(era):
         assert [each["_meta"].pop("progressToken") for each in params] == [fast.message["id"], slow.message["id"]]
         assert params[0] == params[1]
         assert fast.headers | {"content-length": 0} == slow.headers | {"content-length": 0}
+
+
+async def test_a_source_that_is_unavailable_is_not_taken_for_an_old_one():
+    async with scripted_http(lambda _: [whole(status=503)]) as server:
+        with pytest.raises(Disconnected, match="it answered HTTP 503"):
+            async with connect_mcp("down", SourceConfig(url=server.url), lambda: None, lambda _: None):
+                pass
+    assert [each.message["method"] for each in server.received] == ["server/discover"]
 
 
 async def test_a_reply_to_another_request_is_not_taken_for_this_one():

@@ -122,7 +122,8 @@ class SourceClient(httpx2.AsyncClient):
         if response.is_success:
             await self._check_opening(request, response)
         # An old server answers `server/discover` with an error, and the SDK then tries `initialize`.
-        if response.is_error and method not in (None, "server/discover"):
+        may_be_old_server = method == "server/discover" and response.status_code != httpx2.codes.SERVICE_UNAVAILABLE
+        if response.is_error and method and not may_be_old_server:
             await self._raise_for_status(request, response)
         return response
 
