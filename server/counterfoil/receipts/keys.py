@@ -76,7 +76,11 @@ class Keys:
         return jws.serialize_compact(header, jsontext.encode(claims), key)
 
     def encrypt(self, value: Any) -> str:
-        return self._fernet.encrypt(json.dumps(value).encode()).decode()
+        return self.encrypt_json(json.dumps(value).encode())
+
+    def encrypt_json(self, data: bytes) -> str:
+        """For a value that is encoded already."""
+        return self._fernet.encrypt(data).decode()
 
     def decrypt(self, token: str) -> Any:
         try:

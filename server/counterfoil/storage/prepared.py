@@ -13,6 +13,7 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from sqlmodel.sql.sqltypes import UTCDateTime
 
 from counterfoil.storage.engine import upsert_for
+from counterfoil.util import jsontext
 
 
 class _RawConnection(Protocol):
@@ -101,9 +102,15 @@ class Prepared:
 def _converter(kind: sa.types.TypeEngine[Any], dialect: sa.Dialect) -> Callable[[Any], Any] | None:
     if isinstance(kind, sa.Boolean):
         return None  # Both libraries take a bool as it is.
+    if isinstance(kind, sa.JSON):
+        return _json_as_text
     if isinstance(kind, UTCDateTime) and dialect.name == "sqlite":
         return _time_as_text
     return kind.dialect_impl(dialect).bind_processor(dialect)
+
+
+def _json_as_text(value: Any) -> str:
+    return jsontext.encode(value).decode()
 
 
 def _time_as_text(time: datetime) -> str:

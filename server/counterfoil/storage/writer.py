@@ -84,10 +84,19 @@ class Writer:
                 raise StorageError("The database has been closed.")
             self._queue.append(write)
             self.backlog += write.weight
-            becomes_urgent = not may_delay and not self._is_urgent
-            if becomes_urgent:
+            if may_delay and self._is_idle:
+                self._is_idle = False
+                self._changed.notify()
+        if isinstance(write.waiter, asyncio.Future):
+            # After the loop's other ready tasks, so that their writes share the commit.
+            write.waiter.get_loop().call_soon(self._hurry)
+        elif not may_delay:
+            self._hurry()
+
+    def _hurry(self) -> None:
+        with self._lock:
+            if self._queue and not self._is_urgent:
                 self._is_urgent = True
-            if becomes_urgent or self._is_idle:
                 self._is_idle = False
                 self._changed.notify()
 

@@ -14,7 +14,7 @@ from counterfoil.receipts.keys import Keys
 from counterfoil.storage.engine import keys_of, upsert
 from counterfoil.storage.prepared import prepare_upsert
 from counterfoil.storage.tables import copies, originals, run_calls
-from counterfoil.util import clock
+from counterfoil.util import clock, jsontext
 from counterfoil.util.jsontext import JsonObject
 
 ORIGINAL_KEPT_FOR = timedelta(days=7)  # For a chat's later turns. An open run keeps its originals longer.
@@ -22,7 +22,8 @@ _STORE_COPY = prepare_upsert(copies, "content", "expires_at")
 
 
 def copy_row(keys: Keys, call_id: str, content: JsonObject, lifetime: timedelta) -> JsonObject:
-    return {"call": call_id, "content": keys.encrypt(content | {"call": call_id}), "expires_at": clock.now() + lifetime}
+    encrypted = keys.encrypt_json(jsontext.encode(content | {"call": call_id}))
+    return {"call": call_id, "content": encrypted, "expires_at": clock.now() + lifetime}
 
 
 def store_copy(connection: sa.Connection, row: JsonObject) -> None:
