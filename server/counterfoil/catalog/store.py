@@ -27,6 +27,10 @@ from counterfoil.util.jsontext import JsonObject
 _POLICY_COLUMNS = ("declared", "overrides")
 _ENCRYPTED_FIELDS = {"fixed", "defaults"}  # They often hold credentials.
 _RELOAD = "config.reload"
+# Every node asks these each second.
+_REVISIONS = sa.select(tools.c.name, tools.c.revision)
+_APPLIED_ID = sa.select(applied_policies.c.id)
+_RELOADS = sa.select(sa.func.count()).where(changes.c.target == "config", changes.c.operation == _RELOAD)
 
 
 @dataclass
@@ -73,7 +77,7 @@ class ToolStore:
         return self.load(records[0]) if records else None
 
     def load_changed(self, sources: Collection[str], known_revisions: Mapping[str, int]) -> list[Tool]:
-        stored = self._connection.execute(sa.select(tools.c.name, tools.c.revision))
+        stored = self._connection.execute(_REVISIONS)
         names = [name for name, revision in stored if known_revisions.get(name) != revision]
         if not names:
             return []
@@ -298,7 +302,7 @@ class ToolStore:
 
 
 def applied_id(connection: sa.Connection) -> str | None:
-    found: str | None = connection.scalar(sa.select(applied_policies.c.id))
+    found: str | None = connection.scalar(_APPLIED_ID)
     return found
 
 
@@ -321,8 +325,7 @@ def save_applied(connection: sa.Connection, policies: Policies, file_policies: P
 
 def count_reloads(connection: sa.Connection) -> int:
     """How often any node has been told to reload the config. Other nodes notice a reload by this number."""
-    logged = (changes.c.target == "config", changes.c.operation == _RELOAD)
-    return connection.scalar(sa.select(sa.func.count()).where(*logged)) or 0
+    return connection.scalar(_RELOADS) or 0
 
 
 def _convert_secret_fields(row: JsonObject, convert: Callable[[Any], Any]) -> None:

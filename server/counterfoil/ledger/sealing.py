@@ -18,7 +18,7 @@ BATCH = 500
 
 def is_due(connection: sa.Connection) -> bool:
     """If so, it also reads the keys again, since another node may have signed the last checkpoint with a new one."""
-    if not _unsealed_entries(connection, 1):
+    if not store.has_unsealed(connection) or not _unsealed_entries(connection, 1):
         return False
     keyring.refresh(connection)
     return True

@@ -26,6 +26,7 @@ BODIES_AT_ONCE = 100  # Few, since each may be large.
 _TABLES = {"call": calls, "decision": decisions, "change": changes}
 _NEEDS_ENTRY = (calls.c.action & calls.c.status.not_in(OPEN)) | calls.c.receipt.is_not(None)
 _INSERT_ENTRY = prepare_insert(ledger, "kind", "record", "digest", "body_digest", "tag")
+_ANY_UNSEALED = prepare(sa.select(sa.text("'yes'")).where(sa.exists().where(ledger.c.position.is_(None))))
 _SET_POSITION = prepare(ledger.update().where(ledger.c.id == sa.bindparam("entry")), "position", "position_tag")
 
 
@@ -103,6 +104,10 @@ def pages_before_cut(connection: sa.Connection, cut_size: int, size: int) -> Ite
 
 def all_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:
     return _pages(connection, ledger.c.id, sa.true(), size)
+
+
+def has_unsealed(connection: sa.Connection) -> bool:
+    return bool(_ANY_UNSEALED.fetch_text(connection, {}))
 
 
 def unsealed_pages(connection: sa.Connection, size: int) -> Iterator[list[JsonObject]]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from counterfoil.catalog.tool import Offer
+from counterfoil.util import jsontext
 from counterfoil.util.jsontext import JsonObject
 
 LARGEST_MESSAGE = 64 * 1024 * 1024
@@ -271,6 +272,9 @@ def _is_plain_text(block: object) -> bool:
 
 def plain_wire_form(result: JsonObject) -> JsonObject:
     """What `wire_form` would make of a plain result, without building the SDK's model."""
-    fields = {key: value for key, value in result.items() if key != "resultType"}
+    fields = dict(result)
+    fields.pop("resultType", None)
     fields.setdefault("isError", False)
+    if b"null" not in jsontext.encode(fields):  # So it has no NaN, which is all that the copy below would change.
+        return fields
     return dict(to_jsonable_python(fields, inf_nan_mode="null"))

@@ -201,7 +201,7 @@ class Source:
         try:
             with timeout:
                 async with sending:
-                    timeout.deadline = anyio.current_time() + timeout_seconds
+                    timeout.deadline = asyncio.get_running_loop().time() + timeout_seconds
                     is_sent = True
                     return await send(connection, caller)
             if not is_sent:

@@ -24,6 +24,9 @@ NOT_TIMED = -1
 WRITE_DELAY = timedelta(seconds=10)  # A trace is written a moment after its call has ended.
 BATCH_ROWS = 5000
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MARKS = tally_marks.select()
+_ENDED_CALLS = sa.select(*calls.c["ended_at", "id", "status", "code", "duration_ms"])
+_CLOSED_RUNS = sa.select(*runs.c["closed_at", "id", "verdict", "withheld"])
 
 
 class Key(NamedTuple):
@@ -99,12 +102,10 @@ def _sums(connection: sa.Connection, condition: sa.ColumnElement[bool], *group_b
 
 def _uncounted(connection: sa.Connection, before: datetime) -> list[Batch]:
     """The next batch of calls, and the next of runs."""
-    marks = {mark.kind: mark.until for mark in connection.execute(tally_marks.select())}
-    ended_calls = sa.select(*calls.c["ended_at", "id", "status", "code", "duration_ms"])
-    closed_runs = sa.select(*runs.c["closed_at", "id", "verdict", "withheld"])
+    marks = {mark.kind: mark.until for mark in connection.execute(_MARKS)}
     return [
-        _count(connection, "call", ended_calls, _key_of_call, marks.get("call", _EPOCH), before),
-        _count(connection, "run", closed_runs, _key_of_run, marks.get("run", _EPOCH), before),
+        _count(connection, "call", _ENDED_CALLS, _key_of_call, marks.get("call", _EPOCH), before),
+        _count(connection, "run", _CLOSED_RUNS, _key_of_run, marks.get("run", _EPOCH), before),
     ]
 
 

@@ -21,7 +21,7 @@ from counterfoil.util.jsontext import JsonObject
 from counterfoil.verdicts.contracts import RunTerms
 
 IDLE_LIMIT = timedelta(hours=1)
-CAPTURE_CACHE_SECONDS = 0.05
+CAPTURE_CACHE_SECONDS = 0.2  # Longer would spare look-ups more queries, but a capturing run takes this long to open.
 SUBJECT_CACHE_SECONDS = 10  # A run's subject never changes; entries expire only to free memory.
 
 _SETTLED = sa.select(decisions.c.outcome).where(decisions.c.call == calls.c.id, decisions.c.stage == "settlement")
