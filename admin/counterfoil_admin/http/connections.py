@@ -189,7 +189,8 @@ class _Connection(HttpToolsProtocol):
         self._exchange = Exchange(self.once_written)
         self.scope[EXCHANGE] = self._exchange  # type: ignore[literal-required]
         super().on_headers_complete()
-        self.cycle.transport = _JoiningTransport(self.transport)  # type: ignore[assignment]
+        if self.scope["method"] != "HEAD":  # Its answer has a length, and no body.
+            self.cycle.transport = _JoiningTransport(self.transport)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
