@@ -44,7 +44,7 @@ class Case:
     def calls_per_visit(self) -> int:
         if self.rate:
             return self.rate
-        return 750 if self.callers > 1 else 200
+        return 500 if self.callers > 1 else 200
 
 
 STANDARD_CASES = [
@@ -200,7 +200,7 @@ def main() -> None:
     parser.add_argument("--source-era", choices=ERAS, default="old", help="the source's protocol")
     parser.add_argument("--interactive", action="store_true", help="callers take questions and want progress")
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--calls", type=int, help="in each visit (default: 750; 200 for one caller; or a second's)")
+    parser.add_argument("--calls", type=int, help="in each visit (default: 500; 200 for one caller; or a second's)")
     options = parser.parse_args()
     began = time.perf_counter()
     print(HEADING)

@@ -42,6 +42,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  
 _LINE_BREAKS = {"\x85": r"\u0085", "\u2028": r"\u2028", "\u2029": r"\u2029"}
 _MAX_EXPORT_ROWS = 400
 _encode = msgspec.json.encode
+_Chunk = tuple[bytes, str | None]
+"""A part of an export, and the cursor for the next."""
 _OFFSET_AFTER_SPACE = re.compile(r"(?<=:[0-9]{2})(\.[0-9]+)? ([0-9:]{2,5})$")
 
 
@@ -198,9 +200,8 @@ async def export_traces(context: Context, query: ExportQuery) -> Download:
     await context.flush_writes()
     is_csv = query.format == "csv"
 
-    def read(connection: Connection, count: int, cursor: str | None) -> tuple[bytes, str | None]:
-        batch = plain_traces.read_batch(connection, dict(query), count, cursor)
-        return (_as_csv(batch) if is_csv else _as_json_lines(batch)), batch.next_cursor
+    def read(connection: Connection, count: int, cursor: str | None) -> _Chunk:
+        return (_read_csv if is_csv else _read_json_lines)(connection, dict(query), count, cursor)
 
     # Read before the download starts, so that a failure is not just an empty file.
     first = await context.slow_read(partial(read, count=FIRST_BATCH_ROWS, cursor=None))
@@ -222,15 +223,17 @@ def _matching(filters: TraceFilter) -> Fetch:
     return lambda connection, count, cursor: traces.page_traces(connection, dict(filters), count, cursor)
 
 
-def _as_json_lines(batch: plain_traces.Batch) -> bytes:
-    lines = []
-    for call_id, plain in batch.plain.items():
-        if plain:
-            lines.append(_encode(plain))
-        elif call_id in batch.others:  # Or it has just been pruned.
-            lines.append(jsontext.dumps(_viewed(batch.others[call_id])).encode())
+def _read_json_lines(connection: Connection, filters: JsonObject, count: int, cursor: str | None) -> _Chunk:
+    def write_other(trace: JsonObject) -> bytes:
+        return jsontext.dumps(_viewed(trace)).encode()
+
+    lines, next_cursor = plain_traces.read_batch(
+        connection, filters, count, cursor, write_plain=_encode, write_other=write_other
+    )
     text = b"\n".join([*lines, b""])
-    return text if text.isascii() else _without_line_breaks(text.decode()).encode()
+    if not text.isascii():
+        text = _without_line_breaks(text.decode()).encode()
+    return text, next_cursor
 
 
 def json_line(value: Any) -> str:
@@ -247,18 +250,17 @@ def _viewed(trace: JsonObject) -> JsonObject:
     return TraceView.model_validate(trace).model_dump(mode="json")
 
 
-def _as_csv(batch: plain_traces.Batch) -> bytes:
-    rows: list[Iterable[Any]] = []
-    for call_id, plain in batch.plain.items():
-        if plain:
-            rows.append(map(_plain_cell, plain.values()))
-        elif call_id in batch.others:
-            rows.append(_viewed(batch.others[call_id]).values())
-    return _csv_rows(rows)
+def _read_csv(connection: Connection, filters: JsonObject, count: int, cursor: str | None) -> _Chunk:
+    def write_plain(trace: JsonObject) -> list[Any]:
+        return [each if each is None or isinstance(each, str) else _encode(each).decode() for each in trace.values()]
 
+    def write_other(trace: JsonObject) -> list[Any]:
+        return list(_viewed(trace).values())
 
-def _plain_cell(value: Any) -> str | None:
-    return value if value is None or isinstance(value, str) else _encode(value).decode()
+    rows, next_cursor = plain_traces.read_batch(
+        connection, filters, count, cursor, write_plain=write_plain, write_other=write_other
+    )
+    return _csv_rows(rows), next_cursor
 
 
 def _csv_rows(rows: Iterable[Iterable[Any]]) -> bytes:

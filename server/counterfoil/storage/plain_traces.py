@@ -1,14 +1,13 @@
-"""Reads traces for an export, at a sixth of the cost of `traces.py` and a view.
+"""Reads traces for an export, at a fraction of the cost of `traces.py` and a view.
 
 A plain trace is undamaged, and has no decision and no preview, as nearly all do. It is read straight into the form that
 its view has as JSON. Any other is left to `traces.py`. A test compares the two ways.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -18,6 +17,7 @@ from counterfoil.storage import paging, traces
 from counterfoil.storage.tables import bodies, calls, decisions
 from counterfoil.util.jsontext import JsonObject
 
+_Line = TypeVar("_Line")
 _ROWS_PER_FETCH = 25
 _Milliseconds = Annotated[float, msgspec.Meta(ge=0, lt=1e16)]
 
@@ -82,37 +82,48 @@ _parse = msgspec.json.Decoder(float_hook=_spelt).decode
 _parse_steps = msgspec.json.Decoder(list[_Step]).decode
 
 
-@dataclass(frozen=True)
-class Batch:
-    plain: dict[str, JsonObject | None]
-    """Every trace of the batch by its id, newest first. It is None unless it is plain. Encode it with msgspec."""
-    others: dict[str, JsonObject]
-    """Those that are not plain, as `traces.py` reads them."""
-    next_cursor: str | None
+def read_batch(
+    connection: sa.Connection,
+    filters: Mapping[str, Any],
+    limit: int,
+    cursor: str | None,
+    *,
+    write_plain: Callable[[JsonObject], _Line],
+    write_other: Callable[[JsonObject], _Line],
+) -> tuple[list[_Line], str | None]:
+    """A line for each trace, newest first, and the cursor for the next batch of the same filters.
 
-
-def read_batch(connection: sa.Connection, filters: Mapping[str, Any], limit: int, cursor: str | None) -> Batch:
-    """`cursor` must be the `next_cursor` of the batch before, for the same filters."""
+    A plain trace must be encoded with msgspec. Each is written as soon as it is read, while it is in the CPU's cache.
+    """
     query = _QUERY.limit(limit)
     if cursor:
         query = query.where(calls.c.id < cursor)
         filters = {**filters, "until": None}  # Given two upper bounds, SQLite may start each batch at the higher.
     query = query.where(*traces.conditions_for(connection, filters))
-    plain = paging.unless_damaged(lambda: _read_plain(connection, query))
-    if plain is None:
+    lines = paging.unless_damaged(lambda: _plain_lines(connection, query, write_plain))
+    if lines is None:
         found, next_cursor = traces.page_traces(connection, filters, limit, cursor)
-        others = {trace["id"]: trace for trace in found}
-        return Batch(dict.fromkeys(others), others, next_cursor)
+        return [write_other(trace) for trace in found], next_cursor
 
-    other_ids = [call_id for call_id, trace in plain.items() if trace is None]
-    others = {trace["id"]: trace for trace in traces.find_traces(connection, other_ids)} if other_ids else {}
-    return Batch(plain, others, next(reversed(plain)) if len(plain) == limit else None)
+    others = [call_id for call_id, line in lines.items() if line is None]
+    for trace in traces.find_traces(connection, others) if others else ():
+        lines[trace["id"]] = write_other(trace)
+    next_cursor = next(reversed(lines)) if len(lines) == limit else None
+    return [line for line in lines.values() if line is not None], next_cursor  # One may just have been pruned.
 
 
-def _read_plain(connection: sa.Connection, query: sa.Select[Any]) -> dict[str, JsonObject | None]:
-    """SQLite lets go of the interpreter at each fetch, so fetching in small parts keeps live calls from waiting."""
+def _plain_lines(
+    connection: sa.Connection, query: sa.Select[Any], write: Callable[[JsonObject], _Line]
+) -> dict[str, _Line | None]:
+    """By id, with None for a trace that is not plain."""
+    lines: dict[str, _Line | None] = {}
     with connection.execute(query) as result:
-        return {row[0]: _plain(row) for rows in result.partitions(_ROWS_PER_FETCH) for row in rows}
+        # SQLite lets go of the interpreter at each fetch, so small ones keep live calls from waiting.
+        for rows in result.partitions(_ROWS_PER_FETCH):
+            for row in rows:
+                trace = _plain(row)
+                lines[row[0]] = write(trace) if trace else None
+    return lines
 
 
 def _plain(columns: sa.Row[Any]) -> JsonObject | None:

@@ -64,11 +64,12 @@ def test_csv_has_the_views_cells(gateway):
 
 
 def test_only_an_unusual_trace_is_read_the_slow_way(gateway):
+    writers = {"write_plain": lambda _: "fast", "write_other": lambda _: "slow"}
     with closing(Database(Home(gateway.home, gateway.database_url))) as database:
-        batch = database.read_now(lambda connection: plain_traces.read_batch(connection, {}, 100, None))
+        ways, _ = database.read_now(lambda connection: plain_traces.read_batch(connection, {}, 100, None, **writers))
     with_decision, with_odd_step = 1, 1
-    assert len(batch.others) == len(OTHER_BODIES) + with_decision + with_odd_step
-    assert len(batch.plain) == len(gateway.get("/traces")["items"])
+    assert ways.count("slow") == len(OTHER_BODIES) + with_decision + with_odd_step
+    assert len(ways) == len(gateway.get("/traces")["items"])
 
 
 @pytest.mark.parametrize("file_format", ["jsonl", "csv"])
