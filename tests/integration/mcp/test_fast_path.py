@@ -27,6 +27,7 @@ from tests.support.raw_calls import (
     request,
 )
 from tests.support.tools import make_tool, obj
+from tests.support.wire import Wire, call_of
 
 MALFORMED = {
     "another name in the header": {"headers": {"mcp-name": "act"}},
@@ -139,6 +140,28 @@ def test_an_old_client_cancels_a_call_by_its_id(gateway, session, fast):
     calling.join()
     assert answers == [{"jsonrpc": "2.0", "id": 7, "error": {"code": -32800, "message": "Request cancelled"}}]
     eventually(lambda: count("cancelled") > cancelled)
+
+
+@pytest.mark.parametrize("size", [0, 150_000], ids=["small", "large enough to pause reading"])
+def test_a_new_client_cancels_a_look_up_by_hanging_up(gateway, size):
+    def count(tool):
+        return sum(call["tool"] == tool for call in gateway.received("asking"))
+
+    began, cancelled = count("chatter"), count("cancelled")
+    headers, body = call_of("chatter", {"text": "x" * size, "until": "never"})
+    with Wire(gateway) as wire:
+        connection = wire.send("/mcp", headers | {"Content-Length": len(body), "Expect": "100-continue"})
+        assert b"100 Continue" in connection.recv(1000)
+        connection.sendall(body)
+        eventually(lambda: count("chatter") > began)
+        connection.close()
+        eventually(lambda: count("cancelled") > cancelled, 10)
+
+
+def test_the_head_of_an_answer_does_not_wait_for_a_body_that_will_not_come(gateway):
+    answer = gateway.http.head(f"{gateway.url}/healthz", timeout=10)
+    assert (answer.status_code, answer.content) == (200, b"")
+    assert int(answer.headers["content-length"]) > 0
 
 
 @pytest.mark.parametrize("version", [NEW, OLD])
