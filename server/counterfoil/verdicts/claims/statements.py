@@ -40,6 +40,7 @@ _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
 _CONDITIONS = frozenset("if unless whether otherwise any".split())
 _BETWEEN_LISTED_IDS = re.compile(r"[`'\"*]*(?:, ?| ?[/&、和と] ?|,? \w{1,4} )[`'\"*#]*")
+_BEFORE_NOUN_AND_ID = re.compile(r"[`'\"*]*(?:,|,? and| &) ([^\W\d]+) [`'\"*#]*")
 _BEFORE_ANOTHER_RECORD = re.compile(
     r"\b(?:from|by|with|about|than|like|under|in|on|at|after|before|von|van|da|от|від)"
     r" (?:\w+ ){0,2}\W{0,2}$",
@@ -137,15 +138,17 @@ class Statement:
         """The ids that it may be about. Those that are listed together, as in "T-1 and T-2", stay together."""
         text = self.text
         lists: list[list[str]] = []
+        first_start = 0
         previous_end = None
         for start, end in id_spans(text):
-            if previous_end and _BETWEEN_LISTED_IDS.fullmatch(text, previous_end, start):
+            if previous_end and _continues_list(text, first_start, previous_end, start):
                 lists[-1].append(text[start:end])
             elif _is_aside(text[max(0, start - 40) : start]):
                 previous_end = None
                 continue
             else:
                 lists.append([text[start:end]])
+                first_start = start
             previous_end = end
         return [*lists, list(self.listed)] if self.listed else lists
 
@@ -379,6 +382,15 @@ def _has_active_verb(statement: Statement) -> bool:
         if before in ("i", "we", "have", "been", "and") and vocabulary.participles.get(word) in vocabulary.effects:
             return True
     return False
+
+
+def _continues_list(text: str, first_start: int, previous_end: int, start: int) -> bool:
+    """Whether the id at `start` does, as in "T-1 and T-2" or, with the same noun again, "task T-1 and task T-2"."""
+    if _BETWEEN_LISTED_IDS.fullmatch(text, previous_end, start):
+        return True
+    between = _BEFORE_NOUN_AND_ID.fullmatch(text, previous_end, start)
+    before_first = text[max(0, first_start - 40) : first_start].rstrip("`'\"*# ")
+    return between is not None and before_first.casefold().split()[-1:] == [between[1].casefold()]
 
 
 def _is_aside(before: str) -> bool:
