@@ -124,7 +124,9 @@ class _Completions:
         request = self._dialect.read_request(await read_json(http_request), _http_fields(http_request))
 
         chunks: asyncio.Queue[JsonObject | None] = asyncio.Queue()  # None marks the end of the turn
-        turn = asyncio.create_task(self._node.chat.complete(scope["auth"], self._dialect, request, chunks.put_nowait))
+        replied: asyncio.Future[None] = asyncio.Future()
+        completing = self._node.chat.complete(scope["auth"], self._dialect, request, chunks.put_nowait, replied)
+        turn = asyncio.create_task(completing)
         turn.add_done_callback(lambda _: chunks.put_nowait(None))
         disconnect = asyncio.ensure_future(receive())
         disconnect.add_done_callback(lambda _: turn.cancel())
@@ -144,6 +146,7 @@ class _Completions:
             else:
                 await json_response(turn.result())(scope, receive, send)
         finally:
+            replied.set_result(None)
             disconnect.cancel()
             turn.cancel()
 

@@ -69,6 +69,7 @@ class Checkpointer:
         self._holder = f"{membership.node_id} {secrets.token_hex(8)}"
         self._held_turn: str | None = None  # The id of the stored turn that this request holds, or is about to.
         self._continued: str | None = None  # The id of the run that it has taken over from an earlier request.
+        self._awaited: set[str] | None = None  # The ids of the identical turns that other nodes held when it came.
         self._saving = asyncio.Lock()
 
     async def begin(self, terms: RunTerms, earlier: EarlierRequests, *, may_act: bool) -> None:
@@ -77,7 +78,7 @@ class Checkpointer:
         pause = FIRST_PAUSE_SECONDS
         while not await self._try_to_begin(terms, earlier, may_act=may_act):
             if time.monotonic() > deadline:
-                raise Problem("conflict", "A request with this Idempotency-Key is still running. Try again later.")
+                raise Problem("conflict", "An earlier copy of this request is still running. Try again later.")
             await asyncio.sleep(pause)
             pause = min(pause * 2, MAX_PAUSE_SECONDS)
 
@@ -148,7 +149,9 @@ class Checkpointer:
             if is_held:
                 return False
         elif may_act:
-            same_request = await self._find_abandoned()
+            undelivered, same_request = await self._find_abandoned()
+            if not same_request and self._may_yet_be_abandoned(undelivered):
+                return False
 
         if same_request:
             return await self._resume(same_request)
@@ -179,8 +182,8 @@ class Checkpointer:
             raise Problem("idempotency_conflict", message)
         return turn, self._is_held(connection, turn)
 
-    async def _find_abandoned(self) -> StoredTurn | None:
-        """An identical request with no key, which acted and then lost its caller or its node."""
+    async def _find_abandoned(self) -> tuple[list[StoredTurn], StoredTurn | None]:
+        """The identical requests with no key that have acted, and one of them that has lost its caller or its node."""
 
         def find(connection: sa.Connection) -> tuple[list[StoredTurn], list[StoredTurn]]:
             turns = store.find_undelivered_turns(connection, self._fingerprint)
@@ -191,8 +194,15 @@ class Checkpointer:
             # A retry can arrive before the first request has noticed that its caller hung up.
             await asyncio.sleep(HANG_UP_SECONDS)
             await self._database.catch_up()
-            _, abandoned = await self._database.read(find)
-        return abandoned[0] if abandoned else None
+            undelivered, abandoned = await self._database.read(find)
+        return undelivered, abandoned[0] if abandoned else None
+
+    def _may_yet_be_abandoned(self, held: list[StoredTurn]) -> bool:
+        """A dead node looks alive until its lease lapses, and a new turn would then repeat its turn's actions."""
+        own = f"{self._membership.node_id} "
+        elsewhere = {turn.id for turn in held if turn.holder and not turn.holder.startswith(own)}
+        self._awaited = elsewhere if self._awaited is None else self._awaited & elsewhere
+        return bool(self._awaited)
 
     def _is_held(self, connection: sa.Connection, turn: StoredTurn) -> bool:
         if not turn.holder:

@@ -1,5 +1,6 @@
 """Where a chat request arrives. One with nothing to guard is forwarded. For any other, this sets up the loop."""
 
+import asyncio
 import hashlib
 import logging
 from collections.abc import Callable, Mapping
@@ -80,16 +81,19 @@ class Chat:
         self._backends = Backends(lambda: config().model)
 
     async def complete(
-        self, principal: Principal, dialect: Dialect, request: ChatRequest, send: Send
+        self, principal: Principal, dialect: Dialect, request: ChatRequest, send: Send, replied: asyncio.Future[None]
     ) -> JsonObject | None:
-        """Returns the reply's body or, for a streamed request, gives its chunks to `send`."""
+        """Returns the reply's body or, for a streamed request, gives its chunks to `send`.
+
+        The caller must set `replied` once it has written the reply, or never will.
+        """
         async with self._backends.use(dialect.api) as model:
             request = await self._with_kept_replies(principal, request)
             tools = await self._select_tools(principal, request, model)
             keep = partial(self._keep, principal, request)
             history = await self._history_to_guard(principal, dialect, request, tools)
             if history:
-                return await self._run_turn(principal, dialect, request, tools, history, model, send)
+                return await self._run_turn(principal, dialect, request, tools, history, model, send, replied)
 
             model_request = dialect.write_model_request(request, None, model.config)
             async with aclosing(model.backend.stream(model_request)) as chunks:
@@ -180,6 +184,7 @@ class Chat:
         history: History,
         model: OpenModel,
         send: Send,
+        replied: asyncio.Future[None],
     ) -> JsonObject | None:
         if request.why_unguardable:
             raise invalid(request.why_unguardable)
@@ -208,7 +213,11 @@ class Chat:
             delivered = not request.streams  # Some clients answer an error in a stream by sending the request again.
             raise _as_unretryable(context, error) from None
         finally:
-            checkpointer.release(delivered=delivered, frees_key=did_nothing)
+            release = partial(checkpointer.release, delivered=delivered, frees_key=did_nothing)
+            if delivered and request.key is None:  # That deletes the turn, which a crash before the reply would need.
+                replied.add_done_callback(lambda _: release())
+            else:
+                release()
 
         report: JsonObject = {"run": context.checkpoint.run, "verdict": reply.verdict}
         if request.options.show_calls:

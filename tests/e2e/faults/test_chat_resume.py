@@ -5,9 +5,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import openai
 import pytest
 
 from tests.support.chat import Chat, chat_config
+from tests.support.crashes.dying import restart_to_die_answering
 from tests.support.gateway import eventually
 from tests.support.model import ScriptedModel, call, calls
 
@@ -69,3 +71,37 @@ def test_after_sigkill_only_what_had_not_run_is_run(tasks, model):
         assert ["outcome_unknown" in result["content"] for result in results] == [False, True, False]
         assert ids == IDS["unique"] or not name.startswith("unique")
     assert len(seen) == 8
+
+
+def takes_two_steps(request):
+    """After the second, the first is no longer the client's latest action, so it would not count as a duplicate."""
+    made = sum(message["role"] == "tool" for message in request["messages"])
+    return calls(call("act", step=made)) if made < 2 else "These are my last words."
+
+
+def test_with_no_key_a_turn_whose_reply_dies_with_the_gateway_is_not_run_again(tasks, model):
+    model.will(*[takes_two_steps] * 6)
+    restart_to_die_answering(tasks)
+    chat = Chat(tasks, model)
+    with pytest.raises(openai.APIConnectionError):
+        chat.ask("Go.")
+    tasks.restart(signal.SIGKILL)
+    assert chat.ask("Go.").text == "These are my last words."
+    assert tasks.sent("act") == [{"step": 0}, {"step": 1}]
+
+
+def test_with_no_key_a_retry_on_another_node_waits_for_the_dead_ones_lease(serve, postgres, model):
+    config, url = chat_config(model) + "[server]\nlease_seconds = 3\n", postgres.new_database()
+    first = serve(config, database_url=url)
+    second = serve(config, database_url=url, env={"COUNTERFOIL_KEYS_FILE": str(first.home / "keys.json")})
+    first.client_id = second.client_id = "agent"
+
+    def kill(_):
+        first.stop(signal.SIGKILL)
+        return 500
+
+    model.will(takes_two_steps, takes_two_steps, kill, *[takes_two_steps] * 3)
+    with pytest.raises(openai.APIConnectionError):
+        Chat(first, model).ask("Go.")
+    assert Chat(second, model).ask("Go.").verdict == ("verified", None)
+    assert (first.sent("act"), second.sent("act")) == ([{"step": 0}, {"step": 1}], [])
