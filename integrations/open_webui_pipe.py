@@ -1,7 +1,7 @@
 """
 title: Counterfoil
 description: Chats through a Counterfoil gateway, which withholds an answer that no tool call backs.
-version: 0.1.0
+version: 0.2.0
 """
 
 import html

@@ -5,13 +5,14 @@ from standardwebhooks import Webhook
 from tests.support.gateway import eventually
 from tests.support.rest import RestApi
 
+PATH = "/hook/path-that-is-secret"
 SECRET = "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw"
 
 
 class Receiver(RestApi):
     def config(self, *events):
         on = f"on = {list(events)}" if events else ""
-        return f'\n[[notify]]\nurl = "{self.url}/hook/path-that-is-secret"\nsecret = "{SECRET}"\n{on}\n'
+        return f'\n[[notify]]\nurl = "{self.url}{PATH}"\nsecret = "{SECRET}"\n{on}\n'
 
     def notices(self, count):
         eventually(lambda: len(self.received) >= count)

@@ -2,20 +2,25 @@
 
 import json
 import re
+import sqlite3
 from contextlib import closing, contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
+from functools import partial
 
 import pytest
 
 from counterfoil import verify_receipt
 from counterfoil.home import Home
 from counterfoil.receipts.keys import Keys
+from counterfoil.storage.backup import LASTING_TABLES
 from counterfoil_admin.console.signin import SIGN_IN_PATH
 
+from tests.support.apis import ChainedConversation, MessagesConversation
 from tests.support.chat import Chat
-from tests.support.fixtures import RELEASES, unpack
-from tests.support.gateway import code_of, eventually, id_of, is_replay, receipt_of, text_of, within
+from tests.support.fixtures import FIXTURES, RELEASES, notes_api, unpack
+from tests.support.gateway import code_of, eventually, id_of, is_replay, key, receipt_of, text_of, within
 from tests.support.model import ScriptedModel
+from tests.support.notices import Receiver
 from tests.support.oauth import App, Visitor
 
 UNDER_WAY = ("running", "awaiting_input")
@@ -25,6 +30,12 @@ UNDER_WAY = ("running", "awaiting_input")
 def model():
     with closing(ScriptedModel()) as model:
         yield model
+
+
+@pytest.fixture
+def receiver():
+    with closing(Receiver()) as receiver:
+        yield receiver
 
 
 def as_recorded(found, recorded):
@@ -103,6 +114,9 @@ def check_keyed_retry(gateway, held):
         replayed = gateway.call(**keyed)
         assert is_replay(replayed)
         assert (receipt_of(replayed), replayed["content"]) == (receipt_of(held["result"]), held["result"]["content"])
+        if salt := held["result"]["_meta"].get("counterfoil/salt"):
+            assert replayed["_meta"]["counterfoil/salt"] == salt
+            assert verify_receipt(receipt_of(replayed), gateway.jwks, arguments=keyed["arguments"], salt=salt)["salted"]
 
 
 def check_keys_and_policies(gateway, held):
@@ -174,6 +188,74 @@ def check_interrupted_chats(gateway, model, held):
     assert ["outcome_unknown" in result for result in model.told()] == [False, True, False]
 
 
+def check_history(gateway, history):
+    """From before the storage key was replaced, the signing key revoked and the ledger cut."""
+    jwks = gateway.jwks
+    assert history["revoked_key"] in [item["jwk"]["kid"] for item in jwks["revoked"]]
+    assert history["revoked_key"] not in [item["kid"] for item in jwks["keys"]]
+    assert verify_receipt(receipt_of(history["dropped"]), jwks)["jti"] == id_of(history["dropped"])
+    assert gateway.api("GET", f"/traces/{id_of(history['dropped'])}").status_code == 404
+    assert gateway.trace(history["kept"])["status"] == "unknown"
+    assert "ledger.cut" in [change["operation"] for change in gateway.get("/changes", limit=1000)["items"]]
+
+
+def check_applied_policy(gateway, applied):
+    with sending(gateway, (applied["tool"], applied["fixed"])):
+        gateway.call(applied["tool"])
+
+
+def check_accounts(gateway, people):
+    with notes_api() as api:
+        results = [gateway.call("add_note", {}, token=person["token"], meta=key("later")) for person in people]
+    assert [each.headers["Authorization"] for each in api.received] == [f"Bearer {each['key']}" for each in people]
+    claims = [verify_receipt(receipt_of(result), gateway.jwks) for result in results]
+    assert [each["account"] for each in claims] == [person["name"] for person in people]
+
+
+def check_label(gateway, label):
+    verdict = gateway.finish(gateway.open_run(task=label["task"]), label["answer"])
+    assert (verdict["code"], verdict["labels"]) == (None, [label["run"]])
+
+
+def check_masked_run(gateway, run):
+    """Only the call's encrypted original says that this word is a secret."""
+    assert gateway.finish(run["id"], f"I set it to {run['secret']}.")["status"] == "verified"
+    answer = gateway.get(f"/runs/{run['id']}")["answer"]
+    assert answer.startswith("I set it to ")
+    assert run["secret"] not in answer
+
+
+def check_hook_run(gateway, run):
+    assert as_recorded(gateway.get(f"/runs/{run['id']}"), run) == run
+
+
+def check_chain(gateway, model, chain):
+    """The answer is backed only by the call that the earlier response made."""
+    with closing((conversation := ChainedConversation(gateway, streams=False)).http):
+        conversation.previous = chain["previous"]
+        model.apis[conversation.path].stored |= chain["at_provider"]
+        model.will("Yes, I deleted T-11.")
+        with sending(gateway):
+            assert conversation.say("Did you delete T-11?").text == "Yes, I deleted T-11."
+
+
+def check_interrupted_messages(gateway, model, request):
+    with closing((conversation := MessagesConversation(gateway, streams=False)).http), sending(gateway):
+        model.will("I deleted T-12.")
+        assert conversation.say(**request).verdict == ("verified", None)
+
+
+def check_notices(receiver, held):
+    """Those that were waiting arrive, and those that had been delivered do not come again."""
+
+    def arrived():
+        return {notice["data"].get("call_id") for notice in receiver.notices(1)}
+
+    if "notices" in held:
+        eventually(lambda: arrived() >= set(held["notices"]))
+        assert held["unknown_id"] not in arrived()
+
+
 def check_work_goes_on(gateway, model, held):
     (gateway.folder / "go").touch()  # so that a call which is wrongly sent again fails the test, and does not hang
     check_keys_and_policies(gateway, held)
@@ -183,16 +265,35 @@ def check_work_goes_on(gateway, model, held):
     check_unknown_calls(gateway, held)
     check_open_runs(gateway, held)
     check_interrupted_chats(gateway, model, held)
+    for name, check in {  # Earlier releases did not store these.
+        "history": partial(check_history, gateway),
+        "applied": partial(check_applied_policy, gateway),
+        "people": partial(check_accounts, gateway),
+        "label": partial(check_label, gateway),
+        "masked_run": partial(check_masked_run, gateway),
+        "hook_run": partial(check_hook_run, gateway),
+        "chain": partial(check_chain, gateway, model),
+        "messages": partial(check_interrupted_messages, gateway, model),
+    }.items():
+        if name in held:
+            check(held[name])
 
 
-def test_there_is_a_fixture():
-    assert "0.1.0" in RELEASES
+def test_every_table_has_rows_in_some_fixture():
+    """After adding a table, extend `scripts.make_fixture` and run it."""
+    assert {"0.1.0", "0.2.0"} <= set(RELEASES)
+    filled = set()
+    for release in RELEASES:
+        with closing(sqlite3.connect(f"file:{FIXTURES / release}/home/counterfoil.db?immutable=1", uri=True)) as stored:
+            names = [name for (name,) in stored.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+            filled |= {name for name in names if stored.execute(f"SELECT 1 FROM {name}").fetchone()}
+    assert {table.name for table in LASTING_TABLES} <= filled
 
 
 @pytest.mark.parametrize("moved", [False, True], ids=["sqlite", "moved"])
 @pytest.mark.parametrize("release", RELEASES)
-def test_it_opens_whole_and_work_goes_on(request, tmp_path, model, release, moved):
-    gateway, recorded = unpack(release, tmp_path, model)
+def test_it_opens_whole_and_work_goes_on(request, tmp_path, model, receiver, release, moved):
+    gateway, recorded = unpack(release, tmp_path, model, receiver=receiver)
     if moved:
         gateway.database_url = request.getfixturevalue("postgres").new_database()
         gateway.env = {"COUNTERFOIL_DATABASE_URL": gateway.database_url}
@@ -205,6 +306,7 @@ def test_it_opens_whole_and_work_goes_on(request, tmp_path, model, release, move
         check_access(gateway, recorded["held"])
         check_work_goes_on(gateway, model, recorded["held"])
         check_receipts(gateway, recorded["lists"]["traces"])
+        check_notices(receiver, recorded["held"])
         assert "Traceback" not in gateway.log
 
 
@@ -255,7 +357,8 @@ def test_its_keys_can_be_replaced_and_its_records_exported(request, tmp_path, mo
     with closing(gateway):
         check_receipts(gateway.start(), recorded["lists"]["traces"])
         check_work_goes_on(gateway, model, recorded["held"])
-        assert gateway.cli("audit", "export", "--since", "2020-01-01", "-o", "bundle").returncode == 0
+        since = datetime.fromisoformat(recorded["made_at"]) - timedelta(days=30)  # which is after any cut
+        assert gateway.cli("audit", "export", "--since", since.date(), "-o", "bundle").returncode == 0
         jwks = f"{gateway.url}/.well-known/receipt-keys.json"
         done = gateway.cli(
             "audit", "verify", "--bundle", "bundle", "--jwks", jwks, "--checkpoint", "checkpoint", "--json"
