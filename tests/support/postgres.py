@@ -2,14 +2,16 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
 
-from tests.support.gateway import free_port
+from tests.support.gateway import eventually, free_port
 
 PASSWORD = "a-secret-for-tests"
 # SQLite's way to move a time, so that a test's SQL can be written once.
@@ -20,6 +22,10 @@ def find_programs():
     """On the PATH, or where Debian keeps them."""
     found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
     return found and Path(found).resolve().parent
+
+
+def _ps(column, *selection):
+    return subprocess.run(["ps", "-o", f"{column}=", *selection], capture_output=True, text=True).stdout.split()
 
 
 class Postgres:
@@ -60,6 +66,18 @@ class Postgres:
     def stop(self, mode="fast"):
         """`immediate` is a crash."""
         self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
+
+    def kill(self):
+        """SIGKILL for each of its processes."""
+        pid_file = self.folder / "data/postmaster.pid"
+        main = int(pid_file.read_text().split()[0])
+        os.kill(main, signal.SIGSTOP)  # so that it starts no more, and the ids of those that end are not reused
+        pids = [*_ps("pid", "--ppid", str(main)), str(main)]
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+        eventually(lambda: all(state.startswith("Z") for state in _ps("stat", "-p", ",".join(pids))))
+        pid_file.unlink()  # Until it is reaped, the dead process would pass for a running server.
 
     def promote(self):
         self._run("pg_ctl", "promote", "--wait")

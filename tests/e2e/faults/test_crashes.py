@@ -4,31 +4,19 @@ import json
 import os
 import resource
 import signal
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import httpx2
 import pytest
 
+from tests.support.crashes.deployment import Deployment
+from tests.support.crashes.dying import restart_to_die_answering
+from tests.support.crashes.killing import Trial
 from tests.support.gateway import bare, code_of, eventually, id_of, is_replay, key, receipt_of
-from tests.support.load import Load, kill_under_load
-
-# The real command, which stalls and is killed just before it writes one answer. Left to chance, one kill in 100 does.
-DIES_ANSWERING = f"""#!{sys.executable}
-import os, time
-from uvicorn.protocols.http.httptools_impl import RequestResponseCycle as Cycle
-from counterfoil_admin.cli.main import main
-
-async def send(self, message, send=Cycle.send):
-    if b"last words" in message.get("body", b""):
-        time.sleep(0.5)
-        os.kill(os.getpid(), 9)
-    await send(self, message)
-
-Cycle.send = send
-main()
-"""
+from tests.support.load import Load
 
 
 @pytest.fixture(scope="module")
@@ -45,17 +33,65 @@ def revive_source(gateway):
     eventually(lambda: not gateway.call("look")["isError"])
 
 
-def test_sigkill_under_load(gateway):
-    """`python -m scripts.crash` does this a hundred times."""
-    assert kill_under_load(gateway, kills=2)["broken"] >= 2
+@contextmanager
+def edited(path, edit):
+    text = path.read_text()
+    path.write_text("".join(edit(text.splitlines(keepends=True))))
+    try:
+        yield
+    finally:
+        path.write_text(text)
 
 
-def test_an_answer_that_dies_with_the_gateway_is_replayed_to_a_caller_with_no_key(gateway, tmp_path, monkeypatch):
-    (program := tmp_path / "counterfoil").write_text(DIES_ANSWERING)
-    program.chmod(0o700)
-    with monkeypatch.context() as patch:
-        patch.setattr(gateway, "program", program)
-        gateway.restart(signal.SIGKILL)
+@contextmanager
+def altered(node, call, column, value):
+    [(before,)] = node.sql(f"SELECT {column} FROM calls WHERE id = ?", call)
+    update = f"UPDATE calls SET {column} = ? WHERE id = ?"
+    node.sql(update, value, call)
+    try:
+        yield
+    finally:
+        node.sql(update, before, call)
+
+
+def check_the_judge_can_fail(trial):
+    node, logs, received = trial.load.nodes[0], trial.deployment.logs, trial.deployment.receiver.log
+    n, call = next((n, id_of(got[0])) for n, got in trial.load.answers.items() if not got[0]["isError"])
+    log = next(log for log in logs if log.exists() and n in log.read_text())
+    verified = next(verdict for _, _, verdict in trial.chat.turns if verdict and verdict["status"] == "verified")
+    lie = [("act", trial.load.action())], "I created it.", verified
+    false_notice = json.dumps({"id": "made-up", "event": "outcome_unknown", "about": call}) + "\n"
+    faults = {
+        "A second effect": edited(log, lambda lines: lines + [line for line in lines if n in line]),
+        "A false success is stored": edited(log, lambda lines: [line for line in lines if n not in line]),
+        "A false failure": altered(node, call, "status", "failed"),
+        "A false success in chat": mock.patch.object(trial.chat, "turns", [lie]),
+        "A delivered receipt is lost": altered(node, call, "receipt", None),
+        "A receipt that chat delivered is lost": altered(node, verified["calls"][-1], "receipt", None),
+        "A call is left running": altered(node, call, "status", "running"),
+        "A notice is lost": edited(received, lambda lines: [line for line in lines if line != lines[0]]),
+        "A false notice": edited(received, lambda lines: [*lines, false_notice]),
+        "The ledger does not verify": altered(node, call, "tool", "another"),
+    }
+    for message, fault in faults.items():
+        with fault, pytest.raises(AssertionError, match=message):
+            trial.judge(patience=0)
+
+
+def test_sigkill_under_load(request, tmp_path):
+    """`python -m scripts.crash` does this as often as it is told to."""
+    postgres = request.getfixturevalue("postgres") if request.config.option.database == "postgresql" else None
+    with ExitStack() as stack:
+        trial = Trial(Deployment(stack, tmp_path, postgres))
+        trial.run(list(trial.victims) * 2)
+        counts = trial.judge()
+        assert len(trial.tally()) == (4 if postgres else 3)
+        assert all(counts[name] for name in ("broken", "unknown", "notices", "chat turns verified")), counts
+        check_the_judge_can_fail(trial)
+
+
+def test_an_answer_that_dies_with_the_gateway_is_replayed_to_a_caller_with_no_key(gateway):
+    restart_to_die_answering(gateway)
     with pytest.raises(httpx2.TransportError):
         gateway.call("act", arguments := {"text": "last words"})
     retried = gateway.restart(signal.SIGKILL).call("act", arguments)
