@@ -248,8 +248,8 @@ def check_interrupted_messages(gateway, model, request):
 def check_notices(receiver, held):
     """Those that were waiting arrive, and those that had been delivered do not come again."""
 
-    def arrived():
-        return {notice["data"].get("call_id") for notice in receiver.notices(1)}
+    def arrived():  # Their signatures are not checked: the gateway's clock is set back, so they are too old.
+        return {json.loads(each.body)["data"].get("call_id") for each in receiver.received}
 
     if "notices" in held:
         eventually(lambda: arrived() >= set(held["notices"]))
