@@ -37,6 +37,11 @@ def resident_mb(pid: int) -> float:
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) * 1024 / 1e6
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process's threads, and none of its children. It needs Linux."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def look_up(home: Path) -> None:
     [(url, token)] = running_servers(Home(home)).items()
     meta = {"io.modelcontextprotocol/protocolVersion": NEW, "io.modelcontextprotocol/clientCapabilities": {}}
@@ -66,6 +71,7 @@ def start(home: Path, name: str) -> dict[str, float]:
                     raise SystemExit("The server did not become ready.")
                 time.sleep(0.02)
             figures[f"{name}, s"] = time.monotonic() - began
+            figures[f"{name}: CPU, s"] = cpu_seconds(server.pid)
             time.sleep(2)
             figures[f"{name}: idle, MB"] = resident_mb(server.pid)
 
@@ -83,7 +89,11 @@ def libraries_alone() -> dict[str, float]:
     with subprocess.Popen([sys.executable, "-c", LIBRARIES], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as python:
         if not python.stdout.readline():
             raise SystemExit("The libraries could not be imported.")
-        figures = {"libraries alone, s": time.monotonic() - began, "libraries alone, MB": resident_mb(python.pid)}
+        figures = {
+            "libraries alone, s": time.monotonic() - began,
+            "libraries alone: CPU, s": cpu_seconds(python.pid),
+            "libraries alone, MB": resident_mb(python.pid),
+        }
         python.communicate(b"\n")
     return figures
 
