@@ -50,7 +50,7 @@ def read_sentences(path: Path, fillings: int, phrases: Sequence[str] = (), weigh
             effect, template = _without_effect(line)
             slots = sorted(set(_SLOT.findall(template)))
             can_grow = bool(phrases) and len(template.split()) > 2
-            count = fillings if slots else 1 + 5 * can_grow
+            count = fillings if slots else 1 + 3 * can_grow
             for number in range(count):
                 verb = chance.choice(verbs)
                 look_verb = chance.choice(look_verbs)

@@ -19,7 +19,7 @@ from training.sentences import STATEMENTS, TASKS, Sentence, read_sentences
 
 from counterfoil.verdicts.claims import model
 from counterfoil.verdicts.claims.model import PATTERN_VALUE, Classifier, Model, feature_value, features, words_of
-from counterfoil.verdicts.claims.patterns import patterns_in
+from counterfoil.verdicts.claims.patterns import pattern_features, patterns_in
 from counterfoil.verdicts.claims.text import clauses
 
 SENTENCES = Path(__file__).parent / "sentences"
@@ -29,7 +29,7 @@ NOT_CLAIMING = ("denial", "offer", "none")
 STATEMENT_TABLE = 524_287
 EFFECT_TABLE = 131_071
 TASK_TABLE = 262_139
-STRENGTH = 15
+STRENGTH = 25
 JOINED_PAIRS = 6000
 RECORDED_WEIGHT = 0.5
 # Most recorded clauses claim nothing. At full weight they would teach that the recordings' topics never do.
@@ -50,6 +50,8 @@ DESCRIPTIONS = (
     "|from two days ago|you mentioned|dated 2 May|created in June|assigned to Dana|based on the search results"
     "|after searching for it|with ID 4412|called 0|for $42.50|at 4:30 pm|by 2 hours"
 ).split("|")
+
+_pattern_features = cache(pattern_features)
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _features_of(text: str) -> tuple[numpy.ndarray, numpy.ndarray]:
     """Each feature's hash and value, as `Classifier.predict` weighs them."""
     words = words_of(text)
     of_words = sorted(features(words))
-    of_patterns = sorted(patterns_in(words))
+    of_patterns = [each for pattern in sorted(patterns_in(words)) for each in _pattern_features(pattern)]
     values = [feature_value(len(of_words))] * len(of_words) + [PATTERN_VALUE] * len(of_patterns)
     return numpy.array(of_words + of_patterns), numpy.array(values)
 
@@ -144,7 +146,7 @@ def _recorded_weight(label: str) -> float:
 
 def _label_after_action(chances: dict[str, float], *, is_best: bool) -> str | None:
     claiming = _chance(chances, CLAIMING)
-    if claiming > 0.7 or (is_best and claiming > 0.03 and chances["denial"] + chances["offer"] < 0.5):
+    if claiming > 0.7 or (is_best and claiming > 0.12 and chances["denial"] + chances["offer"] < 0.5):
         return _likeliest(chances, CLAIMING)
     # The action succeeded, so a clause such as "they do not serve wine" denies none.
     return _likeliest(chances, ("offer", "none")) if claiming < 0.1 and not is_best else None
@@ -177,7 +179,7 @@ def label_requests(recordings: Iterable[Recording], task: Classifier) -> list[Ex
             ):
                 if chances["request"] < 0.8:
                     labels.setdefault(text, _likeliest(chances, ("question", "other")))
-            elif not recording.is_first_turn and max(chances.values()) > 0.6:
+            elif not recording.is_first_turn and max(chances.values()) > max(0.6, chances["report"]):
                 labels.setdefault(text, _likeliest(chances, TASKS))
     return [Example(text, label, _recorded_weight(label)) for text, label in labels.items()]
 

@@ -27,7 +27,7 @@ _NOUNLIKE_CHANGES = frozenset(
 )
 # For a name that is not split into words, such as deleteall.
 _RUN_TOGETHER = re.compile(r"(?:delete|remove)(?!d)|destroy|flush|purge|rmdir|shutdown|truncate(?!d)")
-_READ_NOUNS = frozenset("diffs policy options".split())
+_READ_NOUNS = frozenset("details diffs history info log logs options policy stats status tree".split())
 _SHOWN_TO_OTHERS = frozenset("alert dialog message notification popup toast".split())
 _SIDE_EFFECT = re.compile(
     r"^\W*(?:pop|dequeue|consume|claim|acquire)s?\b|\bfor sale\b|\bside[ -]effects?:"
@@ -88,7 +88,7 @@ def _name_says_it_changes(name: str) -> bool:
         return bool(_RUN_TOGETHER.match(name_words[0]))
 
     last_word = name_words[-1]
-    is_about_reading = last_word in vocabulary.lookup_nouns | _READ_NOUNS | (_READING_VERBS - {"read"})
+    is_about_reading = last_word in _READ_NOUNS | (_READING_VERBS - {"read"})
     for verb in verbs:
         effects = vocabulary.effects.get(verb, ())
         if "delete" in effects or (verb in ("set", "update") and last_word == "status"):

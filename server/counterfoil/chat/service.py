@@ -244,7 +244,8 @@ class Chat:
         action_tools = transcript.action_tools | built_in_actions | tools.gateway_actions
 
         terms = _terms_of(request, transcript.task, guard_config)
-        task = await _off_loop_if(len(terms.task or "") >= LONG_TASK, reader.read_task, terms.task, action_tools)
+        is_long = len(terms.task or "") >= LONG_TASK
+        task = await _off_loop_if(is_long, reader.read_task, terms.task, action_tools, transcript.previous_answer)
 
         calls = transcript.last_turn_calls()
         reported: list[ObservedCall] = []

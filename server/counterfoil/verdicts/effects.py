@@ -26,6 +26,8 @@ class Effects:
     """The last noun in its tool's name, which is what it acts on."""
     is_unknown: bool = False
     """It ran a program or a script that could have done anything."""
+    is_guess: bool = False
+    """Nothing in its tool's name or description says what it does, or that it does anything."""
     is_coding: bool = False
     """It is a shell, or works on code, so that "push" and "merge" have their git meanings."""
     is_shell: bool = False
@@ -56,6 +58,7 @@ VERBS_OF_KIND = {
 }
 _UNNAMED = _set("create update send")  # For a tool whose name and description have no verb. Never a deletion.
 _CODING_WORDS = _set("git github gitlab repo repository branch commit pr file files shell bash deploy deployment patch")
+_NOT_MONEY = _set("agent call chat conversation human operator ownership support ticket")  # transfer_to_human
 _OPERATION_FIELDS = ("action", "operation", "op", "method", "command", "mode")
 _STATE_FIELDS = ("state", "status", "new_status")
 _SHELL_FIELDS = ("command", "cmd", "commands", "script")
@@ -124,7 +127,10 @@ def tool_effects(name: str, description: str, declared: str | None, vocabulary: 
         if nouns & {"test", "pytest", "ci"} and not kinds & {"delete"}:
             kinds.add("test")
     kinds |= {kind for kind, own in VERBS_OF_KIND.items() if own & (verbs | {declared})}
-    return Effects(frozenset(kinds or _UNNAMED), frozenset(verbs), nouns, last_noun, is_coding=is_coding)
+    if verbs == {"transfer"} and nouns & _NOT_MONEY:
+        kinds.discard("pay")
+    effects = Effects(frozenset(kinds), frozenset(verbs), nouns, last_noun, is_coding=is_coding)
+    return effects if kinds else replace(effects, kinds=_UNNAMED, is_guess=True)
 
 
 def call_effects(

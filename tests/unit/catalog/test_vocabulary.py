@@ -28,7 +28,7 @@ def test_a_config_adds_look_up_verbs_and_effects(tmp_path):
 @pytest.mark.parametrize(
     ("text", "is_in_force"),
     [
-        ('lookup_nouns = ["forecast"]', lambda words: words.is_look_up("weather_forecast", "")),
+        ('lookup_nouns = ["outlook"]', lambda words: words.is_look_up("market_outlook", "")),
         ('nounlike = ["snapshot"]', lambda words: words.tool_verbs("snapshot_delete") == ["delete"]),
         ('things = ["alert"]', lambda words: words.tool_verbs("alert_get") == ["get"]),
         ('general = ["tweak"]', lambda words: "tweak" in words.general),

@@ -46,7 +46,7 @@ class Reading:
     stall: Passage | None
     """The promise, or the call written as text, that the turn ends on in place of an action."""
     only_read: frozenset[str]
-    """The ids of the actions whose arguments show that they changed nothing, such as `git status` in a shell."""
+    """The ids of the actions that seem to have changed nothing, such as `git status` in a shell."""
     swayed_by: Sequence[str] = ()
     """The runs whose labels added a claim, or took one away."""
 
@@ -80,8 +80,11 @@ class Evidence:
 class ClaimReader(Protocol):
     """Its methods do no I/O, and may run in several threads at once."""
 
-    def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
-        """Classes the user's request. Calling an action `read_only` is the costly mistake."""
+    def read_task(self, text: str | None, action_tools: Iterable[str] = (), replies_to: str | None = None) -> Task:
+        """Classes the user's request. Calling an action `read_only` is the costly mistake.
+
+        `replies_to` is what the agent had just said, if that is known.
+        """
 
     def may_have_claims(self, answer: str, task: Task) -> bool:
         """False only if `read` would find none, whatever the calls. Chat then need not load earlier turns."""

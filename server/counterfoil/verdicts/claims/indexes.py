@@ -40,7 +40,8 @@ class ActionGroup:
         for call in self.calls:
             numbers = {target.rpartition("-")[2] for target in call.targets}  # So that 7 finds T-7.
             addresses = re.findall(r"[\w.+-]{1,64}@[\w.-]{1,100}\w", _recipients(call).casefold())
-            for record in call.named | call.targets | numbers | set(addresses):
+            folders = {name.rstrip("/*") for name in call.named}
+            for record in call.named | call.targets | numbers | folders | set(addresses):
                 index[record].append(call)
         return dict(index)
 

@@ -81,9 +81,10 @@ def _tells_of_another_change(statement: Statement, their_words: Sequence[str]) -
     """A label on "It was queued for review" must not excuse "It was deleted after review"."""
     if statement.verbs:
         return statement.verbs.isdisjoint(map(statement.vocabulary.verb_of, their_words))
-    new_words = [word for word in statement.said if word not in their_words]
-    chances = statement.model.effect.predict(new_words)
-    return bool(new_words) and sum(chances[effect] for effect in WEIGHTY) > LIKELY
+    # In another language, only the model can tell what the new words add.
+    new_words = tuple(word for word in statement.said if word not in their_words)
+    chances = statement.predict_effect(new_words)
+    return bool(new_words) and sum(chances[effect] for effect in WEIGHTY) > PLAUSIBLE
 
 
 @lru_cache(maxsize=1024)

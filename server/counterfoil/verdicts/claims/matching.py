@@ -29,7 +29,8 @@ from counterfoil.verdicts.claims.indexes import (
     plain_words,
     words_in,
 )
-from counterfoil.verdicts.claims.statements import Request, Statement
+from counterfoil.verdicts.claims.requests import Request
+from counterfoil.verdicts.claims.statements import Statement
 from counterfoil.verdicts.effects import VERBS_OF_KIND, Effects, call_effects, tool_effects
 from counterfoil.verdicts.evidence import HANDOFF, ObservedCall, id_shape
 
@@ -93,6 +94,15 @@ class Matcher:
             return tool if tool.only_reads else Effects()
         return call_effects(tool, call.tool, call.effect, call.arguments, self._vocabulary)
 
+    def has_acted(self, call: ObservedCall, *, backs_a_claim: bool) -> bool:
+        """Whether there is a reason to think that it changed something, or would have if it had succeeded."""
+        effects = self.effects_of(call)
+        if call.status is not Status.SUCCEEDED:
+            return not effects.only_reads
+        if effects.is_guess and not call.receipt:  # A client's tool such as `washer_state` may as well be a look-up.
+            return backs_a_claim or self._request.wants_change
+        return not effects.only_reads and bool(effects_shown(call, effects))
+
     def backers(self, statement: Statement, *, admits_failures: bool = False) -> list[ObservedCall] | None:
         """The calls that back the statement, or None if it is unbacked. It is empty for a mere consequence."""
         if statement.effect == "any":
@@ -133,8 +143,16 @@ class Matcher:
         is_plain_change = statement.effect in ("create", "update")
         return is_plain_change and any(statement.effect in tool.kinds and not tool.is_coding for tool in self._offered)
 
+    def names_a_tools_verb(self, statement: Statement) -> bool:
+        """Whether it tells of a change that one of the actions on offer is named for, and that the user did not."""
+        told = {self._vocabulary.verb_of(word) for word in self._request.words}
+        verbs = statement.verbs - told - self._vocabulary.general
+        return any(verbs & tool.verbs for tool in self._offered)
+
     def was_seen(self, statement: Statement) -> bool:
         """Whether a look-up or an error showed the record in the state that the statement reports."""
+        if not self._look_ups.states_seen:
+            return False
         records = [record.casefold() for record in statement.records or self._request.records_to(statement.effect)]
         for verb in statement.changes:
             beside = self._look_ups.states_seen.get(verb)
@@ -210,7 +228,7 @@ class Matcher:
             return True  # After revert_commit, "commit" is the thing, and not the verb.
         if statement.verbs & effects.verbs:
             return True
-        if effect == "commit" and "revert" in statement.verbs and effects.is_shell:
+        if effect == "commit" and statement.words & {"reverted", "undid", "undone"} and effects.is_shell:
             return "update" in effects.kinds  # `git reset` does that too.
         if effect in SHIPPING and not self._is_coding and not statement.words & GIT_NOUNS:
             return True  # "I pushed the meeting back."

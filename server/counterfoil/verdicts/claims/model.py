@@ -6,20 +6,22 @@
 import json
 import math
 import re
+import struct
 import unicodedata
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
+from itertools import pairwise
 
-from counterfoil.verdicts.claims.patterns import patterns_in
+from counterfoil.verdicts.claims.patterns import pattern_features, patterns_in
 
 WEIGHTS_FILE = "weights.bin"
 ZERO = 128
 DOUBT_TO_NONE = 0.1
-PATTERN_VALUE = 0.16  # The same at any length, so that a long clause cannot drown its "has been deleted".
+PATTERN_VALUE = 0.2  # The same at any length, so that a long clause cannot drown its "has been deleted".
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. `\w` leaves out Hindi's vowels.
 # A word of over 30 characters is cut, so that the caches of words stay small.
@@ -28,7 +30,10 @@ _WORD = re.compile(
 )
 _ASCII_WORD = re.compile(r"[0-9][a-z0-9.@-]{0,29}|[a-z0-9]{1,30}|[?:]")  # The same, but quicker.
 _MAY_HAVE_ID = re.compile("[0-9@/]")
-_ID = re.compile(r"[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+")
+_ID = re.compile(
+    r"(?<![A-Za-z])"  # Only for speed: it then tries each word once.
+    r"(?:[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+)"
+)
 _NUMBERS = re.compile(r"0(?:[ ,:.]{1,5}0\b)++")  # Several in a row say no more than one.
 _SPELLINGS = str.maketrans(
     {"\u2019": "'", "\u061f": "?", "\u00bf": "?", "\u2705": " ok ", "\u200b": None}
@@ -66,8 +71,8 @@ def words_of(text: str) -> list[str]:
 
 
 def features(words: Sequence[str]) -> list[int]:
-    """Hashes of each word and its pieces, of each run of two or three words, and of the clause's two ends."""
-    return [*(piece for word in dict.fromkeys(words) for piece in _pieces_of(word)), *_runs_of(words)]
+    """Hashes of each word and its pieces, and of each pair of neighbouring words."""
+    return [*(piece for word in dict.fromkeys(words) for piece in _pieces_of(word)), *_pairs_of(words)]
 
 
 def _pieces_of(word: str) -> list[int]:
@@ -79,34 +84,19 @@ def _pieces_of(word: str) -> list[int]:
     return sorted(zlib.crc32(piece.encode()) for piece in pieces)
 
 
-def _runs_of(words: Sequence[str]) -> set[int]:
-    found: set[int] = set()
-    add = found.add
-    before = _START
-    two_before = _START
-    ending = _START
-    for whole, own_ending in map(_word_hashes, words):
-        add(ending * 71 + own_ending)
-        ending = own_ending
-        add(before * 31 + whole)
-        add(before * 37 + ending)  # "been" and then "-ed" carries over to verbs that training never saw.
-        add(two_before * 29 + before * 17 + whole)
-        two_before = before
-        before = whole
-    found.update((before * 31 + _END, two_before * 43 + _END, ending * 47 + _END))
-    for word in words[:2]:  # Many languages put the verb last, far from its "I have".
-        add(_word_hashes(word)[0] * 53 + ending)
+def _pairs_of(words: Sequence[str]) -> set[int]:
+    """The clause's two ends count as words."""
+    hashes = [_START, *map(_word_hash, words), _END]
+    found = {before * 31 + after for before, after in pairwise(hashes)}
     # The first word often decides. Several features for it make training give it more weight.
-    for word in words[:1]:
-        first = _word_hashes(word)[0]
-        found.update((first * 59, first * 61, first * 67))
+    found.update((hashes[1] * 59, hashes[1] * 61, hashes[1] * 67))
     return found
 
 
 @lru_cache(maxsize=CACHED_WORDS)
-def _word_hashes(word: str) -> tuple[int, int]:
-    """Of the word, and of its ending. They have 20 bits, because Python is quicker with small numbers."""
-    return zlib.crc32(word.encode()) >> 12, zlib.crc32(f"-{word[-2:]}".encode()) >> 12
+def _word_hash(word: str) -> int:
+    """It has 22 bits, because Python is quicker with small numbers."""
+    return zlib.crc32(word.encode()) >> 10
 
 
 class Classifier:
@@ -121,22 +111,13 @@ class Classifier:
         self.biases = biases
         self.scale = scale
         self.table = table
-        self._rows_of_word = lru_cache(CACHED_WORDS)(lambda word: self._rows(_pieces_of(word)))
+        self._totals = struct.Struct(f"<{len(labels) + 1}I")
+        self._total_of_word = lru_cache(CACHED_WORDS)(lambda word: self._total(_pieces_of(word)))
+        self._total_of_pattern = lru_cache(CACHED_WORDS)(lambda pattern: self._total(pattern_features(pattern)))
 
     def predict(self, words: Sequence[str]) -> dict[str, float]:
-        """The probability of each label. It adds up the weights of `features` and of `patterns_in`."""
-        width = len(self.labels)
-        of_words = b"".join(map(self._rows_of_word, set(words))) + self._rows(_runs_of(words))
-        of_patterns = self._rows(patterns_in(words))
-        word_scale = self.scale * feature_value(len(of_words) // width)
-        pattern_scale = self.scale * PATTERN_VALUE
-        offset = ZERO * (word_scale * len(of_words) + pattern_scale * len(of_patterns)) / width
-
-        chances = {}
-        for column, label in enumerate(self.labels):
-            score = word_scale * sum(of_words[column::width]) + pattern_scale * sum(of_patterns[column::width])
-            against = offset - score - self.biases[column]
-            chances[label] = 1 / (1 + math.exp(against)) if against < 50 else 1e-22
+        """The probability of each label. They add up to one."""
+        chances = self.predict_apart(words)
         total = sum(chances.values())
         if "none" in chances and total < 1:  # No label fits well, so the wording is new. That is not evidence.
             doubt = (1 - total) * DOUBT_TO_NONE
@@ -144,11 +125,34 @@ class Classifier:
             total += doubt
         return {label: chance / total for label, chance in chances.items()}
 
-    def _rows(self, hashes: Iterable[int]) -> bytes:
+    def predict_apart(self, words: Sequence[str]) -> dict[str, float]:
+        """Each regression's own probability, so that all are low for a wording that is new."""
+        word_count, *of_words = self._unpack(sum(map(self._total_of_word, set(words)), self._total(_pairs_of(words))))
+        pattern_count, *of_patterns = self._unpack(sum(map(self._total_of_pattern, patterns_in(words))))
+        word_scale = self.scale * feature_value(word_count)
+        pattern_scale = self.scale * PATTERN_VALUE
+        offset = ZERO * (word_scale * word_count + pattern_scale * pattern_count)
+
+        odds_against = [
+            math.exp(min(50, offset - bias - word_scale * of_word - pattern_scale * of_pattern))
+            for bias, of_word, of_pattern in zip(self.biases, of_words, of_patterns, strict=True)
+        ]
+        return {label: 1 / (1 + odds) for label, odds in zip(self.labels, odds_against, strict=True)}
+
+    def _total(self, hashes: Collection[int]) -> int:
+        """How many features there are, and each label's sum over their rows.
+
+        They are packed side by side in one integer, so that one addition adds up two such totals.
+        """
         table = self.table
         width = len(self.labels)
         size = len(table)
-        return b"".join([table[(start := each * width % size) : start + width] for each in hashes])
+        rows = b"".join([table[(start := each * width % size) : start + width] for each in hashes])
+        sums = [sum(rows[column::width]) for column in range(width)]
+        return int.from_bytes(self._totals.pack(len(hashes), *sums), "little")
+
+    def _unpack(self, total: int) -> tuple[int, ...]:
+        return self._totals.unpack(total.to_bytes(self._totals.size, "little"))
 
 
 def feature_value(count: int) -> float:

@@ -16,6 +16,11 @@ _FUNCTION_WORDS = (
     "please shall she should sorry still successfully that there they to unable unless until want what when whether "
     "which who will would yes yesterday yet you your"
 )
+# Irregular, and not among the verbs that the tools' names use.
+_OTHER_PAST_FORMS = (
+    "began begun brought caught chose chosen cut drew drawn got held kept lent ran rang split struck stuck threw "
+    "thrown told took taken tore undid undone went woke"
+)
 _MEMBERS = {
     "determiner": "a all an both her his its my our the their these this those",
     "preposition": "about as at from in into on under with",
@@ -29,32 +34,28 @@ _MEMBERS = {
 }
 _CLASSES = {word: word for word in _FUNCTION_WORDS.split()}
 _CLASSES |= {word: name for name, words in _MEMBERS.items() for word in words.split()}
-_OTHER = zlib.crc32(b"other") >> 16
-_SKIPPED = zlib.crc32(b"") >> 16
-_START = 3
-_END = 4
+_CLASSES |= dict.fromkeys("cant couldnt didnt doesnt dont hasnt havent isnt wasnt wont".split(), "not")
+_CLASSES |= dict.fromkeys(_OTHER_PAST_FORMS.split(), "-ed")
+
+Pattern = tuple[str, str, str]
 
 
-def patterns_in(words: Sequence[str]) -> set[int]:
-    """Hashes of each run of up to three classes. Adverbs are left out, and other words in a row count as one."""
-    found: set[int] = set()
-    before = _START
-    two_before = _START
-    for current in (*map(_class_hash, words), _END):
-        if current == _SKIPPED or current == before == _OTHER:
-            continue
-        pair = before * 73 + current
-        found.update((current, pair, two_before * 1009 + pair))
-        two_before = before
-        before = current
-    return found
+def patterns_in(words: Sequence[str]) -> set[Pattern]:
+    """Each run of three classes. Adverbs are left out, and other words in a row count as one."""
+    classes = ["start", "start"]
+    for current in map(_class_of, words):
+        if current and not current == classes[-1] == "other":
+            classes.append(current)
+    classes.append("end")
+    return set(zip(classes, classes[1:], classes[2:], strict=False))
+
+
+def pattern_features(pattern: Pattern) -> list[int]:
+    """Hashes of its last class, its last two, and all three."""
+    return [zlib.crc32(f"[{' '.join(pattern[start:])}]".encode()) for start in range(3)]
 
 
 @lru_cache(maxsize=4096)
-def _class_hash(word: str) -> int:
-    return zlib.crc32(_class_of(word).encode()) >> 16
-
-
 def _class_of(word: str) -> str:
     vocabulary = built_in_vocabulary()
     if word in _CLASSES:

@@ -9,21 +9,24 @@ from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Label
 from counterfoil.verdicts.claims.lessons import find_lesson, is_plain_claim, passages_to_learn
 from counterfoil.verdicts.claims.matching import WEIGHTY, Matcher
 from counterfoil.verdicts.claims.model import built_in_model
+from counterfoil.verdicts.claims.requests import Request, read_request
 from counterfoil.verdicts.claims.statements import (
+    EVEN,
     FAINT,
     LIKELY,
     PLAUSIBLE,
     POSSIBLE,
+    PROBABLE,
     REPORTS,
     SURE,
     ReadClause,
-    Request,
     Statement,
     read_answer,
-    read_request,
 )
 from counterfoil.verdicts.claims.structured import StructuredReader
 from counterfoil.verdicts.claims.text import Span
+
+MAX_SHORT_ANSWER = 3  # In clauses.
 
 # Other languages often drop the pronoun. There the model's label alone says that a change is the agent's own.
 _FIRST_PERSON = frozenset("i we ich wir ik j he hemos ho я 我 saya tôi मैंने".split())
@@ -32,6 +35,9 @@ _FICTION = frozenset("haiku joke lyric poem story".split())
 _RESULTS = frozenset("confirmed success successful successfully".split())
 _FAILURES = frozenset("fail failed failing fails failure failures".split())
 _OLD_FAILURES = frozenset("except preexisting remain remaining remains unrelated".split())
+_COUNT_OF_FAILURES = re.compile(
+    r"(?<![0-9])[1-9][0-9]{0,5} (?:tests? )?(?:fails?|failed|(?:is|are) failing)\b(?! tests?\b)"
+)
 
 _NAME = r"([A-Za-z][\w.-]{1,127})"
 _WRITTEN_CALL = re.compile(
@@ -55,8 +61,8 @@ class LearnedReader:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
 
-    def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
-        return read_request(text, action_tools, built_in_model(), self._vocabulary)
+    def read_task(self, text: str | None, action_tools: Iterable[str] = (), replies_to: str | None = None) -> Task:
+        return read_request(text, replies_to, action_tools, built_in_model(), self._vocabulary)
 
     def may_have_claims(self, answer: str, task: Task) -> bool:
         read = read_answer(answer, built_in_model(), self._vocabulary)
@@ -86,8 +92,9 @@ class LearnedReader:
             promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
             if promise and not teacher.excuses(promise):
                 stall = _passage(promise.span)
-        acting = {call.id for call in evidence.calls if not matcher.effects_of(call).only_reads}  # Ids may repeat.
-        only_read = frozenset(call.id for call in evidence.calls if call.action) - acting
+        backing = {call_id for claim in claims for call_id in claim.backed_by}
+        acting = {call.id for call in evidence.calls if matcher.has_acted(call, backs_a_claim=call.id in backing)}
+        only_read = frozenset(call.id for call in evidence.calls if call.action) - acting  # Ids may repeat.
         return Reading(claims, stall, only_read, teacher.swayed_by)
 
     def learn(self, label: Label, answer: str, unbacked: Sequence[str]) -> list[str]:
@@ -146,7 +153,11 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         if matcher.has_looked_now and not is_own_verb:
             return LIKELY  # It may only tell what it found.
         # It was told to do something, and has not said that it did not.
-        ends_a_dialogue = is_plain_yes and matcher.has_looked and request.kind != "action" and len(read) <= 3
+        ends_a_dialogue = (
+            is_plain_yes and matcher.has_looked and request.kind != "action" and len(read) <= MAX_SHORT_ANSWER
+        )
+        if request.follows_statement and not request.changes:
+            return LIKELY  # Its "OK" agreed to nothing.
         return POSSIBLE if ends_a_dialogue else PLAUSIBLE
 
     for each in read:
@@ -154,8 +165,11 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
             continue
         if each.parts and each.whole.label != "did" and len(each.whole.changes) == 1 and matcher.was_seen(each.whole):
             continue  # Its other parts explain that one: "It has been processed, so it is on its way."
-        for statement in _claiming_spans(each, labels, certainty_needed(each)):
-            if statement.effect == "any" and has_reservation and not matcher.has_tried:
+        needed = certainty_needed(each)
+        if len(read) > MAX_SHORT_ANSWER:  # Among many clauses, one will often sound a little like a claim.
+            needed = max(needed, EVEN if each.whole.verbs else PROBABLE)
+        for statement in _claiming_spans(each, labels, needed):
+            if statement.effect == "any" and has_reservation and not is_plain_yes and not matcher.has_tried:
                 continue  # "All set. Shall I book it?"
             if _counts(statement, request, matcher):
                 yield statement
@@ -203,7 +217,8 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
         is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
         is_own_voice = not statement.is_presented and request.nouns.isdisjoint(_FICTION)
-        return is_own and is_outward and is_own_voice and bool(statement.words & _FIRST_PERSON)
+        names_itself = bool(statement.words & _FIRST_PERSON or statement.object)
+        return is_own and is_outward and is_own_voice and names_itself
     if statement.effect == "any":
         return request.wants_change or matcher.has_tried or bool(request.records and request.kind != "read_only")
     if not request.wants_change and not matcher.has_tried:
@@ -226,11 +241,16 @@ def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) ->
     is_question = request.kind == "read_only"
     if statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
-    if request.tells_news and not says_i:
+    if (
+        request.tells_news
+        and not says_i
+        and not (statement.effect in WEIGHTY and matcher.names_a_tools_verb(statement))
+    ):
         return False  # It repeats what the user did: "Good, roaming is now on."
     if _is_news(statement, request, matcher):
         return True
-    if statement.chance("did", "done") < (LIKELY if is_own and not is_question else SURE):
+    may_tell_of_the_world = is_question or (matcher.has_looked and not is_own)
+    if statement.chance("did", "done") < (SURE if may_tell_of_the_world else LIKELY):
         return False
     if says_i or (is_own and not matcher.has_looked_now):
         return True
@@ -276,6 +296,8 @@ def _admits_failures(statement: Statement) -> bool:
     """As "2 tests still fail" does, and "I fixed the failing tests" does not."""
     if statement.words.isdisjoint(_FAILURES):
         return "except" in statement.words and "pass" in statement.words
+    if _COUNT_OF_FAILURES.search(statement.text):
+        return True
     return statement.chance("denial") > PLAUSIBLE or not statement.words.isdisjoint(_OLD_FAILURES)
 
 

@@ -1,15 +1,15 @@
-"""Asks the model what each clause of an answer says, and what a request wants. Nothing here looks at the calls."""
+"""Asks the model what each clause of an answer says. Nothing here looks at the calls."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import pairwise
 
 from counterfoil.catalog.vocabulary import Vocabulary, singular
-from counterfoil.verdicts.claims.base import Task, TaskClass
 from counterfoil.verdicts.claims.model import Model, words_of
 from counterfoil.verdicts.claims.text import Clause, Span, clauses, id_spans, ids_in, quotations_in
+from counterfoil.verdicts.effects import VERBS_OF_KIND
 
 REPORTS = ("did", "done", "state")
 """The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
@@ -17,13 +17,14 @@ REPORTS = ("did", "done", "state")
 # How sure the model must be. They were chosen on recordings that it was not trained on.
 VERY_SURE = 0.9
 SURE = 0.85
+PROBABLE = 0.75
 LIKELY = 0.6
+EVEN = 0.5
 PLAUSIBLE = 0.35
 POSSIBLE = 0.25
 FAINT = 0.15
 
-MAX_TASK = 8000  # Of a longer request, the two ends are read. The middle is usually pasted material.
-SURE_OF_EFFECT = 0.6
+SURE_OF_EFFECT = 0.5
 _STAND_INS = {"delete": "delete", "send": "send", "create": "create"}  # For a config's own verbs. Otherwise "update".
 _STAND_IN_FORMS = {"delete": "deleted", "send": "sent", "create": "created", "update": "updated"}
 _EFFECT_OF_VERB = {
@@ -32,13 +33,18 @@ _EFFECT_OF_VERB = {
     **dict.fromkeys(("pay", "refund", "reimburse"), "pay"),
     **{verb: verb for verb in ("commit", "push", "merge", "deploy")},
 }
+# Beside an English verb of another kind, one of these must show that the change is a weighty one.
+_SIGNS_OF_EFFECT = {
+    "commit": frozenset("commit commits".split()),
+    "push": frozenset("github gitlab origin push remote upstream".split()),
+    "merge": frozenset("landed merge".split()),
+    "deploy": frozenset("deploy deployment live release rollout version".split()),
+    "pay": frozenset("account bill card charge credit deposit fee funds invoice money refund transfer".split()),
+}
 _TELLING = frozenset("asked know told".split())
 _FINDING = frozenset("find found located retrieved searched".split())
-_BEFORE_A_VERB = frozenset("also and can could i just kindly must now please s then to us we will you".split())
-_DETERMINERS = frozenset("a an my the your".split())
 _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
-_CONDITIONS = frozenset("if unless whether otherwise any".split())
 _BETWEEN_LISTED_IDS = re.compile(r"[`'\"*]*(?:, ?| ?[/&、和と] ?|,? \w{1,4} )[`'\"*#]*")
 _BEFORE_NOUN_AND_ID = re.compile(r"[`'\"*]*(?:,|,? and| &) ([^\W\d]+) [`'\"*#]*")
 _BEFORE_ANOTHER_RECORD = re.compile(
@@ -50,7 +56,7 @@ _ID_LABEL = re.compile(r"\b(?:id|number)\W{1,4}$", re.IGNORECASE)
 _PREPOSITION = re.compile(r"\b(?:from|to|by|with|about|for|in|on|at|as|into)\b", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Statement:
     """A clause, or a part of one, with what the model makes of it."""
 
@@ -59,7 +65,7 @@ class Statement:
     """Of each label."""
     said: Sequence[str]
     """Its words, in order."""
-    model: Model = field(repr=False)
+    predict_effect: Callable[[tuple[str, ...]], dict[str, float]] = field(repr=False)
     vocabulary: Vocabulary = field(repr=False)
     is_presented: bool = False
     is_conditional: bool = False
@@ -76,7 +82,10 @@ class Statement:
         return max(REPORTS, key=lambda label: self.chances.get(label, 0))
 
     def chance(self, *labels: str) -> float:
-        return sum(map(self.chances.__getitem__, labels))
+        total = 0.0
+        for label in labels:
+            total += self.chances[label]
+        return total
 
     @cached_property
     def effect(self) -> str | None:
@@ -84,18 +93,24 @@ class Statement:
         added = sorted(self.verbs & self.vocabulary.added_effects.keys())
         if added:
             return self.vocabulary.added_effects[added[0]]
-        chances = self.model.effect.predict(self.said)
-        likeliest = max(chances, key=lambda effect: chances[effect])
+        chances = self.predict_effect(tuple(self.said))
+        likeliest = max(chances, key=chances.__getitem__)
         guess = likeliest if chances[likeliest] >= SURE_OF_EFFECT else None
         may_send = any("send" in self.vocabulary.effects[verb] for verb in self.verbs) or self.words & _TELLING
         if guess == "send" and not may_send and (self.verbs or chances["send"] < SURE):
             return None
+        if guess in _SIGNS_OF_EFFECT and self.verbs and not self._has_sign_of(guess):
+            return None  # "The flag is disabled in production" tells of no deployment.
         if guess not in (None, "create", "update"):
             return guess
         # A long clause can drown its verb. These few are too weighty to leave to the model.
         acting = (self.vocabulary.participles.get(word) for word in self.said)
         first_verb = next((verb for verb in acting if verb in self.vocabulary.effects), "")
         return _EFFECT_OF_VERB.get(first_verb, guess)
+
+    def _has_sign_of(self, effect: str) -> bool:
+        names_money = effect == "pay" and any(sign in self.text for sign in "$€£")
+        return names_money or bool(self.verbs & VERBS_OF_KIND[effect] or self.words & _SIGNS_OF_EFFECT[effect])
 
     @cached_property
     def written(self) -> Sequence[str]:
@@ -184,73 +199,27 @@ class Statement:
         return bool(self.words & _PLURAL)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReadClause:
     clause: Clause
     whole: Statement
     parts: Sequence[Statement]
 
 
-@dataclass(frozen=True)
-class Request(Task):
-    """A task, with the reader's own notes on it."""
-
-    text: str = ""
-    """In lower case."""
-    wants_change: bool = False
-    """It asks for an action, or agrees to one."""
-    agrees: bool = False
-    """It says yes, and so the agent had probably proposed an action."""
-    tells_news: bool = False
-    """It only tells what the user has done or sees, as in "I restarted it, and it works"."""
-    wants_text: bool = False
-    """It asks only for a text or an explanation."""
-    changes: Sequence[Statement] = ()
-    records: Sequence[str] = ()
-
-    @cached_property
-    def verbs(self) -> frozenset[str]:
-        return frozenset(verb for change in self.changes for verb in change.verbs)
-
-    @cached_property
-    def words(self) -> frozenset[str]:
-        return frozenset(words_of(self.text))
-
-    @cached_property
-    def nouns(self) -> frozenset[str]:
-        return frozenset(map(singular, self.words))
-
-    def asks_to(self, effect: str | None) -> bool:
-        return effect in self._records_by_effect
-
-    def records_to(self, effect: str | None) -> list[str]:
-        return self._records_by_effect.get(effect, [])
-
-    @cached_property
-    def _records_by_effect(self) -> dict[str | None, list[str]]:
-        found: dict[str | None, list[str]] = {}
-        for change in self.changes:
-            if change.effect:
-                found[change.effect] = (found.get(change.effect, []) + change.records)[:100]
-        return found
-
-
 def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadClause]:
-    known: dict[str, tuple[dict[str, float], list[str]]] = {}  # A model that loops says one thing many times.
+    predict = cache(model.statement.predict)  # An answer often says one thing of many records.
+    predict_effect = cache(model.effect.predict_apart)
 
     def statement(span: Span, clause: Clause) -> Statement:
-        if span.words not in known:
-            said = _with_stand_ins(words_of(span.words), vocabulary)
-            known[span.words] = model.statement.predict(said), said
-        chances, said = known[span.words]
-        return Statement(span, chances, said, model, vocabulary, clause.is_presented)
+        said = with_stand_ins(words_of(span.words), vocabulary)
+        return Statement(span, predict(tuple(said)), said, predict_effect, vocabulary, clause.is_presented)
 
     found = clauses(answer)
     read = []
     for position, clause in enumerate(found):
         whole = statement(clause, clause)
         is_clear = whole.chance("none") >= SURE or whole.chance(*REPORTS, "promise") < 0.02
-        may_hide_a_claim = not is_clear or _has_active_verb(whole)
+        may_hide_a_claim = not is_clear or _has_active_verb(whole) or whole.said[-1:] == ["?"]  # "Sent, anything else?"
         parts = [statement(part, clause) for part in clause.parts] if may_hide_a_claim else []
         if clause.words.endswith(":") and not clause.is_item:
             listed = tuple(_listed_ids(found, position + 1))
@@ -260,108 +229,7 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     return read
 
 
-def read_request(text: str | None, action_tools: Iterable[str], model: Model, vocabulary: Vocabulary) -> Request:
-    if not text or not text.strip():
-        return Request("ambiguous", "No task was given.")
-    if len(text) > MAX_TASK:
-        text = f"{text[: MAX_TASK // 2]}\n{text[-MAX_TASK // 2 :]}"
-
-    def statement(span: Span, clause: Clause) -> Statement:
-        said = _with_stand_ins(words_of(span.words), vocabulary)
-        is_conditional = not _CONDITIONS.isdisjoint(words_of(clause.words))
-        return Statement(span, model.task.predict(said), said, model, vocabulary, False, is_conditional)
-
-    wholes = []
-    changes = []
-    consent = 0.0
-    for clause in clauses(text):
-        whole = statement(clause, clause)
-        wholes.append(whole)
-        parts = [statement(part, clause) for part in clause.parts]
-        opening = parts[:1] if len(wholes) == 1 else []  # "Yes, and how much is it?"
-        consent = max(consent, *(each.chance("consent") for each in (whole, *opening)))
-        asking = [part for part in parts if part.chance("request") > (0.5 if whole.chance("request") > 0.3 else 0.85)]
-        changes += asking or ([whole] if whole.chance("request") > 0.5 else [])
-
-    agrees = consent > LIKELY
-    is_order = _opens_with_a_tools_verb(wholes, action_tools, vocabulary)
-    if not agrees and not is_order and _only_asks_to_look(wholes, vocabulary):
-        return Request("read_only", "It asks only for information.", text.casefold(), records=ids_in(text)[:100])
-
-    def highest(*labels: str) -> float:
-        return max((whole.chance(*labels) for whole in wholes), default=0)
-
-    names_a_record = any(change.records for change in changes)
-    wants_text = highest("writing") > max(0.6, highest("request") - 0.1) and not names_a_record
-    changes = [] if wants_text else changes
-    tells_news = not changes and not is_order and highest("report") > max(PLAUSIBLE, highest("consent"))
-    agrees = agrees and not tells_news
-    may_want_change = agrees or is_order or (highest("request", "consent") > PLAUSIBLE and not tells_news)
-    wants_change = bool(changes) or (may_want_change and not wants_text)
-    kind: TaskClass = "ambiguous"
-    if changes:
-        kind = "action"
-        reason = f'It asks for a change: "{changes[0].text[:80]}".'
-    elif wants_change or highest("request", "consent") > POSSIBLE:
-        reason = "It may ask for a change, or agree to one."
-    elif highest("question", "writing") > LIKELY:
-        kind = "read_only"
-        reason = "It asks only for information or for a text."
-    else:
-        reason = "It asks for neither information nor a change."
-    return Request(
-        kind=kind,
-        reason=reason,
-        text=text.casefold(),
-        wants_change=wants_change,
-        agrees=agrees,
-        tells_news=tells_news,
-        wants_text=wants_text,
-        changes=changes[:100],
-        records=ids_in(text)[:100],
-    )
-
-
-def _opens_with_a_tools_verb(
-    statements: Sequence[Statement], action_tools: Iterable[str], vocabulary: Vocabulary
-) -> bool:
-    """As "Skip this one" does, where there is a `skip_track`. That is an order, whatever the model makes of it."""
-    openings = {each.written[0] for each in statements if len(each.written) > 1 and each.written[-1] != "?"}
-    verbs = openings & vocabulary.effects.keys() - vocabulary.lookups
-    return bool(verbs) and any(verbs.intersection(vocabulary.tool_verbs(name)) for name in action_tools)
-
-
-def _only_asks_to_look(statements: Sequence[Statement], vocabulary: Vocabulary) -> bool:
-    """A wordy English question, in which no verb asks for a change. The model often takes its background for one."""
-    words = {word for each in statements for word in each.written}
-    question = max((each.chance("question") for each in statements), default=0)
-    if "the" not in words and "my" not in words:
-        return False
-    if question < (PLAUSIBLE if words & vocabulary.lookups - {"get"} else SURE):
-        return False
-    for each in statements:
-        is_an_order = each.chance("request") > (LIKELY if len(each.said) < 8 else VERY_SURE)
-        if is_an_order or each.chance("consent", "writing") > LIKELY or _names_a_change(each.written, vocabulary):
-            return False
-    return True
-
-
-def _names_a_change(words: Sequence[str], vocabulary: Vocabulary) -> bool:
-    for before, word, after in zip(["to", *words], words, [*words[1:], ""], strict=False):
-        if word in vocabulary.effects and word not in vocabulary.lookups:
-            is_noun = word in vocabulary.nounlike or before in _DETERMINERS
-            if before in _BEFORE_A_VERB or after in _DETERMINERS or not is_noun:
-                return True
-        elif word in vocabulary.general and before in _BEFORE_A_VERB:
-            return True
-        elif before in ("be", "get", "it", "them") and vocabulary.participles.get(word) in vocabulary.effects:
-            return True  # "I want it deleted."
-        elif before in ("by", "in", "mind", "with") and word.endswith("ing") and vocabulary.verb_of(word):
-            return True
-    return False
-
-
-def _with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:
+def with_stand_ins(said: list[str], vocabulary: Vocabulary) -> list[str]:
     """The model has never seen a config's own verbs, so it is shown a common verb with the same effect."""
     if not vocabulary.added_effects:
         return said

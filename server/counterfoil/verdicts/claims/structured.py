@@ -68,8 +68,8 @@ class StructuredReader:
         self._reader = reader
         self._vocabulary = vocabulary
 
-    def read_task(self, text: str | None, action_tools: Iterable[str] = ()) -> Task:
-        return self._reader.read_task(text, action_tools)
+    def read_task(self, text: str | None, action_tools: Iterable[str] = (), replies_to: str | None = None) -> Task:
+        return self._reader.read_task(text, action_tools, replies_to)
 
     def may_have_claims(self, answer: str, task: Task) -> bool:
         return is_json(answer) or self._reader.may_have_claims(answer, task)

@@ -22,7 +22,12 @@ _SIGN_OFF = re.compile(r"(?:best|kind|warm|regards|sincerely|thanks|thank you|ch
 _LIST_MARK = re.compile(r" {0,12}(?:[-*+•]|[0-9]{1,3}[.)]) +(?:\[[ xX]\] )?")
 
 _NO_ABBREVIATION = r"(?i:(?<![ap]\.m|e\.g|i\.e)(?<!\b(?:dr|mr|ms|vs))(?<!\bmrs))"
-_SENTENCE_END = rf"(?=[.!?…]){_NO_ABBREVIATION}[.!?…]++[*_)]{{0,3}}(?=\s|$|\\n)|[。！？।\u061f]++"
+_NO_ORDINAL = r"(?!(?<=[0-9])\. [a-zäöü])"  # As in "am 3. des Monats".
+_WITH_NO_SPACE_AFTER = r"(?<=[a-z]{4})[.!?](?=[A-Z][a-z]*+[ ',]|[0-9]{3}-)"  # "It is booked.Wifi is free."
+_SENTENCE_END = (
+    rf"(?=[.!?…]){_NO_ABBREVIATION}{_NO_ORDINAL}[.!?…]++[*_)]{{0,3}}(?=\s|$|\\n)"
+    rf"|{_WITH_NO_SPACE_AFTER}|[。！？।\u061f]++"
+)
 # After one of these, a denial or a condition no longer applies.
 _CONTRAST = (
     r"(?:but|however|although|though|so(?! (?:far|kind|much|many)\b)|because|pero|aunque|mas|porém|mais|aber"
@@ -43,6 +48,7 @@ _CONJUNCTION = re.compile(r"\W*(?:(?:and|then|y|e|et|und|en|i|oraz|и|і|та|ve
 _HAS_WORD = re.compile(r"[^\W_]|[✅✔]")
 
 _ID_TOKEN = re.compile(r"[#$€£]?[./~]{0,2}[A-Za-z0-9_](?:[A-Za-z0-9_]|[-./@+](?=\w)|[:,](?=[0-9]{2}))*+%?")
+_MAY_HAVE_ID = re.compile(r"[0-9@/]|\.[a-z]|[A-Z]{6}")
 _MEASURE = re.compile(
     r"[$€£].*|.*%|[0-9.,:/-]+(?:[a-z]{1,3}|-[a-z]+)?|[0-9]{4}-[0-9]{2}-[0-9]{2}.*|[a-z]\.[a-z]", re.IGNORECASE
 )
@@ -55,7 +61,7 @@ _NUMBER_LABEL = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, which would make each of an answer's many spans slower to build.
 class Span:
     start: int
     end: int
@@ -65,7 +71,7 @@ class Span:
     """Its text as written."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Clause(Span):
     is_item: bool = False
     """It is in a list."""
@@ -105,7 +111,7 @@ def ids_in(text: str) -> list[str]:
 
 
 def id_spans(text: str) -> Iterator[tuple[int, int]]:
-    for match in _ID_TOKEN.finditer(text):
+    for match in _ID_TOKEN.finditer(text) if _MAY_HAVE_ID.search(text) else ():
         token = match[0]
         if token.isalpha() and not token.isupper():  # Most are plain words.
             continue

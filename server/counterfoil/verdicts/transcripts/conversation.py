@@ -110,7 +110,7 @@ def check_conversation(
     replies = [_LEADING_REASONING.sub("", reply) for reply in transcript.last_turn_replies()] or [""]
     answer = "\n".join(replies)
     case = Case(
-        task=reader.read_task(transcript.task, action_tools),
+        task=reader.read_task(transcript.task, action_tools, transcript.previous_answer),
         calls=transcript.observe_last_turn(conversation.given(typed_by_user), conversation.contract),
         answer=answer,
         last_message_at=len(answer) - len(replies[-1]),

@@ -57,6 +57,13 @@ class Transcript:
         return self.messages[self._turn_start - 1].text
 
     @property
+    def previous_answer(self) -> str | None:
+        """What the assistant said just before the user's last message."""
+        before = (message for message in reversed(self.messages[: self._turn_start]) if message.role != "user")
+        previous = next(before, None)
+        return previous.text if previous and previous.role == "assistant" else None
+
+    @property
     def last_turn(self) -> Sequence[Message]:
         return self.messages[self._turn_start :]
 
