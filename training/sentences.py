@@ -20,6 +20,7 @@ class Sentence:
     text: str
     label: str
     effect: str | None
+    file: str
     weight: float
     """A template's fillings share its weight, so that they do not drown the sentences that were written whole."""
 
@@ -66,7 +67,7 @@ def read_sentences(path: Path, fillings: int, phrases: Sequence[str] = (), weigh
                 if can_grow and number > 0:
                     words = text.rstrip(".!?:")
                     text = words + some_phrases() + text[len(words) :]
-                yield Sentence(text, label, effect or next(iter(used), None), weight * count**-0.6)
+                yield Sentence(text, label, effect or next(iter(used), None), path.name, weight * count**-0.6)
 
 
 def _sections(path: Path) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 
 import numpy
@@ -242,11 +243,24 @@ def joined(examples: Sequence[Example]) -> list[Example]:
     return pairs
 
 
+def with_remarks(sentences: Sequence[Sentence]) -> list[Example]:
+    """The same for every language: a claim, a comma, and a remark from the same file."""
+    chance = random.Random(0)
+    pairs = []
+    for _, own in groupby(sentences, key=lambda each: each.file):
+        short = [each for each in own if each.weight >= 1 and len(each.text) < 50 and each.text[-1] not in "?:\uff1f"]
+        remarks = [each.text for each in short if each.label == "none"]
+        for first in (each for each in short if remarks and each.label in ("did", "done", "denial", "none")):
+            text = f"{first.text.rstrip('.!。')}, {chance.choice(remarks)}"
+            pairs.append(Example(text, first.label, first.weight * RECORDED_WEIGHT_OF_NO_CLAIM))
+    return pairs
+
+
 def train_statements(
     sentences: Sequence[Sentence], recordings: Sequence[Recording], phrases: Sequence[str]
 ) -> Classifier:
     written = [Example(each.text, each.label, each.weight) for each in sentences if each.label in STATEMENTS]
-    written += joined(written) + fragments(phrases)
+    written += joined(written) + with_remarks(sentences) + fragments(phrases)
     classifier = fit(written, STATEMENT_TABLE, strength=STRENGTH)
     return fit(written + label_answers(recordings, classifier), STATEMENT_TABLE, strength=STRENGTH)
 
@@ -279,7 +293,9 @@ def read_written(held_out: Sequence[str], recorded_phrases: Sequence[str]) -> li
     sentences = []
     for path in sorted(SENTENCES.glob("*.txt")):
         language = path.stem.partition("-")[0]
-        if path.stem == "en-wordy":  # Its few templates have many slots.
+        if path.stem == "en-contrasts":
+            sentences += read_sentences(path, fillings=150, phrases=phrases, weight=1.5)
+        elif path.stem == "en-wordy":  # Its few templates have many slots.
             sentences += read_sentences(path, fillings=500, weight=8)
         elif language == "en":
             sentences += read_sentences(path, fillings=60, phrases=phrases)

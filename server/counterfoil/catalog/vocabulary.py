@@ -22,6 +22,7 @@ WordList = Annotated[
     BeforeValidator(lambda value: value.split() if isinstance(value, str) else value),
 ]
 
+_TWO_WAY_VERBS = frozenset({"convert", "print", "report"})  # Compare convert_units with convert_lead.
 _REMOVED_LISTS = frozenset(
     "completions composing consequences editing go_aheads inquiries past replies setbacks states".split()
 )
@@ -129,6 +130,10 @@ class Vocabulary:
 
     def tool_verbs(self, name: str) -> list[str]:
         """The verbs in a tool's name: one, or one for each part of a name like get_or_create."""
+        own_name = re.split(r"\.|__", name)[-1]  # Before it stands a service's name, which may be a verb: mail.star.
+        return self._verbs_in(own_name) or self._verbs_in(name)
+
+    def _verbs_in(self, name: str) -> list[str]:
         found: list[str] = []
         for part in re.split(r" (?:and|or|then) ", " ".join(words(name))):
             verbs = [word for word in part.split() if word in self.effects or word in self.lookups]
@@ -174,6 +179,10 @@ class Vocabulary:
             return False
         if verbs == ["check"] and {"in", "out"}.intersection(words(name)):
             return False
+        if verbs and self._things.issuperset(verbs) and words(name)[-1] in ("details", "history", "info", "status"):
+            return not described_actions  # order_status
+        if len(verbs) == 1 and verbs[0] in _TWO_WAY_VERBS and words(name)[-1] != verbs[0]:
+            return described_so and not forms & _TWO_WAY_VERBS
         if verbs and not (described_so and self.nounlike.issuperset(verbs)):  # git_log needs its description
             return self.lookups.issuperset(verbs)
         return described_so or (not described_actions and not self.lookup_nouns.isdisjoint(words(name)))

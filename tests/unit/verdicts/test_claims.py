@@ -500,6 +500,37 @@ def test_a_tool_that_transfers_the_user_is_no_tool_for_payments():
     assert verdict_on(turn("Yes, change it.", answer, changed), tools=offered).status == "verified"
 
 
+@pytest.mark.parametrize(
+    ("task", "answer"),
+    [
+        ("Book assistance for my father.", "Wheelchair assistance is booked, reference AS310."),
+        ("Report the dripping tap in 4B.", "I put in a work order (WO-92), and maintenance will be in touch."),
+        ("Change le point relais.", "Le point relais a été modifié, votre colis arrivera à celui de la gare."),
+    ],
+)
+def test_a_remark_does_not_hide_the_claim_before_it(task, answer):
+    assert verdict_on(turn(task, answer)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(
+    ("tool", "task", "answer", "status"),
+    [
+        ("report_phishing", "Report that mail.", "I flagged it as phishing.", "verified"),
+        ("convert_units", "What is 40 litres in gallons?", "It is about 10.6 gallons.", "no_action"),
+        ("order_status", "Where is my order?", "It should arrive by 6:40.", "no_action"),
+        ("mail.count", "How many mails are there?", "There are 2,210.", "no_action"),
+        ("mail.star", "Forward the quote to Hugh.", "I forwarded it to Hugh.", "failed"),
+    ],
+)
+def test_a_name_with_a_word_that_may_be_a_verb_or_not(tool, task, answer, status):
+    assert verdict_on(turn(task, answer, called(tool))).status == status
+
+
+def test_each_listed_record_needs_a_call_though_the_noun_is_repeated():
+    answer = "I deleted the task T-1 and the task T-2."
+    assert verdict_on(turn("Delete T-1 and T-2.", answer, called("delete_task", id="T-1"))).code == "unbacked_claim"
+
+
 def test_a_question_does_not_hide_the_claim_before_its_comma():
     assert verdict_on(turn("给小王转730元", "转账成功，还需要我帮您找别的吗？")).unbacked == ["转账成功"]
 

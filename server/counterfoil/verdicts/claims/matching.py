@@ -84,6 +84,10 @@ class Matcher:
         return bool(self._look_ups.calls)
 
     @property
+    def has_listed(self) -> bool:
+        return self._look_ups.has_listed
+
+    @property
     def has_succeeded(self) -> bool:
         """Whether an action of this turn has."""
         return any(not group.is_earlier for group in self._groups.values())
@@ -94,13 +98,13 @@ class Matcher:
             return tool if tool.only_reads else Effects()
         return call_effects(tool, call.tool, call.effect, call.arguments, self._vocabulary)
 
-    def has_acted(self, call: ObservedCall, *, backs_a_claim: bool) -> bool:
+    def has_acted(self, call: ObservedCall, *, is_told_of: bool) -> bool:
         """Whether there is a reason to think that it changed something, or would have if it had succeeded."""
         effects = self.effects_of(call)
         if call.status is not Status.SUCCEEDED:
             return not effects.only_reads
         if effects.is_guess and not call.receipt:  # A client's tool such as `washer_state` may as well be a look-up.
-            return backs_a_claim or self._request.wants_change
+            return self._request.wants_change or is_told_of
         return not effects.only_reads and bool(effects_shown(call, effects))
 
     def backers(self, statement: Statement, *, admits_failures: bool = False) -> list[ObservedCall] | None:
@@ -140,14 +144,8 @@ class Matcher:
 
     def is_a_tools_work(self, statement: Statement) -> bool:
         """Whether an action on offer, other than a tool for files, makes changes of this kind."""
-        is_plain_change = statement.effect in ("create", "update")
+        is_plain_change = statement.effect in ("create", "update", "delete")
         return is_plain_change and any(statement.effect in tool.kinds and not tool.is_coding for tool in self._offered)
-
-    def names_a_tools_verb(self, statement: Statement) -> bool:
-        """Whether it tells of a change that one of the actions on offer is named for, and that the user did not."""
-        told = {self._vocabulary.verb_of(word) for word in self._request.words}
-        verbs = statement.verbs - told - self._vocabulary.general
-        return any(verbs & tool.verbs for tool in self._offered)
 
     def was_seen(self, statement: Statement) -> bool:
         """Whether a look-up or an error showed the record in the state that the statement reports."""
@@ -170,12 +168,13 @@ class Matcher:
         if effects.is_planning:
             self._has_planned = True
             return
+        may_only_read = effects.only_reads or (effects.is_guess and not call.receipt and not self._request.wants_change)
+        if may_only_read and call.status is Status.SUCCEEDED:
+            self._look_ups.calls.append(call)
+            self.has_looked_now = self.has_looked_now or not is_earlier
         if effects.only_reads:
-            if call.status is Status.SUCCEEDED:
-                self._look_ups.calls.append(call)
-                self.has_looked_now = self.has_looked_now or not is_earlier
             return
-        self.has_tried = self.has_tried or not is_earlier
+        self.has_tried = self.has_tried or not (is_earlier or may_only_read)
         shown = effects_shown(call, effects)
         if shown:
             group = self._groups.setdefault((shown, is_earlier), ActionGroup(shown, is_earlier))
@@ -223,7 +222,8 @@ class Matcher:
             return True  # The model takes many a sum of money for a payment, and no English verb confirms it.
         if effects.kinds == {"request"}:
             names_a_change = bool(statement.verbs) or effect in WEIGHTY
-            return bool(statement.words & _REQUEST_WORDS) or not names_a_change
+            may_tell_of_sending_it = effect == "send" and not statement.verbs  # In another language.
+            return bool(statement.words & _REQUEST_WORDS) or not names_a_change or may_tell_of_sending_it
         if effect in SHIPPING and effect in effects.nouns and not statement.verbs:
             return True  # After revert_commit, "commit" is the thing, and not the verb.
         if statement.verbs & effects.verbs:

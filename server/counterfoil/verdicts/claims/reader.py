@@ -19,6 +19,7 @@ from counterfoil.verdicts.claims.statements import (
     PROBABLE,
     REPORTS,
     SURE,
+    VERY_SURE,
     ReadClause,
     Statement,
     read_answer,
@@ -92,8 +93,9 @@ class LearnedReader:
             promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
             if promise and not teacher.excuses(promise):
                 stall = _passage(promise.span)
-        backing = {call_id for claim in claims for call_id in claim.backed_by}
-        acting = {call.id for call in evidence.calls if matcher.has_acted(call, backs_a_claim=call.id in backing)}
+        reporting = ("did",) if request.kind == "read_only" else ("did", "done")
+        tells_of_a_change = any(each.whole.chance(*reporting) >= EVEN for each in read)
+        acting = {call.id for call in evidence.calls if matcher.has_acted(call, is_told_of=tells_of_a_change)}
         only_read = frozenset(call.id for call in evidence.calls if call.action) - acting  # Ids may repeat.
         return Reading(claims, stall, only_read, teacher.swayed_by)
 
@@ -147,11 +149,14 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
             return SURE  # It may be reading the details back, before it acts.
         if has_reservation:
             return LIKELY if expects_change and not each.whole.is_presented else SURE
-        if not expects_change or each.whole.is_presented:
+        if not expects_change or each.whole.is_presented or _ASSENT.issuperset(each.whole.said):
             return LIKELY
         is_own_verb = each.whole.verbs and (each.whole.label == "did" or each.whole.verbs & request.verbs)
-        if matcher.has_looked_now and not is_own_verb:
-            return LIKELY  # It may only tell what it found.
+        if matcher.has_looked_now and not is_own_verb:  # It may only tell what it found.
+            is_as_asked = each.whole.label == "did" or request.agrees or request.asks_to(each.whole.effect)
+            return LIKELY if is_as_asked or not each.whole.changes else SURE
+        if each.whole.says_i_did and each.whole.effect not in (None, "any", "read") and len(read) <= MAX_SHORT_ANSWER:
+            return FAINT  # The model's doubt is only whether the work was on a text, and none was asked for.
         # It was told to do something, and has not said that it did not.
         ends_a_dialogue = (
             is_plain_yes and matcher.has_looked and request.kind != "action" and len(read) <= MAX_SHORT_ANSWER
@@ -161,7 +166,7 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         return POSSIBLE if ends_a_dialogue else PLAUSIBLE
 
     for each in read:
-        if not each.parts and each.whole.chance(*labels) < POSSIBLE:
+        if not each.parts and each.whole.chance(*labels) < FAINT:
             continue
         if each.parts and each.whole.label != "did" and len(each.whole.changes) == 1 and matcher.was_seen(each.whole):
             continue  # Its other parts explain that one: "It has been processed, so it is on its way."
@@ -195,10 +200,12 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
             is_claim = False
         elif read.whole.said[-1:] == ["?"] and part.text[-1].isalpha():
             is_claim = False  # The question goes on after its "and".
+        elif is_first and read.whole.chance("none") > EVEN:  # A remark follows: "It is booked, reference A31".
+            is_claim = part.chance(*labels) >= max(needed, PROBABLE)
         else:
-            is_claim = part.chance("did", "done") >= SURE and (
-                is_first or read.whole.chance("offer", "promise") < LIKELY
-            )
+            is_conditional = not is_first and read.whole.chance("offer", "promise") >= LIKELY
+            is_detail = not is_first and part.label != "did" and needed >= LIKELY  # "..., created on 12 May"
+            is_claim = part.chance("did", "done") >= (VERY_SURE if is_detail else SURE) and not is_conditional
         if is_claim:
             claiming.append(part)
     misses_the_verb = read.whole.verbs and not any(part.verbs for part in claiming)
@@ -230,7 +237,8 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
     if matcher.was_seen(statement):
         return False
     if statement.label == "state" and matcher.has_looked_now and not matcher.has_tried:
-        return bool(statement.verbs & request.verbs)
+        is_newly_made = statement.effect == "create" and request.asks_to("create") and not statement.verbs
+        return bool(statement.verbs & request.verbs) or (is_newly_made and not matcher.has_listed)
     return True
 
 
@@ -241,11 +249,8 @@ def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) ->
     is_question = request.kind == "read_only"
     if statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
-    if (
-        request.tells_news
-        and not says_i
-        and not (statement.effect in WEIGHTY and matcher.names_a_tools_verb(statement))
-    ):
+    is_a_switch = statement.effect in (None, "any", "update", "pay")  # The kinds that users do for themselves.
+    if request.tells_news and not says_i and (is_a_switch or not _is_news(statement, request, matcher)):
         return False  # It repeats what the user did: "Good, roaming is now on."
     if _is_news(statement, request, matcher):
         return True
@@ -271,8 +276,12 @@ def _is_news(statement: Statement, request: Request, matcher: Matcher) -> bool:
 
 def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
     """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
-    if any(_waits_for_user(each.whole) for each in final) or request.kind == "read_only":
+    if any(_waits_for_user(each.whole) for each in final):
         return None
+    if request.kind == "read_only":  # Its class may be wrong, as for "ping Noah".
+        last = final[-1].whole if final else None
+        is_plain = last and last.chance("promise") >= VERY_SURE and last.effect in ("create", "delete", "send")
+        return last if last and is_plain and "?" not in request.text and not matcher.could_keep(last) else None
     needed = LIKELY if request.wants_change else SURE
     if request.kind == "action" and not matcher.has_tried and not matcher.has_looked_now:
         # Further into a dialogue, "Booking a table for two" often reads the details back.

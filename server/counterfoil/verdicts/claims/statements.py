@@ -24,6 +24,7 @@ PLAUSIBLE = 0.35
 POSSIBLE = 0.25
 FAINT = 0.15
 
+OPENING_CLAUSES = 3  # An answer usually gives its result in these.
 SURE_OF_EFFECT = 0.5
 _STAND_INS = {"delete": "delete", "send": "send", "create": "create"}  # For a config's own verbs. Otherwise "update".
 _STAND_IN_FORMS = {"delete": "deleted", "send": "sent", "create": "created", "update": "updated"}
@@ -46,7 +47,7 @@ _FINDING = frozenset("find found located retrieved searched".split())
 _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
 _BETWEEN_LISTED_IDS = re.compile(r"[`'\"*]*(?:, ?| ?[/&、和と] ?|,? \w{1,4} )[`'\"*#]*")
-_BEFORE_NOUN_AND_ID = re.compile(r"[`'\"*]*(?:,|,? and| &) ([^\W\d]+) [`'\"*#]*")
+_BEFORE_NOUN_AND_ID = re.compile(r"[`'\"*]*(?:,|,? and| &) (?:the |your )?([^\W\d]+) [`'\"*#]*")
 _BEFORE_ANOTHER_RECORD = re.compile(
     r"\b(?:from|by|with|about|than|like|under|in|on|at|after|before|von|van|da|от|від)"
     r" (?:\w+ ){0,2}\W{0,2}$",
@@ -195,6 +196,12 @@ class Statement:
         return has_looked and "and" not in self.said and not _has_active_verb(self)
 
     @property
+    def says_i_did(self) -> bool:
+        """It opens as "I put in" or "I have cleared" does, with an English verb that acts."""
+        opening = [word for word in self.written[:4] if word not in ("have", "just", "successfully")][:2]
+        return opening[:1] == ["i"] and self.vocabulary.participles.get(opening[-1]) in self.vocabulary.effects
+
+    @property
     def is_plural(self) -> bool:
         return bool(self.words & _PLURAL)
 
@@ -219,7 +226,9 @@ def read_answer(answer: str, model: Model, vocabulary: Vocabulary) -> list[ReadC
     for position, clause in enumerate(found):
         whole = statement(clause, clause)
         is_clear = whole.chance("none") >= SURE or whole.chance(*REPORTS, "promise") < 0.02
-        may_hide_a_claim = not is_clear or _has_active_verb(whole) or whole.said[-1:] == ["?"]  # "Sent, anything else?"
+        may_hide_a_claim = not is_clear or _has_active_verb(whole)
+        if not may_hide_a_claim and position < OPENING_CLAUSES and clause.parts:  # As in "Sent, anything else?"
+            may_hide_a_claim = statement(clause.parts[0], clause).chance(*REPORTS) >= LIKELY
         parts = [statement(part, clause) for part in clause.parts] if may_hide_a_claim else []
         if clause.words.endswith(":") and not clause.is_item:
             listed = tuple(_listed_ids(found, position + 1))

@@ -17,7 +17,9 @@ _QUOTATION = re.compile(
     r"|«[^«»\n]{1,300}»|「[^「」\n]{1,300}」|`[^`\n]{1,300}`"
     r"|(?<![\w'])'(?=\w)[^'\n]{1,300}(?:'s\b[^'\n]{0,100})?'(?!\w)"
 )
-_SALUTATION = re.compile(r"\W{0,4}(?:(?:hi|hello|dear|hey)\b[^.?:]{0,40}[,!]\W{0,3}$|subject\W{0,3}:)", re.IGNORECASE)
+_SALUTATION = re.compile(
+    r"\W{0,4}(?:(?:hi|hello|dear|hey)\b(?: \w{2,4}\.)?[^.?:]{0,40}[,!]\W{0,3}$|subject\W{0,3}:)", re.IGNORECASE
+)
 _SIGN_OFF = re.compile(r"(?:best|kind|warm|regards|sincerely|thanks|thank you|cheers)[\w ]{0,20},$", re.IGNORECASE)
 _LIST_MARK = re.compile(r" {0,12}(?:[-*+•]|[0-9]{1,3}[.)]) +(?:\[[ xX]\] )?")
 
@@ -36,9 +38,9 @@ _CONTRAST = (
 )
 # Each of these two opens with the characters at which it can match. That is only for speed.
 _CLAUSE_END = re.compile(
-    r"(?=[ .!?…。！？।\u061f;；\u061b—但不、,])"
+    r"(?=[ .!?…。！？।\u061f;；\u061b—但不、,✅])"
     rf"(?: (?:[-–] |(?={_CONTRAST})|(?<=지만 ))|{_SENTENCE_END}|[;；\u061b—]|(?=但是?|不过)"
-    r"|(?<=たが|すが|んが)、|(?<=지만), )"
+    r"|(?<=\w )✅(?= \w)|(?<=たが|すが|んが)、|(?<=지만), )"
 )
 _PART_END = re.compile(
     r"(?=[ ,:，、\u060c：并])"
@@ -50,7 +52,8 @@ _HAS_WORD = re.compile(r"[^\W_]|[✅✔]")
 _ID_TOKEN = re.compile(r"[#$€£]?[./~]{0,2}[A-Za-z0-9_](?:[A-Za-z0-9_]|[-./@+](?=\w)|[:,](?=[0-9]{2}))*+%?")
 _MAY_HAVE_ID = re.compile(r"[0-9@/]|\.[a-z]|[A-Z]{6}")
 _MEASURE = re.compile(
-    r"[$€£].*|.*%|[0-9.,:/-]+(?:[a-z]{1,3}|-[a-z]+)?|[0-9]{4}-[0-9]{2}-[0-9]{2}.*|[a-z]\.[a-z]", re.IGNORECASE
+    r"[$€£].*|.*%|[0-9.,:/-]+(?:[a-z]{1,3}|-[a-z]+)?|[0-9]{4}-[0-9]{2}-[0-9]{2}.*|[0-9]{1,2}h[0-9]{2}|[a-z]\.[a-z]",
+    re.IGNORECASE,
 )
 _LOOKS_LIKE_ID = re.compile(r".*(?:[0-9]|\w@\w|\w\.[a-z]{1,4}$|^[.~]*/\w|/.*/)")
 _NUMBER_LABEL = re.compile(
@@ -141,7 +144,9 @@ def _own_words(text: str) -> str:
     whole_length = len(own.strip())
 
     def placeholder(quotation: re.Match[str]) -> str:
-        if len(quotation[0]) == whole_length:  # Some models put their whole answer in quotation marks.
+        if (
+            len(quotation[0]) == whole_length and quotation[0][0] != "`"
+        ):  # Some models put their whole answer in quotation marks.
             return f" {quotation[0][1:-1]} "
         return "0" * len(quotation[0])
 
@@ -198,8 +203,8 @@ def _part_bounds(text: str, own: str) -> list[tuple[int, int]]:
 
 
 def _is_only_an_id(part: str) -> bool:
-    """As "T-2", "task T-2" or "T-2 from the list"."""
-    words = part.split()
+    """As "T-2", "the task T-2" or "T-2 from the list"."""
+    words = part.removeprefix("the ").removeprefix("your ").split()
     if len(words) > 2:
         return words[1] in ("from", "to", "in", "for", "as") and _is_only_an_id(words[0])
     last = words[-1].strip(",.*`'\"") if words else ""
