@@ -6,7 +6,7 @@ aiohttp carries the requests, at a sixth of the CPU of httpx2. The errors are ht
 import asyncio
 import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ import anyio
 import httpx2
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
+from httpx2._decoders import MultiDecoder
 from httpx2._utils import URLPattern, get_environment_proxies
 from multidict import CIMultiDict
 from yarl import URL
@@ -35,7 +36,7 @@ NEVER_ARRIVED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError, 
 """After any other error, the source may have got the request."""
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError)
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, httpx2.DecodingError, OSError)
 
 
 @dataclass(slots=True)
@@ -51,6 +52,12 @@ class HttpResponse(aiohttp.ClientResponse):
     """Its body must be read to the end with `read_chunk`, or else given up with `abort` or `finish`."""
 
     _put_back = b""
+    _decoder: MultiDecoder | None = None
+    _decoded: Iterator[bytes] = iter(())
+
+    @property
+    def is_compressed(self) -> bool:
+        return "Content-Encoding" in self.headers
 
     @property
     def media_type(self) -> str:
@@ -74,12 +81,24 @@ class HttpResponse(aiohttp.ClientResponse):
             self._put_back = b""
             return chunk
         try:
-            return await self.content.readany()
+            return await (self._read_decoded() if self.is_compressed else self.content.readany())
         except BaseException as error:
             self.abort()
             if isinstance(error, _FAILURES):
                 raise _lost(error) from None
             raise
+
+    async def _read_decoded(self) -> bytes:
+        """aiohttp's own decoder takes a gzip stream that is cut short for a whole one."""
+        if not self._decoder:
+            encodings = ",".join(self.headers.getall("Content-Encoding")).lower().split(",")
+            self._decoder = MultiDecoder([encoding.strip() for encoding in encodings])
+        while not (chunk := next(filter(None, self._decoded), b"")):
+            data = await self.content.readany()
+            if not data:
+                return b"".join(self._decoder.flush())
+            self._decoded = self._decoder.decode(data)
+        return chunk
 
     def put_back(self, chunk: bytes) -> None:
         """Has the next read return it again."""
@@ -99,23 +118,83 @@ class HttpResponse(aiohttp.ClientResponse):
 
 
 class _Protocol(ResponseHandler):
+    """Each request gets one answer, which is whole or an error. Anything that comes after it closes the connection."""
+
+    _has_head = False
+    """Of the answer to the latest request."""
+
+    def set_response_params(self, **params: Any) -> None:
+        self._has_head = False
+        super().set_response_params(**params)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._has_head:
+            # By itself, or aiohttp would drop a good answer because of stray bytes after it, as in a 204 with a body.
+            head, blank_line, data = data.partition(b"\r\n\r\n")
+            super().data_received(head + blank_line)
+            if not data or self.exception():
+                return
+        if data and self._has_head and not self._is_reading_body():
+            self.abort()
+        else:
+            super().data_received(data)
+
+    def pause_reading(self) -> None:
+        """Only the socket. aiohttp would pause its parser too, and lose what that holds if TLS then closes."""
+        self._reading_paused = True
+        self._pause_transport_reading()
+
+    def feed_data(self, answer: Any, size: int = 0) -> None:
+        if self._has_head:  # aiohttp would keep it as the answer to the next request.
+            self.abort()
+            return
+        self._has_head = answer[0].code >= 200
+        super().feed_data(answer, size)
+
     def set_exception(self, error: BaseException, *cause: Any) -> None:
         """After a malformed chunk, aiohttp closes the socket and leaves the body's reader waiting for ever."""
+        self._fail_body(error)
+        super().set_exception(error, *cause)
+
+    def connection_lost(self, error: BaseException | None) -> None:
+        if error:  # aiohttp would take a reset for the end of a body that has no length.
+            self._fail_body(ConnectionResetError())
+        super().connection_lost(error)
+
+    def close(self) -> None:
+        if self._has_head and not self._is_reading_body():
+            super().close()
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        """aiohttp would leave the body's reader waiting, or tell it that the body has ended."""
+        self._fail_body(ConnectionAbortedError())
+        super().abort()
+
+    def _is_reading_body(self) -> bool:
+        return self._payload is not None and not self._payload.is_eof()
+
+    def _fail_body(self, error: BaseException) -> None:
         if self._payload is not None and not self._payload.is_eof():
             self._payload.set_exception(error)
-        super().set_exception(error, *cause)
 
 
 class HttpPool:
     def __init__(self, tls: ssl.SSLContext) -> None:
         connector = aiohttp.TCPConnector(
-            ssl=tls, limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, resolver=aiohttp.ThreadedResolver()
+            ssl=tls,
+            limit=0,
+            keepalive_timeout=KEEP_ALIVE_SECONDS,
+            resolver=aiohttp.ThreadedResolver(),
+            use_dns_cache=False,  # With it, closing the pool cancels each task that waits for an address.
         )
         protocol: type[ResponseHandler] = _Protocol
         connector._factory = partial(protocol, loop=asyncio.get_running_loop())
         self._session = aiohttp.ClientSession(
             connector=connector,
             response_class=HttpResponse,
+            auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
             max_line_size=LONGEST_HEADER,
             max_field_size=LONGEST_HEADER,
@@ -153,6 +232,8 @@ class HttpPool:
         except aiohttp.InvalidURL:
             raise httpx2.ConnectError("its address is not valid") from None
         except _FAILURES as error:
+            if self._session.closed and type(error) is aiohttp.ClientConnectionError:  # It was still connecting.
+                raise httpx2.ConnectError("its connection has closed") from None
             raise _lost(error) from None
         return cast(HttpResponse, response)
 

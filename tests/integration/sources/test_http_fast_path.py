@@ -63,6 +63,7 @@ ANSWERS = {
     "json, then more": (lambda n: [head(200, JSON), chunk(reply(n)), chunk("{"), END], NoAnswer),
     "json, cut short": (lambda n: [head(200, JSON), chunk(reply(n)), HANG_UP], NoAnswer),
     "gzip": (lambda n: [whole(gzip.compress(reply(n).encode()), content_encoding="gzip")], "done"),
+    "gzip, cut short": (lambda n: [whole(gzip.compress(reply(n).encode())[:-4], content_encoding="gzip")], NoAnswer),
     "quoted id": (lambda n: [whole(reply(str(n)))], "done"),
     "half an emoji": (lambda n: [whole(reply(n, "\\ud83d"))], "\ufffd"),
     "not UTF-8": (lambda n: streamed(event(reply(n, "\udcff"))), "\ufffd"),
@@ -210,6 +211,17 @@ async def test_a_cancelled_call_closes_its_connection_and_on_the_old_protocol_sa
     cancelled = [each.message["params"]["requestId"] for each in sent(server, "notifications/cancelled")]
     assert cancelled == ([posted.message["id"]] if era == "old" else [])
     assert not any("last-event-id" in each.headers for each in server.received)
+
+
+@pytest.mark.parametrize("steps", [[], [head()], [head(), chunk(": ping\n\n")]])
+async def test_a_call_in_flight_ends_with_its_connection(steps):
+    async with asyncio.timeout(5), connected("old", lambda *_: steps) as (_, server):
+        async with connect_mcp("s", SourceConfig(url=f"{server.url}/mcp"), lambda: None, lambda _: None) as remote:
+            call = asyncio.create_task(fate(remote, {}))
+            await until(lambda: sent(server))
+            await asyncio.sleep(0.02)
+        assert (await call)[0] is NoAnswer
+    assert len(sent(server)) == 1
 
 
 async def test_a_question_on_a_calls_stream_reaches_its_caller():

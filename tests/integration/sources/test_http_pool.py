@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import ssl
+import struct
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from yarl import URL
 from counterfoil.sources.http_pool import NEVER_ARRIVED, HttpRequest, open_pool
 
 from tests.support.gateway import free_port
-from tests.support.scripted_http import HANG_UP, chunk, head, scripted_http, until, whole
+from tests.support.scripted_http import END, HANG_UP, chunk, head, scripted_http, until, whole
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +72,8 @@ async def test_a_request_on_a_reused_connection_that_breaks_is_not_sent_again(me
         [b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf", HANG_UP],
         [whole("not gzip", content_encoding="gzip")],
         [head(content_encoding="gzip"), chunk("not gzip")],
+        [b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip\r\n\r\n", gzip.compress(b"cut short")[:-12], HANG_UP],
+        [b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\nTransfer-Encoding: chunked\r\n\r\n" + END],
     ],
 )
 async def test_a_broken_answer_is_an_error_after_sending(steps):
@@ -95,6 +98,63 @@ async def test_a_connection_that_the_source_closed_while_idle_is_not_used():
         await until(lambda: server.closed)
         await asyncio.sleep(0.01)
         assert await fetch(pool, server.url, "POST") == b"1"
+
+
+@pytest.mark.parametrize(
+    ("steps", "body"),
+    [
+        ([whole("1"), whole("stray")], b"1"),
+        ([whole("1"), whole("idle", status=408)], b"1"),
+        ([head(), chunk("1") + END + whole("stray")], b"1"),
+        ([head(204) + END], b""),
+        ([b"HTTP/1.1 204 No Content\r\nContent-Length: 2\r\n\r\n{}"], b""),
+        ([b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\n\r\n1 and more"], b"1"),
+    ],
+)
+async def test_bytes_after_an_answer_neither_spoil_it_nor_answer_the_next_request(steps, body):
+    async with scripted_http(lambda _: steps) as server, open_pool() as pool:
+        assert await fetch(pool, server.url, "POST") == body
+        await asyncio.sleep(0.05)
+        server.answer = lambda _: [whole("2")]
+        assert await fetch(pool, server.url, "POST") == b"2"
+    assert [each.connection for each in server.received] == [0, 1]
+
+
+@pytest.mark.parametrize("start", [head() + chunk("half"), b"HTTP/1.0 200 OK\r\n\r\nhalf"])
+@pytest.mark.parametrize("cause", ["reset", "the pool closes"])
+async def test_a_body_that_is_cut_off_is_an_error_at_once(start, cause):
+    async with asyncio.timeout(5), scripted_http(lambda _: [start]) as server, open_pool() as pool:
+        response = await pool.send(HttpRequest("POST", URL(server.url), CIMultiDict()))
+        assert await response.read_chunk() == b"half"
+        if cause == "reset":
+            [writer] = server.writers
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            writer.transport.abort()
+        else:
+            await pool.close()
+        assert await may_have_arrived(response.read_chunk())
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_requests_that_are_still_connecting_when_the_pool_closes_have_not_arrived(host):
+    async with asyncio.timeout(5), scripted_http(lambda _: []) as server, open_pool() as pool:
+        url = server.url.replace("127.0.0.1", host)
+        sending = [asyncio.create_task(fetch(pool, url, "POST")) for _ in range(2)]
+        await asyncio.sleep(0)
+        await pool.close()
+        assert [await may_have_arrived(each) for each in sending] == [False, False]
+    assert not server.received
+
+
+async def test_a_body_with_several_encodings_is_read_a_little_at_a_time():
+    answer = whole(gzip.compress(gzip.compress(bytes(8_000_000), 1)), content_encoding="gzip, identity, GZIP")
+    async with scripted_http(lambda _: [answer]) as server, open_pool() as pool:
+        response = await pool.send(HttpRequest("GET", URL(server.url), CIMultiDict()))
+        sizes = []
+        while part := await response.read_chunk():
+            sizes.append(len(part))
+    assert sum(sizes) == 8_000_000
+    assert max(sizes) < 2_000_000
 
 
 async def test_a_body_that_ends_with_its_connection_is_read_whole():
@@ -144,7 +204,9 @@ async def test_the_environments_proxy_is_used_unless_it_says_otherwise(monkeypat
             assert await fetch(pool, source.url) == b"own"
 
 
-async def test_a_certificate_is_trusted_only_through_ssl_cert_file(tmp_path, monkeypatch):
+@pytest.fixture
+def certificate(tmp_path):
+    """Its file, and a server's TLS context."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name.from_rfc4514_string("CN=test")
     now = datetime.now(UTC)
@@ -158,6 +220,26 @@ async def test_a_certificate_is_trusted_only_through_ssl_cert_file(tmp_path, mon
     )
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(path)
+    return path, tls
+
+
+async def test_an_answer_over_tls_is_read_whole_though_its_connection_closed_first(certificate, monkeypatch):
+    path, tls = certificate
+    monkeypatch.setenv("SSL_CERT_FILE", str(path))
+    size = 100_000  # So many chunks make aiohttp pause.
+    steps = [head() + chunk("x") * size + END, HANG_UP]
+    async with asyncio.timeout(10), scripted_http(lambda _: steps, tls) as server, open_pool() as pool:
+        response = await pool.send(HttpRequest("POST", URL(server.url), CIMultiDict()))
+        await asyncio.sleep(0.05)
+        received = 0
+        while part := await response.read_chunk():
+            received += len(part)
+            await asyncio.sleep(0.005)
+    assert received == size
+
+
+async def test_a_certificate_is_trusted_only_through_ssl_cert_file(certificate, monkeypatch):
+    path, tls = certificate
     async with scripted_http(lambda _: [whole("1")], tls) as server:
         async with open_pool() as pool:
             assert not await may_have_arrived(fetch(pool, server.url))

@@ -153,7 +153,7 @@ async def _lone_reply(response: HttpResponse, number: int) -> types.JSONRPCRespo
         if len(events) != 1 or events[0].event != "message":
             return None
         text = events[0].data
-    elif not response.content.at_eof():
+    elif response.is_compressed or not response.content.at_eof():
         return None
     try:
         reply = types.jsonrpc_message_adapter.validate_python(pydantic_core.from_json(text), by_name=False)
