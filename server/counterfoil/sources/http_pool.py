@@ -268,11 +268,23 @@ def _proxy_in_environment(origin: httpx2.URL) -> URL | None:
 
     aiohttp's own way changes threads twice for each request, and also sends the passwords in `~/.netrc`.
     """
-    proxies = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
-    chosen = next((proxies[pattern] for pattern in sorted(proxies) if pattern.matches(origin)), None)
-    if chosen and not chosen.lower().startswith(("http://", "https://")):
+    try:
+        proxies = {URLPattern(pattern): proxy for pattern, proxy in get_environment_proxies().items()}
+        chosen = next((proxies[pattern] for pattern in sorted(proxies) if pattern.matches(origin)), None)
+        return _proxy_url(chosen) if chosen else None
+    except (ValueError, httpx2.InvalidURL):  # Their messages can quote a password.
+        raise httpx2.ProxyError("HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY has an invalid address") from None
+
+
+def _proxy_url(address: str) -> URL:
+    url = URL(address)
+    if url.scheme not in ("http", "https"):
         raise httpx2.ProxyError("the proxy in the environment is neither http:// nor https://")
-    return URL(chosen) if chosen else None
+    if not url.host or ":" in (url.user or ""):
+        raise ValueError("it has no host, or a colon in its user name")
+    # aiohttp encodes these in Latin-1. This way, the proxy gets them in UTF-8.
+    user, password = (part and part.encode().decode("latin-1") for part in (url.user, url.password))
+    return url.with_user(user).with_password(password)
 
 
 def _lost(error: BaseException) -> httpx2.TransportError:

@@ -1,6 +1,7 @@
 """The pool sends a request once, says whether it may have arrived, and leaves no socket open."""
 
 import asyncio
+import base64
 import gzip
 import ipaddress
 import os
@@ -202,6 +203,26 @@ async def test_the_environments_proxy_is_used_unless_it_says_otherwise(monkeypat
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         async with open_pool() as pool:
             assert await fetch(pool, source.url) == b"own"
+
+
+async def test_a_proxys_password_is_sent_in_utf_8(monkeypatch):
+    async with scripted_http(lambda _: [whole("proxy")]) as proxy, open_pool() as pool:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//ann:s%E2%82%ACcret@"))
+        assert await fetch(pool, proxy.url) == b"proxy"
+    assert base64.b64decode(proxy.received[0].headers["proxy-authorization"][6:]).decode() == "ann:s€cret"
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["http://", "http://ann:word/x@127.0.0.1:1", "http://a%3Ab:word@127.0.0.1:1", "socks5://ann:word@127.0.0.1:1"],
+)
+async def test_nothing_is_sent_if_the_proxy_cannot_be_used(address, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", address)
+    async with scripted_http(lambda _: [whole()]) as server, open_pool() as pool:
+        with pytest.raises(httpx2.ProxyError, match=r"(?i)proxy") as caught:
+            await fetch(pool, server.url, "POST")
+    assert "word" not in str(caught.value)
+    assert not server.writers
 
 
 @pytest.fixture
