@@ -67,17 +67,21 @@ class Postgres:
         """`immediate` is a crash."""
         self._run("pg_ctl", "stop", "--wait", f"--mode={mode}")
 
+    def pids(self):
+        """Of its processes, with the main one last."""
+        main = (self.folder / "data/postmaster.pid").read_text().split()[0]
+        return [int(pid) for pid in (*_ps("pid", "--ppid", main), main)]
+
     def kill(self):
         """SIGKILL for each of its processes."""
-        pid_file = self.folder / "data/postmaster.pid"
-        main = int(pid_file.read_text().split()[0])
+        main = self.pids()[-1]
         os.kill(main, signal.SIGSTOP)  # so that it starts no more, and the ids of those that end are not reused
-        pids = [*_ps("pid", "--ppid", str(main)), str(main)]
+        pids = self.pids()
         for pid in pids:
             with suppress(ProcessLookupError):
-                os.kill(int(pid), signal.SIGKILL)
-        eventually(lambda: all(state.startswith("Z") for state in _ps("stat", "-p", ",".join(pids))))
-        pid_file.unlink()  # Until it is reaped, the dead process would pass for a running server.
+                os.kill(pid, signal.SIGKILL)
+        eventually(lambda: all(state.startswith("Z") for state in _ps("stat", "-p", ",".join(map(str, pids)))))
+        (self.folder / "data/postmaster.pid").unlink()  # Until it is reaped, it would pass for a running server.
 
     def promote(self):
         self._run("pg_ctl", "promote", "--wait")
