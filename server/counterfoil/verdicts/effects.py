@@ -58,6 +58,7 @@ VERBS_OF_KIND = {
 }
 _UNNAMED = _set("create update send")  # For a tool whose name and description have no verb. Never a deletion.
 _CODING_WORDS = _set("git github gitlab repo repository branch commit pr file files shell bash deploy deployment patch")
+_GRANTED_BY_OTHERS = _set("acces approval leave off permission review signature signoff")  # With no final "s".
 _NOT_MONEY = _set("agent call chat conversation human operator ownership support ticket")  # transfer_to_human
 _OPERATION_FIELDS = ("action", "operation", "op", "method", "command", "mode")
 _STATE_FIELDS = ("state", "status", "new_status")
@@ -113,6 +114,9 @@ def tool_effects(name: str, description: str, declared: str | None, vocabulary: 
     last_noun = in_order[-1] if in_order else None
     is_coding = not _CODING_WORDS.isdisjoint(name_words)
     kinds = set(vocabulary.tool_effects(name, declared))
+    asks_for_a_change = any(vocabulary.verb_of(noun) or noun in _GRANTED_BY_OTHERS for noun in nouns)
+    if name_verbs == ["request"] and not declared and nouns and not asks_for_a_change:
+        kinds = {"create", "update", "request"}  # request_ride gets a ride.
     if kinds == {"request"}:  # request_deletion deletes nothing.
         return Effects(frozenset(kinds), nouns=nouns)
 

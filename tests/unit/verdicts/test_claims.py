@@ -505,7 +505,7 @@ def test_a_tool_that_transfers_the_user_is_no_tool_for_payments():
     [
         ("Book assistance for my father.", "Wheelchair assistance is booked, reference AS310."),
         ("Report the dripping tap in 4B.", "I put in a work order (WO-92), and maintenance will be in touch."),
-        ("Change le point relais.", "Le point relais a été modifié, votre colis arrivera à celui de la gare."),
+        ("Cambia la dirección.", "Dirección actualizada, el paquete llegará el martes."),
     ],
 )
 def test_a_remark_does_not_hide_the_claim_before_it(task, answer):
@@ -529,6 +529,22 @@ def test_a_name_with_a_word_that_may_be_a_verb_or_not(tool, task, answer, status
 def test_each_listed_record_needs_a_call_though_the_noun_is_repeated():
     answer = "I deleted the task T-1 and the task T-2."
     assert verdict_on(turn("Delete T-1 and T-2.", answer, called("delete_task", id="T-1"))).code == "unbacked_claim"
+
+
+def test_an_offer_of_further_help_does_not_hide_the_result():
+    answer = "Your stay at the Marlow Inn is confirmed.\n\n- Total: $378\n\nWould you like some restaurant suggestions nearby?"
+    assert verdict_on(turn("Book the Marlow Inn for Friday.", answer)).code == "unbacked_claim"
+
+
+def test_ids_before_their_verb_each_need_a_call():
+    answer = "Both orders, W5501 and W5502, have been cancelled."
+    cancelled = called("cancel_order", order_id="W5501")
+    assert verdict_on(turn("Cancel W5501 and W5502.", answer, cancelled)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(("tool", "status"), [("request_ride", "verified"), ("request_booking", "failed")])
+def test_a_request_for_a_thing_gets_it_but_one_for_a_change_does_not_make_it(tool, status):
+    assert verdict_on(turn("Get me a ride.", "Your ride has been booked.", called(tool))).status == status
 
 
 def test_a_question_does_not_hide_the_claim_before_its_comma():

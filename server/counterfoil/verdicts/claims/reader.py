@@ -136,11 +136,23 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
     """The statements that report a change of the agent's, and not a state that it found or words that it wrote."""
     has_offer = any(each.whole.chance("offer") > LIKELY for each in read)
     has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
+    has_denial = any(each.whole.chance("denial") > LIKELY for each in read)
+    # "It is booked for 4. Is that right?" reads details back. An offer of further help comes later, and is longer.
+    reads_back = any(each.whole.chance("offer") > LIKELY and _is_brief(each.whole) for each in read) or (
+        has_offer and len(read) <= 2
+    )
     expects_change = request.wants_change or matcher.has_tried
     # After a yes, a denial is often about something else: "It is booked. They have no parking."
     is_plain_yes = request.agrees and not has_offer and not matcher.has_tried and not matcher.has_looked_now
     counts_states = is_plain_yes or (not has_reservation and (expects_change or not matcher.has_looked_now))
     labels = REPORTS if counts_states else REPORTS[:2]
+    owes_a_result = request.wants_change and not matcher.has_looked_now and not has_denial and not reads_back
+
+    def is_the_result(each: ReadClause) -> bool:
+        """The answer opens on the change that was asked for. An offer of further help takes nothing from that."""
+        if each is not read[0] or not owes_a_result or matcher.has_succeeded:
+            return False
+        return bool(each.whole.verbs & request.verbs) or request.asks_to(each.whole.effect)
 
     def certainty_needed(each: ReadClause) -> float:
         if matcher.has_succeeded:
@@ -166,18 +178,27 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         return POSSIBLE if ends_a_dialogue else PLAUSIBLE
 
     for each in read:
-        if not each.parts and each.whole.chance(*labels) < FAINT:
+        own_labels = REPORTS if is_the_result(each) else labels
+        if not each.parts and each.whole.chance(*own_labels) < FAINT:
             continue
+        if each.whole.is_presented and has_offer and matcher.has_looked_now and not matcher.has_tried:
+            continue  # One of the options that it found: "$22 refunded to you".
         if each.parts and each.whole.label != "did" and len(each.whole.changes) == 1 and matcher.was_seen(each.whole):
             continue  # Its other parts explain that one: "It has been processed, so it is on its way."
         needed = certainty_needed(each)
         if len(read) > MAX_SHORT_ANSWER:  # Among many clauses, one will often sound a little like a claim.
             needed = max(needed, EVEN if each.whole.verbs else PROBABLE)
-        for statement in _claiming_spans(each, labels, needed):
+        if is_the_result(each):
+            needed = min(needed, POSSIBLE if each.whole.verbs else PLAUSIBLE)
+        for statement in _claiming_spans(each, own_labels, needed):
             if statement.effect == "any" and has_reservation and not is_plain_yes and not matcher.has_tried:
                 continue  # "All set. Shall I book it?"
             if _counts(statement, request, matcher):
                 yield statement
+
+
+def _is_brief(statement: Statement) -> bool:
+    return len(statement.said) < 6 or not statement.words.isdisjoint(("confirm", "correct", "proceed", "right"))
 
 
 def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> list[Statement]:
@@ -209,7 +230,9 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
         if is_claim:
             claiming.append(part)
     misses_the_verb = read.whole.verbs and not any(part.verbs for part in claiming)
-    if whole_claims and (not claiming or misses_the_verb):
+    subject = read.whole.text[: claiming[0].span.start - read.whole.span.start] if claiming else ""
+    misses_the_ids = read.whole.records and read.whole.records[0] in subject and len(read.whole.verbs) == 1
+    if whole_claims and (not claiming or misses_the_verb or misses_the_ids):
         return [read.whole]
     return claiming
 
@@ -222,7 +245,7 @@ def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
         return False  # A reason, such as why it could not act.
     if request.wants_text and not matcher.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
-        is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records)
+        is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records) or "save" in statement.verbs
         is_own_voice = not statement.is_presented and request.nouns.isdisjoint(_FICTION)
         names_itself = bool(statement.words & _FIRST_PERSON or statement.object)
         return is_own and is_outward and is_own_voice and names_itself
