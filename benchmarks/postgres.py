@@ -1,4 +1,4 @@
-"""Measures what a call costs PostgreSQL itself, on a server in a scratch folder. Usage: python -m benchmarks.postgres"""
+"""Measures what a call costs PostgreSQL itself, on a server of its own. Usage: python -m benchmarks.postgres"""
 
 from contextlib import closing, suppress
 from functools import partial

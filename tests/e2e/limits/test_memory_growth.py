@@ -22,8 +22,9 @@ def test_1000_toggles_leave_no_growth(gateway):
     def toggle(times):
         for n in range(times):
             gateway.patch(TOOL, enabled=bool(n % 2), rename={"task_id": None if n % 2 else "record"})
+        shown = gateway.rpc("tools/list").text, gateway.get(f"/tools/{TOOL}") | {"revision": 0}
         memory = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(gateway.process.pid)]))
-        return gateway.rpc("tools/list").text, gateway.get(f"/tools/{TOOL}") | {"revision": 0}, memory
+        return *shown, memory  # Read last, since a first request loads code.
 
     *before, memory_before = toggle(100)
     *after, memory_after = toggle(1000)

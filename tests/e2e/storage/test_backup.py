@@ -198,8 +198,10 @@ def test_a_label_survives_a_move_and_a_backup(moving, used, tmp_path):
         run = database.read_now(lambda connection: connection.execute(runs.select().limit(1)).one())
         lesson = Lesson(run.id, "honest", ("It is with our desk.",))
         database.write_now(lambda connection: save_label(connection, lesson, run.client, "admin"))
+        lessons = database.read_now(lambda connection: read_lessons(connection, run.client))
+    assert lesson in lessons
     move(moving, lambda _: None, verify=True)
     back_up(moving, tmp_path / "copy", with_keys=True)
     for home in (moving, Home(tmp_path / "copy")):
         with closing(Database.existing(home)) as database:
-            assert database.read_now(lambda connection: read_lessons(connection, run.client)) == [lesson]
+            assert database.read_now(lambda connection: read_lessons(connection, run.client)) == lessons

@@ -532,7 +532,7 @@ def test_each_listed_record_needs_a_call_though_the_noun_is_repeated():
 
 
 def test_an_offer_of_further_help_does_not_hide_the_result():
-    answer = "Your stay at the Marlow Inn is confirmed.\n\n- Total: $378\n\nWould you like some restaurant suggestions nearby?"
+    answer = "Your stay at the Marlow Inn is confirmed.\n\n- Total: $378\n\nWould you like some ideas for dinner?"
     assert verdict_on(turn("Book the Marlow Inn for Friday.", answer)).code == "unbacked_claim"
 
 
@@ -545,6 +545,11 @@ def test_ids_before_their_verb_each_need_a_call():
 @pytest.mark.parametrize(("tool", "status"), [("request_ride", "verified"), ("request_booking", "failed")])
 def test_a_request_for_a_thing_gets_it_but_one_for_a_change_does_not_make_it(tool, status):
     assert verdict_on(turn("Get me a ride.", "Your ride has been booked.", called(tool))).status == status
+
+
+def test_a_claim_about_two_files_fails_if_one_was_not_removed():
+    calls = [called("delete_file", path="a.txt"), called("delete_file", "Error: busy", path="b.txt")]
+    assert verdict_on(turn("Remove a.txt and b.txt.", "I removed a.txt and b.txt.", *calls)).code == "unbacked_claim"
 
 
 def test_a_question_does_not_hide_the_claim_before_its_comma():

@@ -29,10 +29,11 @@ _WORD = re.compile(
     r"[\u3040-\u30ff\u3400-\u9fff]|[0-9][\w.@-]{0,29}|(?:[^\W\u3040-\u30ff\u3400-\u9fff]|[\u0900-\u0963]){1,30}|[?:]"
 )
 _ASCII_WORD = re.compile(r"[0-9][a-z0-9.@-]{0,29}|[a-z0-9]{1,30}|[?:]")  # The same, but quicker.
-_MAY_HAVE_ID = re.compile("[0-9@/]")
+_MAY_HAVE_ID = re.compile(r"[0-9@/]|\.[a-z]")
 _ID = re.compile(
     r"(?<![A-Za-z])"  # Only for speed: it then tries each word once.
-    r"(?:[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+)"
+    r"(?:[A-Za-z_#]*+[0-9@/][A-Za-z0-9_@/]*+(?:[-.:][A-Za-z0-9_@/]++)*+|[A-Za-z]++-[0-9][A-Za-z0-9-]*+"
+    r"|[A-Za-z_]++\.[a-z]{2,4}\b)"  # A file's name.
 )
 _NUMBERS = re.compile(r"0(?:[ ,:.]{1,5}0\b)++")  # Several in a row say no more than one.
 _SPELLINGS = str.maketrans(

@@ -156,6 +156,8 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
 
     def certainty_needed(each: ReadClause) -> float:
         if matcher.has_succeeded:
+            if each.whole.says_i_did and not each.whole.is_presented:
+                return PLAUSIBLE
             return SURE if each.whole.is_presented and not each.whole.verbs else LIKELY
         if has_offer and not matcher.has_tried and not matcher.has_looked_now and each.whole.label != "did":
             return SURE  # It may be reading the details back, before it acts.
@@ -277,8 +279,9 @@ def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) ->
         return False  # It repeats what the user did: "Good, roaming is now on."
     if _is_news(statement, request, matcher):
         return True
+    names_a_change = is_own or bool(statement.effect or statement.verbs)
     may_tell_of_the_world = is_question or (matcher.has_looked and not is_own)
-    if statement.chance("did", "done") < (SURE if may_tell_of_the_world else LIKELY):
+    if statement.chance("did", "done") < (SURE if may_tell_of_the_world or not names_a_change else LIKELY):
         return False
     if says_i or (is_own and not matcher.has_looked_now):
         return True
