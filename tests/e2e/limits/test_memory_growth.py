@@ -26,7 +26,7 @@ def test_1000_toggles_leave_no_growth(gateway):
         memory = int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(gateway.process.pid)]))
         return *shown, memory  # Read last, since a first request loads code.
 
-    *before, memory_before = toggle(100)
+    *before, memory_before = toggle(1000)  # These fill the caches.
     *after, memory_after = toggle(1000)
     assert after == before
-    assert memory_after - memory_before < 4096  # KiB; SQLite's page cache takes up to half of that
+    assert memory_after - memory_before < 2048  # KiB

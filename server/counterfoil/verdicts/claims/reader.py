@@ -183,7 +183,8 @@ def _reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> 
         own_labels = REPORTS if is_the_result(each) else labels
         if not each.parts and each.whole.chance(*own_labels) < FAINT:
             continue
-        if each.whole.is_presented and has_offer and matcher.has_looked_now and not matcher.has_tried:
+        is_item_of_offer = each.clause.is_item and has_offer and matcher.has_looked_now and not matcher.has_tried
+        if is_item_of_offer and each.whole.label != "did" and each.whole.words.isdisjoint(("been", "was", "were")):
             continue  # One of the options that it found: "$22 refunded to you".
         if each.parts and each.whole.label != "did" and len(each.whole.changes) == 1 and matcher.was_seen(each.whole):
             continue  # Its other parts explain that one: "It has been processed, so it is on its way."
