@@ -119,11 +119,9 @@ def dry_run(
     }
     print_list(result | {"next_cursor": None}, columns, as_json, "No call would have been stopped.")
     if not as_json:
-        note(
-            "Of {tried} calls: {deny} denied, {approve} held, {pass} passed, {unknown} unknown.".format(
-                **result, **result["counts"]
-            )
-        )
+        noun = "call" if result["tried"] == 1 else "calls"
+        counts = "{deny} denied, {approve} held, {pass} passed, {unknown} unknown".format(**result["counts"])
+        note(f"Of {result['tried']} {noun}: {counts}.")
 
 
 @tools.command()

@@ -127,6 +127,7 @@ def test_a_dry_run_says_what_a_rule_would_have_done(gateway):
     assert {outcome for _, outcome in dry_run("arguments.password.startsWith('h')")} == {"unknown"}
     shown = gateway.cli("tools", "dry-run", "refund", "--when", "arguments.amount < 9", "--limit", "4")
     assert "Of 4 calls: 2 denied, 1 held, 1 passed, 0 unknown." in shown.stderr
+    assert "Of 1 call: 1 denied," in gateway.cli("tools", "dry-run", "refund", "--limit", "1").stderr
     assert gateway.api("POST", "/tools/refund/dry-run", {}, token=gateway.new_token("tools:write")).status_code == 403
     assert (gateway.get("/tools/refund")["overridden"], len(gateway.shop.received)) == ([], 2)
 
