@@ -16,8 +16,11 @@ from tests.support.rest import RestApi, document
 FIXTURES = ROOT / "tests/fixtures"
 RELEASES = sorted(path.parent.name for path in FIXTURES.glob("*/recorded.json"))
 _SHIFTED = """#!{python}
+import time
 from datetime import timedelta
 from counterfoil.util import clock
+real_time = time.time
+time.time = lambda: real_time() + {seconds}  # Libraries go by this one, as Authlib does for a token's expiry.
 now = clock.now
 clock.now = lambda: now() + timedelta(seconds={seconds})
 from counterfoil_admin.cli.main import main
