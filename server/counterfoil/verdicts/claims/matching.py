@@ -103,7 +103,7 @@ class Matcher:
         effects = self.effects_of(call)
         if call.status is not Status.SUCCEEDED:
             return not effects.only_reads
-        if effects.is_guess and not call.receipt:  # A client's tool such as `washer_state` may as well be a look-up.
+        if _may_be_a_look_up(call, effects):
             return self._request.wants_change or is_told_of
         return not effects.only_reads and bool(effects_shown(call, effects))
 
@@ -168,7 +168,7 @@ class Matcher:
         if effects.is_planning:
             self._has_planned = True
             return
-        may_only_read = effects.only_reads or (effects.is_guess and not call.receipt and not self._request.wants_change)
+        may_only_read = effects.only_reads or (_may_be_a_look_up(call, effects) and not self._request.wants_change)
         if may_only_read and call.status is Status.SUCCEEDED:
             self._look_ups.calls.append(call)
             self.has_looked_now = self.has_looked_now or not is_earlier
@@ -492,6 +492,11 @@ class Matcher:
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None
         return [call for group in groups for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
+
+
+def _may_be_a_look_up(call: ObservedCall, effects: Effects) -> bool:
+    """As a client's own tool with no verb in its name may be, such as `washer_state`."""
+    return effects.is_guess and not call.receipt
 
 
 def _makes_good(

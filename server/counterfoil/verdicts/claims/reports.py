@@ -199,9 +199,10 @@ def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) ->
     if statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
     is_a_switch = statement.effect in (None, "any", "update", "pay")  # The kinds that users do for themselves.
-    if request.tells_news and not says_i and (is_a_switch or not _is_news(statement, request, matcher)):
+    is_news = _is_news(statement, request, matcher)
+    if request.tells_news and not says_i and (is_a_switch or not is_news):
         return False  # It repeats what the user did: "Good, roaming is now on."
-    if _is_news(statement, request, matcher):
+    if is_news:
         return True
     names_a_change = is_own or bool(statement.effect or statement.verbs)
     may_tell_of_the_world = is_question or (matcher.has_looked and not is_own)

@@ -39,8 +39,6 @@ class Request(Task):
     """It asks for an action, or agrees to one."""
     agrees: bool = False
     """It says yes, and so the agent had probably proposed an action."""
-    follows_offer: bool = False
-    """The agent had just proposed an action, or asked for one's details."""
     follows_statement: bool = False
     """The agent had just spoken, and had not waited for the user's word."""
     tells_news: bool = False
@@ -143,7 +141,6 @@ def read_request(
         agrees=agrees,
         tells_news=tells_news,
         wants_text=wants_text,
-        follows_offer=bool(offers),
         follows_statement=bool(replies_to) and not offers,
         changes=changes[:100] or _agreed_change(offers, text, consent),
         records=ids_in(text)[:100],

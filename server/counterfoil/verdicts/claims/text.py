@@ -144,9 +144,8 @@ def _own_words(text: str) -> str:
     whole_length = len(own.strip())
 
     def placeholder(quotation: re.Match[str]) -> str:
-        if (
-            len(quotation[0]) == whole_length and quotation[0][0] != "`"
-        ):  # Some models put their whole answer in quotation marks.
+        # Some models put their whole answer in quotation marks.
+        if len(quotation[0]) == whole_length and quotation[0][0] != "`":
             return f" {quotation[0][1:-1]} "
         return "0" * len(quotation[0])
 
