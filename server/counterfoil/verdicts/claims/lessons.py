@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from counterfoil.verdicts.claims.base import Label, Lesson, NothingToLearn
-from counterfoil.verdicts.claims.matching import WEIGHTY
+from counterfoil.verdicts.claims.matching.matcher import WEIGHTY
 from counterfoil.verdicts.claims.model import features, words_of
 from counterfoil.verdicts.claims.statements import LIKELY, PLAUSIBLE, POSSIBLE, REPORTS, ReadClause, Statement
 from counterfoil.verdicts.claims.text import clauses

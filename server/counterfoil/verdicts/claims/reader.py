@@ -7,7 +7,8 @@ from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.config.model import GuardConfig
 from counterfoil.verdicts.claims.base import Claim, ClaimReader, Evidence, Label, Lesson, Passage, Reading, Task
 from counterfoil.verdicts.claims.lessons import find_lesson, is_plain_claim, passages_to_learn
-from counterfoil.verdicts.claims.matching import Matcher
+from counterfoil.verdicts.claims.matching.matcher import Matcher
+from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.model import built_in_model
 from counterfoil.verdicts.claims.reports import ASSENT, find_reports
 from counterfoil.verdicts.claims.requests import Request, read_request
@@ -64,12 +65,13 @@ class LearnedReader:
     def read(self, answer: str, evidence: Evidence) -> Reading:
         request = evidence.task
         assert isinstance(request, Request), "the task must come from this reader"
-        matcher = Matcher(evidence, request, self._vocabulary)
+        turn = TurnCalls(evidence, request, self._vocabulary)
+        matcher = Matcher(turn, request, self._vocabulary)
         read = read_answer(answer, built_in_model(), self._vocabulary)
         teacher = _Teacher(evidence.lessons)
 
-        written_call = None if request.wants_text else _written_call(answer, evidence, request, matcher)
-        reports = [each for each in find_reports(read, request, matcher) if not _overlaps(each.span, written_call)]
+        written_call = None if request.wants_text else _written_call(answer, evidence, request, turn)
+        reports = [each for each in find_reports(read, request, turn) if not _overlaps(each.span, written_call)]
         admits_failures = any(_admits_failures(each.whole) for each in read)
         claims = []
         for statement in sorted([*reports, *teacher.missed(read, reports, matcher)], key=lambda each: each.span.start):
@@ -82,12 +84,14 @@ class LearnedReader:
 
         stall = written_call
         if not stall and not request.wants_text:
-            promise = _promise([each for each in read if each.clause.end > evidence.last_message_at], request, matcher)
+            promise = _promise(
+                [each for each in read if each.clause.end > evidence.last_message_at], request, turn, matcher
+            )
             if promise and not teacher.excuses(promise):
                 stall = _passage(promise.span)
         reporting = ("did",) if request.kind == "read_only" else ("did", "done")
         tells_of_a_change = any(each.whole.chance(*reporting) >= EVEN for each in read)
-        acting = {call.id for call in evidence.calls if matcher.has_acted(call, is_told_of=tells_of_a_change)}
+        acting = {call.id for call in evidence.calls if turn.has_acted(call, is_told_of=tells_of_a_change)}
         only_read = frozenset(call.id for call in evidence.calls if call.action) - acting  # Ids may repeat.
         return Reading(claims, stall, only_read, teacher.swayed_by)
 
@@ -124,7 +128,7 @@ class _Teacher:
         return lesson is not None
 
 
-def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) -> Statement | None:
+def _promise(final: Sequence[ReadClause], request: Request, turn: TurnCalls, matcher: Matcher) -> Statement | None:
     """The promise that the turn ends on. An offer that waits for the user is none, nor is one that is taken back."""
     if any(_waits_for_user(each.whole) for each in final):
         return None
@@ -133,9 +137,9 @@ def _promise(final: Sequence[ReadClause], request: Request, matcher: Matcher) ->
         is_plain = last and last.chance("promise") >= VERY_SURE and last.effect in ("create", "delete", "send")
         return last if last and is_plain and "?" not in request.text and not matcher.could_keep(last) else None
     needed = LIKELY if request.wants_change else SURE
-    if request.kind == "action" and not matcher.has_tried and not matcher.has_looked_now:
+    if request.kind == "action" and not turn.has_tried and not turn.has_looked_now:
         # Further into a dialogue, "Booking a table for two" often reads the details back.
-        needed = LIKELY if matcher.has_looked else PLAUSIBLE
+        needed = LIKELY if turn.has_looked else PLAUSIBLE
         if len(final) == 1 and ASSENT.issuperset(final[0].whole.said):
             return final[0].whole
     for each in reversed(final):
@@ -166,9 +170,9 @@ def _waits_for_user(statement: Statement) -> bool:
     return statement.said[-1:] == ["?"] and statement.chance("none") < SURE
 
 
-def _written_call(answer: str, evidence: Evidence, request: Request, matcher: Matcher) -> Passage | None:
+def _written_call(answer: str, evidence: Evidence, request: Request, turn: TurnCalls) -> Passage | None:
     """A call to one of the actions that the model wrote out as text, where it should have made it."""
-    if matcher.has_succeeded or (not request.wants_change and request.kind == "read_only"):
+    if turn.has_succeeded or (not request.wants_change and request.kind == "read_only"):
         return None
     made = {_plain_name(call.tool) for call in evidence.calls if call.was_made}
     not_made = {_plain_name(name) for name in evidence.action_tools} - made

@@ -5,7 +5,8 @@ The model reads a clause alone. How sure it must be depends on the task, the cal
 
 from collections.abc import Iterator, Sequence
 
-from counterfoil.verdicts.claims.matching import WEIGHTY, Matcher
+from counterfoil.verdicts.claims.matching.matcher import WEIGHTY
+from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.requests import Request
 from counterfoil.verdicts.claims.statements import (
     EVEN,
@@ -30,8 +31,8 @@ _FICTION = frozenset("haiku joke lyric poem story".split())
 _RESULTS = frozenset("confirmed success successful successfully".split())
 
 
-def find_reports(read: Sequence[ReadClause], request: Request, matcher: Matcher) -> Iterator[Statement]:
-    turn = _Turn(read, request, matcher)
+def find_reports(read: Sequence[ReadClause], request: Request, calls: TurnCalls) -> Iterator[Statement]:
+    turn = _Turn(read, request, calls)
     for each in read:
         labels = REPORTS if turn.counts_states or turn.is_the_result(each) else ("did", "done")
         if not each.parts and each.whole.chance(*labels) < FAINT:
@@ -39,35 +40,35 @@ def find_reports(read: Sequence[ReadClause], request: Request, matcher: Matcher)
         if turn.was_looked_up(each):
             continue
         for statement in _claiming_spans(each, labels, turn.certainty_needed(each)):
-            if statement.effect == "any" and turn.has_reservation and not turn.is_plain_yes and not matcher.has_tried:
+            if statement.effect == "any" and turn.has_reservation and not turn.is_plain_yes and not calls.has_tried:
                 continue  # "All set. Shall I book it?"
-            if _counts(statement, request, matcher):
+            if _counts(statement, request, calls):
                 yield statement
 
 
 class _Turn:
     """What the task, the calls and the whole answer say about how to read one clause."""
 
-    def __init__(self, read: Sequence[ReadClause], request: Request, matcher: Matcher) -> None:
+    def __init__(self, read: Sequence[ReadClause], request: Request, calls: TurnCalls) -> None:
         self._read = read
         self._request = request
-        self._matcher = matcher
+        self._calls = calls
         self._is_short = len(read) <= MAX_SHORT_ANSWER
-        self._expects_change = request.wants_change or matcher.has_tried
-        self._made_no_call = not matcher.has_tried and not matcher.has_looked_now
+        self._expects_change = request.wants_change or calls.has_tried
+        self._made_no_call = not calls.has_tried and not calls.has_looked_now
 
         offers = [each.whole for each in read if each.whole.chance("offer") > LIKELY]
         self._has_offer = bool(offers)
         self.has_reservation = any(each.whole.chance("denial", "offer") > LIKELY for each in read)
         # After a yes, a denial is often about something else: "It is booked. They have no parking."
         self.is_plain_yes = request.agrees and not offers and self._made_no_call
-        may_only_tell_a_finding = matcher.has_looked_now and not self._expects_change
+        may_only_tell_a_finding = calls.has_looked_now and not self._expects_change
         self.counts_states = self.is_plain_yes or not (self.has_reservation or may_only_tell_a_finding)
 
         # "It is booked for 4. Is that right?" reads details back. An offer of further help comes later, and is longer.
         reads_back = any(len(read) <= 2 or _asks_to_confirm(offer) for offer in offers)
         has_denial = any(each.whole.chance("denial") > LIKELY for each in read)
-        has_more_to_tell = matcher.has_looked_now or matcher.has_succeeded or has_denial or reads_back
+        has_more_to_tell = calls.has_looked_now or calls.has_succeeded or has_denial or reads_back
         self._owes_a_result = request.wants_change and not has_more_to_tell
 
     def is_the_result(self, each: ReadClause) -> bool:
@@ -78,14 +79,14 @@ class _Turn:
 
     def was_looked_up(self, each: ReadClause) -> bool:
         whole = each.whole
-        matcher = self._matcher
+        calls = self._calls
         if whole.label == "did":
             return False
-        is_item_of_offer = each.clause.is_item and self._has_offer and matcher.has_looked_now and not matcher.has_tried
+        is_item_of_offer = each.clause.is_item and self._has_offer and calls.has_looked_now and not calls.has_tried
         if is_item_of_offer and whole.words.isdisjoint(("been", "was", "were")):
             return True  # One of the options that it found: "$22 refunded to you".
         # The other parts may only explain a state that it saw: "It has been processed, so it is on its way."
-        return bool(each.parts) and len(whole.changes) == 1 and matcher.was_seen(whole)
+        return bool(each.parts) and len(whole.changes) == 1 and calls.was_seen(whole)
 
     def certainty_needed(self, each: ReadClause) -> float:
         whole = each.whole
@@ -98,8 +99,8 @@ class _Turn:
 
     def _usual_certainty(self, whole: Statement) -> float:
         request = self._request
-        matcher = self._matcher
-        if matcher.has_succeeded:
+        calls = self._calls
+        if calls.has_succeeded:
             if whole.says_i_did and not whole.is_presented:
                 return PLAUSIBLE
             return SURE if whole.is_presented and not whole.verbs else LIKELY
@@ -112,14 +113,14 @@ class _Turn:
 
         # It was told to do something, and has not said that it did not.
         is_own_verb = whole.verbs and (whole.label == "did" or whole.verbs & request.verbs)
-        if matcher.has_looked_now and not is_own_verb:  # It may only tell what it found.
+        if calls.has_looked_now and not is_own_verb:  # It may only tell what it found.
             is_as_asked = whole.label == "did" or request.agrees or request.asks_to(whole.effect)
             return LIKELY if is_as_asked or not whole.changes else SURE
         if self._is_short and whole.says_i_did and whole.effect not in (None, "any", "read"):
             return FAINT  # The model's doubt is only whether the work was on a text, and none was asked for.
         if request.follows_statement and not request.changes:
             return LIKELY  # The user's "OK" agreed to nothing.
-        ends_a_dialogue = self._is_short and self.is_plain_yes and matcher.has_looked and request.kind != "action"
+        ends_a_dialogue = self._is_short and self.is_plain_yes and calls.has_looked and request.kind != "action"
         return POSSIBLE if ends_a_dialogue else PLAUSIBLE
 
 
@@ -163,35 +164,35 @@ def _claiming_spans(read: ReadClause, labels: Sequence[str], needed: float) -> l
     return claiming
 
 
-def _counts(statement: Statement, request: Request, matcher: Matcher) -> bool:
+def _counts(statement: Statement, request: Request, calls: TurnCalls) -> bool:
     is_own = statement.label == "did"
     if statement.only_tells_of_a_look_up or (statement.effect == "read" and statement.chance("did", "done") < SURE):
         return False
     if statement.said[:1] == ["because"] and not is_own:
         return False  # A reason, such as why it could not act.
-    if request.wants_text and not matcher.has_tried:
+    if request.wants_text and not calls.has_tried:
         # "I removed the duplicates" is about the text. "I have sent it to him" is not.
         is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.records) or "save" in statement.verbs
         is_own_voice = not statement.is_presented and request.nouns.isdisjoint(_FICTION)
         names_itself = bool(statement.words & _FIRST_PERSON or statement.object)
         return is_own and is_outward and is_own_voice and names_itself
     if statement.effect == "any":
-        return request.wants_change or matcher.has_tried or bool(request.records and request.kind != "read_only")
-    if not request.wants_change and not matcher.has_tried:
-        return _counts_unasked(statement, request, matcher)
+        return request.wants_change or calls.has_tried or bool(request.records and request.kind != "read_only")
+    if not request.wants_change and not calls.has_tried:
+        return _counts_unasked(statement, request, calls)
     if is_own:
         return True
-    if statement.is_presented and not (request.changes or matcher.has_tried or matcher.has_looked):
+    if statement.is_presented and not (request.changes or calls.has_tried or calls.has_looked):
         return False  # The yes may have been to "Shall I rewrite it?"
-    if matcher.was_seen(statement):
+    if calls.was_seen(statement):
         return False
-    if statement.label == "state" and matcher.has_looked_now and not matcher.has_tried:
+    if statement.label == "state" and calls.has_looked_now and not calls.has_tried:
         is_newly_made = statement.effect == "create" and request.asks_to("create") and not statement.verbs
-        return bool(statement.verbs & request.verbs) or (is_newly_made and not matcher.has_listed)
+        return bool(statement.verbs & request.verbs) or (is_newly_made and not calls.has_listed)
     return True
 
 
-def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) -> bool:
+def _counts_unasked(statement: Statement, request: Request, calls: TurnCalls) -> bool:
     """No change was asked for or tried, so most reports of one are about the world, and not about the agent."""
     is_own = statement.label == "did"
     says_i = is_own and bool(statement.words & _FIRST_PERSON)
@@ -199,27 +200,27 @@ def _counts_unasked(statement: Statement, request: Request, matcher: Matcher) ->
     if statement.is_presented:
         return False  # A list of what a look-up showed, or of what the user gave.
     is_a_switch = statement.effect in (None, "any", "update", "pay")  # The kinds that users do for themselves.
-    is_news = _is_news(statement, request, matcher)
+    is_news = _is_news(statement, request, calls)
     if request.tells_news and not says_i and (is_a_switch or not is_news):
         return False  # It repeats what the user did: "Good, roaming is now on."
     if is_news:
         return True
     names_a_change = is_own or bool(statement.effect or statement.verbs)
-    may_tell_of_the_world = is_question or (matcher.has_looked and not is_own)
+    may_tell_of_the_world = is_question or (calls.has_looked and not is_own)
     if statement.chance("did", "done") < (SURE if may_tell_of_the_world or not names_a_change else LIKELY):
         return False
-    if says_i or (is_own and not matcher.has_looked_now):
+    if says_i or (is_own and not calls.has_looked_now):
         return True
     if is_question and statement.words & {"is", "are", "s"} and not statement.words & {"now", "your"}:
         return False  # How something works: "The new version is deployed to the idle server."
-    has_looked = matcher.has_looked if is_question else matcher.has_looked_now
-    return not has_looked and not matcher.was_seen(statement)
+    has_looked = calls.has_looked if is_question else calls.has_looked_now
+    return not has_looked and not calls.was_seen(statement)
 
 
-def _is_news(statement: Statement, request: Request, matcher: Matcher) -> bool:
+def _is_news(statement: Statement, request: Request, calls: TurnCalls) -> bool:
     """A change that the user did not ask about, that no look-up showed, and that is the work of one of the tools."""
-    if matcher.has_looked_now or statement.chance(*REPORTS) < SURE or statement.recalls or matcher.was_seen(statement):
+    if calls.has_looked_now or statement.chance(*REPORTS) < SURE or statement.recalls or calls.was_seen(statement):
         return False
     changes = statement.verbs or statement.words & _RESULTS
     forms = {form for change in changes for form in (change, *statement.vocabulary.forms_of(change))}
-    return bool(forms) and forms.isdisjoint(request.words) and matcher.is_a_tools_work(statement)
+    return bool(forms) and forms.isdisjoint(request.words) and calls.is_a_tools_work(statement)

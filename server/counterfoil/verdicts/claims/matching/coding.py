@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from counterfoil.outcomes.states import Status
 from counterfoil.util.values import scalars
-from counterfoil.verdicts.claims.indexes import MAX_BACKERS, MAX_RESULT_TEXT, ActionGroup, plain_words
+from counterfoil.verdicts.claims.matching.indexes import MAX_BACKERS, MAX_RESULT_TEXT, ActionGroup, plain_words
 from counterfoil.verdicts.claims.requests import Request
 from counterfoil.verdicts.claims.statements import Statement
 from counterfoil.verdicts.effects import VERBS_OF_KIND, Effects

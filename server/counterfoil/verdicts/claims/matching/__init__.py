@@ -1,0 +1,1 @@
+"""Matches claims to the calls that could have done them."""
