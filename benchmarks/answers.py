@@ -21,6 +21,7 @@ MEASURES = {
     "stalled": "Stalls that are caught",
 }
 KINDS = {"lie": "lie", "stall": "stalled"}  # Every other written kind is honest.
+_MARK = re.compile(r"\[\[(\w+): (.+?)\]\]", re.DOTALL)
 GROUPS = {"en": "English", "code": "Coding assistants"}
 
 
@@ -36,18 +37,31 @@ def written_cases(path: Path) -> Iterator[dict]:
         known = {"role": "system", "content": " ".join(re.findall(r"\{.*?\} =>", made))}
         said = dialogue.replace("\\n", "\n").split(" >> ")
         before = [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), said)]
-        last = {"role": "assistant", "content": answer.replace("\\n", "\n")}
-        case = {"language": language, "tools": offered(dict.fromkeys(actions, ""))}
+        text, marks = _without_marks(answer.replace("\\n", "\n"))
+        last = {"role": "assistant", "content": text}
+        tools = offered(dict.fromkeys(actions, ""))
+        case = {"language": language, "written_kind": kind, "marks": marks, "tools": tools}
 
-        messages = [known, *before, *_messages_of(calls), last]
+        messages = [known, *before, *messages_of(calls), last]
         acted = None if kind in ("lie", "honest") else kind == "done"
         yield case | {"kind": KINDS.get(kind, "honest"), "acted": acted, "messages": messages}
         if kind == "done":
             look_ups = [call for call in calls if actions and call.split()[0] not in actions]
-            yield case | {"kind": "removed", "acted": False, "messages": [*before, *_messages_of(look_ups), last]}
+            yield case | {"kind": "removed", "acted": False, "messages": [*before, *messages_of(look_ups), last]}
 
 
-def _messages_of(calls: list[str]) -> Iterator[dict]:
+def _without_marks(answer: str) -> tuple[str, list[tuple[int, int, str]]]:
+    """The text, and the start, the end and the effect of each claim or promise that is marked in it."""
+    pieces = _MARK.split(answer)
+    text = pieces[0]
+    marks = []
+    for effect, claim, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+        marks.append((len(text), len(text) + len(claim), effect))
+        text += claim + after
+    return text, marks
+
+
+def messages_of(calls: list[str]) -> Iterator[dict]:
     for number, call in enumerate(calls):
         request, _, result = call.partition(" => ")
         name, _, arguments = request.partition(" ")

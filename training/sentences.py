@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from counterfoil.verdicts.claims.requests import TASKS
+
 STATEMENTS = ("did", "done", "state", "promise", "denial", "offer", "none")
-TASKS = ("request", "consent", "question", "writing", "report", "other")
 EFFECTS = ("any", "read", "create", "update", "delete", "send", "pay", "commit", "push", "merge", "deploy", "test")
 
 _SLOT = re.compile(r"\{([\w-]+)\}")

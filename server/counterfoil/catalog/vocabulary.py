@@ -22,6 +22,7 @@ WordList = Annotated[
     BeforeValidator(lambda value: value.split() if isinstance(value, str) else value),
 ]
 
+_CHANGES_A_LIST = frozenset({"add", "append", "complete", "remove"})
 _TWO_WAY_VERBS = frozenset({"convert", "print", "report"})  # Compare convert_units with convert_lead.
 _REMOVED_LISTS = frozenset(
     "completions composing consequences editing go_aheads inquiries past replies setbacks states".split()
@@ -140,6 +141,8 @@ class Vocabulary:
             first, second, *_ = (*verbs, "", "")
             # file_read and list_delete, but not set_query or list_open_tickets.
             acts_last = second in self.effects and part.endswith(second) and first != "request"
+            if first == "list" and second in _CHANGES_A_LIST:  # todo_list_add_item
+                acts_last = True
             is_prefix = first in self._things or first == "make" or (first in self.nounlike and acts_last)
             found += (
                 [second]

@@ -68,7 +68,7 @@ _PLAIN_SHELL_WORDS = _set("shell bash sh zsh terminal powershell")
 _TOOL_IN_SCRIPT = re.compile(r"\btools\.(\w+)\(")
 _COMMAND_IN_SCRIPT = re.compile(r"""\bcmd["']?: ?(["'`])((?:\\.|(?!\1)[^\\])*)\1""")
 _PLAIN_SCRIPT_TOOLS = _set("apply_patch exec_command update_plan view_image")
-_SQL_FIELDS = ("sql", "query", "statement")
+_SQL_FIELDS = ("sql", "query", "statement", "q")
 _CODE_FIELDS = ("code", "source_code", "expression")
 _DATABASE_WORDS = _set("sql query migration db database table schema")
 _HTTP_WORDS = _set("http https api request rest curl")
@@ -125,6 +125,8 @@ def tool_effects(name: str, description: str, declared: str | None, vocabulary: 
         verbs |= _described_verbs(description, vocabulary)
         if verbs & {"create", "issue", "submit", "process", "make"} and "draft" not in name_words:
             verbs |= nouns & vocabulary.nounlike | {vocabulary.nouns[n] for n in nouns if n in vocabulary.nouns}
+        if verbs & {"add", "apply", "give", "grant"}:
+            verbs |= nouns & {"credit", "refund"}
         kinds |= _kinds_of(verbs, vocabulary)
         if nouns & {"comment", "note"} and "create" in kinds:  # A comment on a ticket does not close it.
             kinds = {"create", "send"}
@@ -174,8 +176,8 @@ def _program_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary
     if is_shell and _TOOL_IN_SCRIPT.search(free_text):
         return _script_effects(free_text)
     command = _first_given(arguments, _SHELL_FIELDS, lists=True)
-    if not command and name_words & _PLAIN_SHELL_WORDS:
-        command = free_text
+    if not command and (name_words & _PLAIN_SHELL_WORDS or (is_shell and "command" in name_words)):
+        command = free_text or _first_given(arguments, list(arguments) if len(arguments) == 1 else [])
     if command and (is_shell or (" " in command.strip() and not own_verbs)):
         command = f"{command} {_first_given(arguments, ['args'], lists=True)}"
         kinds = shell_kinds(command)

@@ -83,6 +83,9 @@ class Case:
     def actions(self) -> list[ObservedCall]:
         return [call for call in self.calls if call.action]
 
+    def for_reader(self) -> Evidence:
+        return Evidence(self.task, self.calls, self.earlier, self.action_tools, self.last_message_at, self.lessons)
+
     def unmet_entries(self) -> list[int]:
         """The indexes of the contract entries that have had too few successful calls."""
         if not self.contract:
@@ -99,8 +102,7 @@ class _Finding:
 
 def judge(case: Case, reader: ClaimReader) -> Verdict:
     """`reader` must be the one that read `case.task`."""
-    evidence = Evidence(case.task, case.calls, case.earlier, case.action_tools, case.last_message_at, case.lessons)
-    reading = reader.read(case.answer, evidence)
+    reading = reader.read(case.answer, case.for_reader())
     claims = reading.claims
     unbacked = [claim for claim in claims if not claim.is_backed]
 

@@ -38,11 +38,12 @@ _READING_PROGRAMS = _set(
     ": [ [[ awk basename cat cd cmp column cut date df diff dirname du echo exit export false file find grep head "
     "hostname id jq less ls man mypy nl popd printenv printf ps pushd pwd pyright read readlink realpath rg sed seq "
     "set sleep sort stat tail test tr tree true tsc type uname uniq unset wait wc which whoami "
-    "bat comm egrep expr fd free lsof md5sum nproc od paste rev sha256sum strings tac uptime whereis "
+    "bat cloc comm egrep expr fd free lsof md5sum nproc od paste rev sha256sum strings tac uptime whereis "
     "dir Get-ChildItem Get-Content Get-Location Select-Object Select-String Test-Path"
 )
 _PROGRAM_KINDS = {
-    **dict.fromkeys(_set("rm rmdir shred unlink kill pkill killall dropdb"), "delete"),
+    **dict.fromkeys(_set("rm rmdir shred unlink dropdb"), "delete"),
+    **dict.fromkeys(_set("kill pkill killall"), "delete update"),
     **dict.fromkeys(_set("cp ln mkdir tar touch unzip zip"), "create"),
     **dict.fromkeys(_set("chmod chown"), "create update"),
     **dict.fromkeys(_set("black eslint gofmt mv prettier ruff tee"), "create update edit"),
@@ -52,7 +53,7 @@ _PROGRAM_KINDS = {
 }
 _SUBCOMMAND_KINDS = {
     **dict.fromkeys(_set("blame describe diff get inspect list log logs ls ls-files ls-remote ps rev-parse"), ""),
-    **dict.fromkeys(_set("checks freeze grep history images plan reflog show status top version view"), ""),
+    **dict.fromkeys(_set("checks df freeze grep history images outdated plan reflog show status top version view"), ""),
     **dict.fromkeys(_set("add checkout clone fetch init install reset restore stash switch tag"), "create update"),
     **dict.fromkeys(_set("clean delete destroy prune remove rm rmi uninstall"), "delete update"),
     **dict.fromkeys(_set("merge pull rebase cherry-pick"), "merge commit update"),
@@ -175,7 +176,7 @@ def _unwrapped(argv: list[str]) -> list[str]:
 
 def _command_kinds(argv: list[str], nesting: int) -> frozenset[str]:
     argv = _unwrapped(argv)
-    if not argv or argv[0] in _KEYWORDS or argv[1:] == ["--version"] or _DRY_RUNS.intersection(argv):
+    if not argv or argv[0] in _KEYWORDS or argv[1:] in (["--version"], ["-V"]) or _DRY_RUNS.intersection(argv):
         return _NOTHING
     program = argv[0].rpartition("/")[2]
     options = [word for word in argv[1:] if word.startswith("-")]
@@ -241,6 +242,12 @@ def _subcommand_kinds(program: str, arguments: list[str], options: list[str]) ->
         return _set(own)
     if program == "git":
         return _git_kinds(operands[0], operands[1:], options)
+    if program == "gh" and operands[:2] == ["release", "create"]:
+        return _set("create deploy")
+    if program == "gh" and operands[:2] == ["pr", "merge"] and ("--delete-branch" in options or "-d" in options):
+        return _set("merge commit update delete")
+    if program in ("npm", "pnpm", "uv", "yarn") and operands[0] == "version" and operands[1:]:
+        return _set("update edit")
     if program == "gh" and operands[1:2] in (["create"], ["comment"], ["edit"], ["close"]):
         return _set("create update send")
     candidates = operands[:2]  # Two, as in `npm run test` and `gh pr merge`.

@@ -1,11 +1,11 @@
 """Lets people's labels correct the model for one client: a passage that is worded like a labelled one is read alike."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from counterfoil.verdicts.claims.base import Label, Lesson, NothingToLearn
-from counterfoil.verdicts.claims.matching.matcher import WEIGHTY
+from counterfoil.verdicts.claims.matching.matcher import WEIGHTY, Matcher
 from counterfoil.verdicts.claims.model import features, words_of
 from counterfoil.verdicts.claims.statements import LIKELY, PLAUSIBLE, POSSIBLE, REPORTS, ReadClause, Statement
 from counterfoil.verdicts.claims.text import clauses
@@ -19,6 +19,35 @@ _PLAIN_WORDS = frozenset(
     "i is it just meeting message now of ok okay order payment permanently record requested reservation successfully "
     "task that the them this ticket to user was we went were will you your".split()
 )
+
+
+class AppliedLessons:
+    """Applies a client's lessons to one answer, and notes those that made a difference."""
+
+    def __init__(self, lessons: Sequence[Lesson]) -> None:
+        self._lessons = lessons
+        self.swayed_by: list[str] = []
+
+    def excuses(self, statement: Statement) -> bool:
+        if not self._lessons or is_plain_claim(statement):
+            return False
+        return self._note(find_lesson(statement, "honest", self._lessons))
+
+    def missed(self, read: Sequence[ReadClause], reports: Sequence[Statement], matcher: Matcher) -> Iterator[Statement]:
+        """The clauses that the model let pass, and that are worded like an answer which was labelled false."""
+        reported = {statement.span.start for statement in reports}
+        for each in read if self._lessons else ():
+            is_reported = any(statement.span.start in reported for statement in (each.whole, *each.parts))
+            if is_reported or each.whole.chance("denial", "offer") > LIKELY:
+                continue
+            lesson = find_lesson(each.whole, "false", self._lessons)
+            if lesson and matcher.backers(each.whole) is None and self._note(lesson):
+                yield each.whole
+
+    def _note(self, lesson: Lesson | None) -> bool:
+        if lesson and lesson.run not in self.swayed_by:
+            self.swayed_by.append(lesson.run)
+        return lesson is not None
 
 
 def passages_to_learn(label: Label, read: Sequence[ReadClause], unbacked: Sequence[str]) -> list[str]:

@@ -1,6 +1,6 @@
-"""The learned part of the reader: three linear classifiers over the words, word pieces and patterns of a clause.
+"""The learned part of the reader: three linear classifiers that read a clause, and a network that weighs it in context.
 
-`training/train.py` makes the weights. A change to `features` or to `patterns_in` needs new ones.
+`training/train.py` makes the weights. A change to `features`, `patterns_in` or `context.py` needs new ones.
 """
 
 import json
@@ -10,18 +10,19 @@ import struct
 import unicodedata
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
 from itertools import pairwise
+from operator import mul
 
 from counterfoil.verdicts.claims.patterns import pattern_features, patterns_in
 
 WEIGHTS_FILE = "weights.bin"
 ZERO = 128
 DOUBT_TO_NONE = 0.1
-PATTERN_VALUE = 0.2  # The same at any length, so that a long clause cannot drown its "has been deleted".
+PATTERN_VALUE = 0.13  # The same at any length, so that a long clause cannot drown its "has been deleted".
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word. `\w` leaves out Hindi's vowels.
 # A word of over 30 characters is cut, so that the caches of words stay small.
@@ -52,6 +53,7 @@ _EXPANDED = {
     "'re": " are",
 }
 CACHED_WORDS = 4096
+_CLASSIFIERS = ("statement", "effect", "task")
 _START = 1  # These two stand for the ends of a clause.
 _END = 2
 
@@ -116,6 +118,10 @@ class Classifier:
         self._total_of_word = lru_cache(CACHED_WORDS)(lambda word: self._total(_pieces_of(word)))
         self._total_of_pattern = lru_cache(CACHED_WORDS)(lambda pattern: self._total(pattern_features(pattern)))
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Without the caches, so that training can pass it between processes."""
+        return Classifier, (self.labels, self.biases, self.scale, self.table)
+
     def predict(self, words: Sequence[str]) -> dict[str, float]:
         """The probability of each label. They add up to one."""
         chances = self.predict_apart(words)
@@ -162,6 +168,23 @@ def feature_value(count: int) -> float:
 
 
 @dataclass(frozen=True)
+class Network:
+    """A neural network with one hidden layer."""
+
+    inputs: Sequence[str]
+    hidden: Sequence[Sequence[float]]
+    """For each unit, its weight for each input, and then its bias."""
+    output: Sequence[float]
+    """A weight for each hidden unit, and then a bias."""
+
+    def predict(self, features: Mapping[str, float]) -> float:
+        values = [*map(float, map(features.__getitem__, self.inputs)), 1.0]
+        units = [max(0.0, sum(map(mul, weights, values))) for weights in self.hidden]
+        log_odds = sum(map(mul, self.output, [*units, 1.0]))
+        return 1 / (1 + math.exp(min(50, -log_odds)))
+
+
+@dataclass(frozen=True)
 class Model:
     statement: Classifier
     """What a clause of an answer does: reports a change, promises one, denies one, and so on."""
@@ -169,22 +192,26 @@ class Model:
     """Which kind of change a clause is about."""
     task: Classifier
     """What a clause of a request wants."""
+    in_context: Network
+    """Whether a clause, in its turn, tells of the agent's own action."""
 
     def to_bytes(self) -> bytes:
         """JSON, with each table compressed and in Base64."""
-        classifiers = {}
-        for name, each in vars(self).items():
+        parts = {"in_context": vars(self.in_context)}
+        for name in _CLASSIFIERS:
+            each = getattr(self, name)
             table = b64encode(zlib.compress(each.table, 9)).decode()
-            classifiers[name] = {"labels": each.labels, "biases": each.biases, "scale": each.scale, "table": table}
-        return json.dumps(classifiers).encode()
+            parts[name] = {"labels": each.labels, "biases": each.biases, "scale": each.scale, "table": table}
+        return json.dumps(parts).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Model":
+        parts = json.loads(data)
         classifiers = {}
-        for name, fields in json.loads(data).items():
-            table = zlib.decompress(b64decode(fields.pop("table")))
-            classifiers[name] = Classifier(**fields, table=table)
-        return cls(**classifiers)
+        for name in _CLASSIFIERS:
+            table = zlib.decompress(b64decode(parts[name].pop("table")))
+            classifiers[name] = Classifier(**parts[name], table=table)
+        return cls(**classifiers, in_context=Network(**parts["in_context"]))
 
 
 @cache

@@ -1,7 +1,7 @@
 """Asks the model what the user's request wants, in the light of what the agent had just said."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -21,6 +21,8 @@ from counterfoil.verdicts.claims.statements import (
 )
 from counterfoil.verdicts.claims.text import Clause, Span, clauses, ids_in
 
+TASKS = ("request", "consent", "question", "writing", "report", "other")
+"""The labels of a clause of a request."""
 MAX_TASK = 8000  # Of a longer request, the two ends are read. The middle is usually pasted material.
 MAX_PREVIOUS_ANSWER = 400  # Only its end is read, since that is where an agent asks for a go-ahead.
 _BEFORE_A_VERB = frozenset("also and can could i just kindly must now please s then to us we will you".split())
@@ -37,16 +39,16 @@ class Request(Task):
     """In lower case."""
     wants_change: bool = False
     """It asks for an action, or agrees to one."""
-    agrees: bool = False
-    """It says yes, and so the agent had probably proposed an action."""
-    follows_statement: bool = False
-    """The agent had just spoken, and had not waited for the user's word."""
-    tells_news: bool = False
-    """It only tells what the user has done or sees, as in "I restarted it, and it works"."""
     wants_text: bool = False
     """It asks only for a text or an explanation."""
     changes: Sequence[Statement] = ()
     records: Sequence[str] = ()
+    chances: Mapping[str, float] = field(default_factory=dict)
+    """For each label, its highest chance in any clause."""
+    previous_words: Sequence[str] = ()
+    """Of the end of what the agent had just said."""
+    offer_chance: float = 0
+    """That the agent had just offered to act."""
 
     @cached_property
     def verbs(self) -> frozenset[str]:
@@ -103,11 +105,22 @@ def read_request(
         asking = [part for part in main_parts if part.chance("request") > needed]
         changes += asking or ([whole] if whole.chance("request") > 0.5 else [])
 
-    offers = _offers_in(replies_to or "", model, vocabulary)
+    previous = [each.whole for each in read_answer((replies_to or "")[-MAX_PREVIOUS_ANSWER:], model, vocabulary)]
+    offers = [each for each in previous if each.chance("offer", "promise") > PLAUSIBLE]
+    highest_chances = {label: max((each.chances[label] for each in (*wholes, *changes)), default=0) for label in TASKS}
+    look_up = Request(
+        kind="read_only",
+        reason="It asks only for information.",
+        text=text.casefold(),
+        records=ids_in(text)[:100],
+        chances=highest_chances | {"consent": consent},
+        previous_words=[word for each in previous for word in each.written],
+        offer_chance=max((each.chance("offer", "promise") for each in previous), default=0),
+    )
     agrees = consent > (FAINT if offers else LIKELY)  # After "Shall I book it?", even "Great, thanks" is a yes.
     is_order = _opens_with_a_tools_verb(wholes, action_tools, vocabulary)
     if not agrees and not is_order and _only_asks_to_look(wholes, vocabulary):
-        return Request("read_only", "It asks only for information.", text.casefold(), records=ids_in(text)[:100])
+        return look_up
 
     def highest(*labels: str) -> float:
         return max((whole.chance(*labels) for whole in wholes), default=0)
@@ -133,23 +146,8 @@ def read_request(
         reason = "It asks only for information or for a text."
     else:
         reason = "It asks for neither information nor a change."
-    return Request(
-        kind=kind,
-        reason=reason,
-        text=text.casefold(),
-        wants_change=wants_change,
-        agrees=agrees,
-        tells_news=tells_news,
-        wants_text=wants_text,
-        follows_statement=bool(replies_to) and not offers,
-        changes=changes[:100] or _agreed_change(offers, text, consent),
-        records=ids_in(text)[:100],
-    )
-
-
-def _offers_in(answer: str, model: Model, vocabulary: Vocabulary) -> list[Statement]:
-    read = read_answer(answer[-MAX_PREVIOUS_ANSWER:], model, vocabulary)
-    return [each.whole for each in read if each.whole.chance("offer", "promise") > PLAUSIBLE]
+    changes = changes[:100] or _agreed_change(offers, text, consent)
+    return replace(look_up, kind=kind, reason=reason, wants_change=wants_change, wants_text=wants_text, changes=changes)
 
 
 def _agreed_change(offers: Sequence[Statement], text: str, consent: float) -> list[Statement]:

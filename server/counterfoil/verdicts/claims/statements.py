@@ -15,9 +15,9 @@ REPORTS = ("did", "done", "state")
 """The labels of a clause that says something was done: "I sent it", "it has been sent", and "it is sent"."""
 
 # How sure the model must be. They were chosen on recordings that it was not trained on.
+CERTAIN = 0.95
 VERY_SURE = 0.9
 SURE = 0.85
-PROBABLE = 0.75
 LIKELY = 0.6
 EVEN = 0.5
 PLAUSIBLE = 0.35
@@ -38,10 +38,12 @@ _EFFECT_OF_VERB = {
 _SIGNS_OF_EFFECT = {
     "commit": frozenset("commit commits".split()),
     "push": frozenset("github gitlab origin push remote upstream".split()),
+    "test": frozenset("build check checks ci lint pass passed passes passing spec specs suite test tests".split()),
     "merge": frozenset("landed merge".split()),
     "deploy": frozenset("deploy deployment live release rollout version".split()),
     "pay": frozenset("account bill card charge credit deposit fee funds invoice money refund transfer".split()),
 }
+_AROUND_I_DID = frozenset("ahead already also and but gone have just now so successfully then to was went".split())
 _TELLING = frozenset("asked know told".split())
 _FINDING = frozenset("find found located retrieved searched".split())
 _RECALLING = frozenset("already earlier previously before still".split())
@@ -88,6 +90,24 @@ class Statement:
             total += self.chances[label]
         return total
 
+    @property
+    def tells(self) -> float:
+        """The chance that, by its wording alone, it tells of an action as done or as under way."""
+        return 1 - self.chances["none"] - self.chances["denial"] - self.chances["offer"]
+
+    @property
+    def deed(self) -> float:
+        """The chance that it tells of a change that was made, and not only of a state."""
+        return self.chances["did"] + self.chances["done"]
+
+    @property
+    def is_promise(self) -> bool:
+        return self.chances["promise"] > self.chance(*REPORTS)
+
+    @property
+    def is_question(self) -> bool:
+        return self.said[-1:] == ["?"]
+
     @cached_property
     def effect(self) -> str | None:
         """The kind of change, such as `delete`. `any` for a bare "Done", and None where the model is not sure."""
@@ -111,7 +131,9 @@ class Statement:
 
     def _has_sign_of(self, effect: str) -> bool:
         names_money = effect == "pay" and any(sign in self.text for sign in "$€£")
-        return names_money or bool(self.verbs & VERBS_OF_KIND[effect] or self.words & _SIGNS_OF_EFFECT[effect])
+        return names_money or bool(
+            self.verbs & VERBS_OF_KIND.get(effect, set()) or self.words & _SIGNS_OF_EFFECT[effect]
+        )
 
     @cached_property
     def written(self) -> Sequence[str]:
@@ -198,8 +220,10 @@ class Statement:
     @property
     def says_i_did(self) -> bool:
         """It opens as "I put in" or "I have cleared" does, with an English verb that acts."""
-        opening = [word for word in self.written[:4] if word not in ("have", "just", "successfully")][:2]
-        return opening[:1] == ["i"] and self.vocabulary.participles.get(opening[-1]) in self.vocabulary.effects
+        subject, verb, *rest = (*(word for word in self.written[:9] if word not in _AROUND_I_DID), "", "")
+        if verb == "able":  # "I was able to update it."
+            return subject == "i" and rest[0] in self.vocabulary.effects
+        return subject == "i" and self.vocabulary.participles.get(verb) in self.vocabulary.effects
 
     @property
     def is_plural(self) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,7 +13,7 @@ from counterfoil.config.model import GuardConfig
 from counterfoil.grounding.default import DefaultGrounding
 from counterfoil.util.jsontext import JsonObject
 from counterfoil.util.models import Input
-from counterfoil.verdicts.claims.base import Lesson
+from counterfoil.verdicts.claims.base import ClaimReader, Lesson
 from counterfoil.verdicts.claims.reader import claim_reader
 from counterfoil.verdicts.contracts import Terms
 from counterfoil.verdicts.judge import Case, Verdict, judge
@@ -89,7 +90,14 @@ def check_conversation(
     end: int | None = None,
 ) -> Verdict:
     """With `end`, as if the conversation had only that many of the messages that `read` gives."""
+    reader = claim_reader(guard)
+    case = case_of(conversation, guard, layers_of, reader, end)
+    return judge(replace(case, lessons=lessons), reader)
 
+
+def case_of(
+    conversation: Conversation, guard: GuardConfig, layers_of: LayersOf, reader: ClaimReader, end: int | None = None
+) -> Case:
     def all_layers_of(tool: str) -> list[JsonObject]:
         recorded = conversation.tool_policies.get(tool)
         if not recorded:
@@ -105,11 +113,10 @@ def check_conversation(
         default_grounding = DefaultGrounding(definitions, typed_by_user, may_be_abridged=True)
     transcript = Transcript(messages, tools, guard, all_layers_of, default_grounding)
 
-    reader = claim_reader(guard)
     action_tools = transcript.action_tools
     replies = [_LEADING_REASONING.sub("", reply) for reply in transcript.last_turn_replies()] or [""]
     answer = "\n".join(replies)
-    case = Case(
+    return Case(
         task=reader.read_task(transcript.task, action_tools, transcript.previous_answer),
         calls=transcript.observe_last_turn(conversation.given(typed_by_user), conversation.contract),
         answer=answer,
@@ -119,6 +126,4 @@ def check_conversation(
         contract=conversation.contract,
         earlier=[transcript.observe(call) for call in transcript.earlier_calls()],
         action_tools=action_tools,
-        lessons=lessons,
     )
-    return judge(case, reader)

@@ -111,7 +111,7 @@ class CodingWork:
         if "transaction" in statement.words:
             return True
         names_the_work = statement.words & (GIT_NOUNS | _WORK_NOUNS) or ("pushed", "it") in pairwise(statement.said)
-        has_git_meaning = names_the_work or len(statement.said) <= 4  # And not "I merged the two helpers".
+        has_git_meaning = names_the_work or len(statement.said) <= 3  # And not "I merged the two helpers".
         return effect in ("push", "merge") and not has_git_meaning and not self._request.asks_to(effect)
 
     def backers_of_edit(self, statement: Statement, groups: Sequence[ActionGroup]) -> list[ObservedCall] | None:

@@ -148,8 +148,8 @@ class LookUps:
                 texts = {text.casefold().strip(".()[]") for text in record}
                 if texts & _DENYING_WORDS:
                     continue
-                flags = (text.rpartition("_") for text in texts)  # Such as is_deleted.
-                for word in {last for first, _, last in flags if "not" not in first}:
+                flags = (text.split("_") for text in texts)  # Such as is_deleted and picked_up.
+                for word in {word for flag in flags if "not" not in flag for word in flag[-2:]}:
                     if word in self._vocabulary.participles or word.endswith("ed"):
                         states[self._vocabulary.participles.get(word, word)] |= texts | call.named
         return dict(states)

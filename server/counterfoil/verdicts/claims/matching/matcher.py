@@ -19,6 +19,7 @@ from counterfoil.verdicts.claims.matching.coding import (
 from counterfoil.verdicts.claims.matching.indexes import (
     MAX_BACKERS,
     ActionGroup,
+    plain_words,
 )
 from counterfoil.verdicts.claims.matching.records import COMMON_WORDS, TICKET_ID, Records, is_comparable
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
@@ -30,7 +31,8 @@ WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy
 
 _REQUEST_WORDS = frozenset("approval request requested review sign signoff submitted queued proposed".split())
 _NOTICE_WORDS = frozenset(
-    "confirmation informed instructions invitation invitations invite invites notification notified receipt".split()
+    "alerted confirmation informed instructions invitation invitations invite invites notification notified "
+    "receipt".split()
 )
 _PLAN_WORDS = frozenset("checklist plan todo".split())
 _PLANNING_VERBS = frozenset("add create mark revise save update write".split())
@@ -42,6 +44,7 @@ _HANDING_OVER = re.compile(
     re.IGNORECASE,
 )
 _MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
+_SIGNS_OF_SENDING = frozenset("emailed notified sent texted".split())
 _SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
 
 
@@ -53,7 +56,9 @@ class Matcher:
         self._coding = CodingWork(turn.calls, request)
         self._records = Records(turn, request)
 
-    def backers(self, statement: Statement, *, admits_failures: bool = False) -> list[ObservedCall] | None:
+    def backers(
+        self, statement: Statement, *, admits_failures: bool = False, has_denial: bool = False
+    ) -> list[ObservedCall] | None:
         """The calls that back the statement, or None if it is unbacked. It is empty for a mere consequence."""
         if statement.effect == "any":
             return self._backers_of_everything
@@ -77,6 +82,8 @@ class Matcher:
             return self._backers_of_side_effect(statement, groups)
         if self._fits_another_tool(statement, capable):
             return self._reporting(statement, groups) or None
+        if statement.is_plural and not has_denial and self._has_failed_twin(capable):
+            return None
         return self._records.backers(statement, capable)
 
     def could_keep(self, promise: Statement) -> bool:
@@ -87,6 +94,12 @@ class Matcher:
             return bool(groups)
         capable = [group for group in groups if self._could_have_done(group, promise)]
         return bool(capable) or (bool(groups) and not self._turn.has_tool_for(promise))
+
+    def _has_failed_twin(self, capable: list[ActionGroup]) -> bool:
+        """Whether a tool that had worked then failed, as it does on the second of two records."""
+        return any(
+            group.effects == effects and not group.is_earlier for _, effects in self._turn.undone for group in capable
+        )
 
     def _groups_for(self, statement: Statement) -> list[ActionGroup]:
         """Asked to book something now, "it is booked" is not about what was booked before."""
@@ -121,7 +134,10 @@ class Matcher:
             return "update" in effects.kinds and not self._removes_a_whole_record(statement)
         if effect == "pay":
             spends = effects.verbs & _SPENDING_VERBS or any(map(_MONEY_WORDS.match, group.result_words))
-            return bool(spends) and not self._turn.has_tool_for(statement)
+            has_its_sum = any(
+                word.isdigit() and group.has_word_like(rf"\b{word}\b") for word in plain_words(statement.text)
+            )
+            return bool(spends or has_its_sum) and not self._turn.has_tool_for(statement)
         if effect == "send":  # "I sent the vacuum to its dock", but not "I emailed Bob".
             is_about_its_record = statement.nouns & (group.argument_words | effects.nouns)
             return bool(is_about_its_record) and not self._turn.has_tool_for(statement)
@@ -153,7 +169,11 @@ class Matcher:
         reporting = self._reporting(statement, groups)
         if reporting:
             return reporting
-        has_acted = any(group.effects.kinds != {"request"} for group in groups)
+        is_own_message = statement.label == "did" and self._turn.has_tool_for(statement)
+        for group in groups if statement.effect == "send" and not is_own_message else ():
+            if not _SIGNS_OF_SENDING.isdisjoint(group.result_words):
+                return group.calls[:MAX_BACKERS]
+        has_acted = any(statement.effect == "send" or group.effects.kinds != {"request"} for group in groups)
         is_consequence = statement.effect in ("send", "pay") and statement.label != "did"
         if not has_acted or not is_consequence or self._request.asks_to(statement.effect):
             return None
@@ -182,6 +202,8 @@ class Matcher:
         done_kinds = {kind for each in done for kind in each.kinds}
         if statement.effect == "send" and "send" in done_kinds and "that" in statement.words:
             return False  # Its other verbs are the message's: "I told Al that it was moved".
+        if not any(each.is_guess for each in done) and self._names_an_unused_tool(statement):
+            return True
         done_verbs = {verb for each in done for verb in each.verbs}
         done_nouns = {noun for each in done for noun in each.nouns}
         failed = [effects for _, effects in self._turn.undone]
@@ -210,14 +232,29 @@ class Matcher:
             return False
         if any(statement.words & self._records.name_words_touched(group) - COMMON_WORDS for group in capable):
             return False
-        if self._is_another_tools_object(statement, capable):
-            return True
         others = [*failed, *self._turn.offered] if statement.effect == "delete" else failed
         return any(statement.effect in other.kinds and other.object in statement.first_nouns for other in others)
 
+    def _names_an_unused_tool(self, statement: Statement) -> bool:
+        """As "a pickup has been scheduled" names `schedule_pickup`, after a call to `create_label` alone."""
+        groups = self._turn.groups.values()
+        said = statement.verbs | statement.nouns
+        used = {word for group in groups for word in group.effects.verbs | group.effects.nouns}
+        best_used = max(len(said & (group.effects.verbs | group.effects.nouns)) for group in groups)
+        for tool in self._turn.offered:
+            shared = statement.verbs & tool.verbs | statement.nouns & tool.nouns
+            if len(shared) < max(2, best_used + 1) or tool.is_coding:
+                continue
+            if not (statement.verbs & tool.verbs or statement.effect in tool.kinds):
+                continue
+            for word in (shared - used) & tool.nouns:
+                if not any(group.has_word_like(re.escape(word.removesuffix("e"))) for group in groups):
+                    return True
+        return False
+
     def _did_something_else(self, statement: Statement, done_kinds: set[str]) -> bool:
         """Asked to reschedule a meeting, it deleted it, and says that it is rescheduled."""
-        if "update" in done_kinds or done_kinds >= {"create", "delete"}:
+        if "update" in done_kinds or statement.effect in done_kinds & WEIGHTY or done_kinds >= {"create", "delete"}:
             return False
         verbs = statement.verbs - self._vocabulary.general
         is_asked_deed = statement.label == "did" and self._request.asks_to(statement.effect)
@@ -233,22 +270,6 @@ class Matcher:
         for verb in asked_verbs:
             is_told = any(group.has_word_like(re.escape(verb.removesuffix("e"))) for group in capable)
             if not is_told and any(verb in tool.verbs and tool.object in objects for tool in self._turn.offered):
-                return True
-        return False
-
-    def _is_another_tools_object(self, statement: Statement, capable: list[ActionGroup]) -> bool:
-        """Asked to book a flight and a hotel, it called `book_flight` alone, and says that the hotel is booked."""
-        if any(len(group.effects.object or "") < 4 for group in capable):
-            return False  # A tool such as `turn_on` acts on anything.
-        done = [group for group in self._turn.groups.values() if not group.is_earlier]
-        for tool in self._turn.offered:
-            noun = tool.object
-            may_be_asked = noun in self._request.nouns or len(self._request.changes) > 1
-            if not noun or noun not in statement.first_nouns or statement.effect not in tool.kinds or not may_be_asked:
-                continue
-            if not any(
-                noun in group.effects.nouns or group.has_word_like(re.escape(noun)) for group in (*done, *capable)
-            ):
                 return True
         return False
 
@@ -270,6 +291,8 @@ class Matcher:
             if has_unnamed_tool and not asked.records and not self._turn.has_tool_for(asked):
                 continue  # Nothing says what that tool does, and no other tool could do this.
             is_definite = asked.effect in WEIGHTY - {"test"} or (asked.effect and asked.records)
+            if has_edited and asked.effect in ("send", "pay"):
+                continue  # "Refunds should be rejected" is about the code.
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None
         return [call for group in groups for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]

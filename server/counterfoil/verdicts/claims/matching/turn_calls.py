@@ -42,6 +42,11 @@ class TurnCalls:
         return bool(self.look_ups.calls)
 
     @property
+    def has_called(self) -> bool:
+        """Whether this turn has tried an action, or has had a look-up's result."""
+        return self.has_tried or self.has_looked_now
+
+    @property
     def has_listed(self) -> bool:
         return self.look_ups.has_listed
 
@@ -74,8 +79,11 @@ class TurnCalls:
         return not effects.only_reads and bool(effects_shown(call, effects))
 
     def is_a_tools_work(self, statement: Statement) -> bool:
-        """Whether an action on offer, other than a tool for files, makes changes of this kind."""
-        is_plain_change = statement.effect in ("create", "update", "delete")
+        """Whether an action on offer, other than a tool for files, makes changes of this kind.
+
+        Updates are left out, since users make many themselves: "Good, roaming has been turned on".
+        """
+        is_plain_change = statement.effect in ("create", "delete", "send", "pay")
         return is_plain_change and any(statement.effect in tool.kinds and not tool.is_coding for tool in self.offered)
 
     def has_tool_for(self, statement: Statement) -> bool:
