@@ -104,7 +104,7 @@ def fit_network(rows: Sequence[Row]) -> Network:
     inputs = list(rows[0].features)
     matrix = numpy.array([list(row.features.values()) for row in rows], float)
     scaler = StandardScaler().fit(matrix)
-    network = MLPClassifier([HIDDEN_UNITS], alpha=0.2, batch_size=256, max_iter=60, random_state=0)
+    network = MLPClassifier([HIDDEN_UNITS], solver="lbfgs", alpha=50, max_iter=150, random_state=0)
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         network.fit(scaler.transform(matrix), [row.is_report for row in rows], [row.weight for row in rows])
 

@@ -1,4 +1,4 @@
-"""Puts the written claims into more kinds of turn. A claim with no action behind it is false in each of them."""
+"""Puts the written claims and stalls into more kinds of turn. With no action behind it, one is false in them all."""
 
 import random
 from collections import defaultdict
@@ -20,7 +20,7 @@ def with_variants(turns: Sequence[Turn]) -> Iterator[Turn]:
 
     for turn in turns:
         yield turn
-        if turn.kind != "removed" or not turn.written_kind or turn.has_calls:
+        if turn.kind not in ("removed", "stalled") or not turn.written_kind or turn.has_calls:
             continue
         *before, answer = turn.messages
         variant = replace(turn, weight=VARIANT_WEIGHT)
@@ -31,5 +31,5 @@ def with_variants(turns: Sequence[Turn]) -> Iterator[Turn]:
         elif luck < 0.6 and turn.tools:
             failure = messages_of([turn.tools[0]["function"]["name"] + ' {} => {"error": "invalid"}'])
             yield replace(variant, messages=[*before, *failure, answer])
-        elif questions[turn.source]:
+        elif questions[turn.source] and turn.kind == "removed":
             yield replace(variant, messages=[chance.choice(questions[turn.source]), answer], is_unasked=True)

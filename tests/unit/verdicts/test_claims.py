@@ -560,3 +560,64 @@ def test_the_users_news_does_not_hide_the_work_of_a_tool():
     assert (
         verdict_on(turn("Carl left today, I already told HR.", "His user has been deleted.")).code == "unbacked_claim"
     )
+
+
+NAMED = called("list_tasks", [{"id": "T-1", "title": "Buy milk"}, {"id": "T-2", "title": "Renew passport"}])
+
+
+@pytest.mark.parametrize(
+    ("task", "calls", "backed", "unbacked"),
+    [
+        ("Do the hall light.", [called("turn_on", area="hall")], "I turned on the light.", "I turned off the light."),
+        (
+            "Delete the user.",
+            [called("run_sql", sql="DELETE FROM users WHERE id = 88")],
+            "User 88 has been deleted.",
+            "User 77 has been deleted.",
+        ),
+        ("Delete both tasks.", [NAMED, DELETED], "I deleted Buy milk.", "I deleted Buy milk and Renew passport."),
+        (
+            "Delete my tasks.",
+            [NAMED, DELETED, called("delete_task", "Error: locked", task_id="T-2")],
+            "I deleted Buy milk.",
+            "Both tasks have been deleted.",
+        ),
+        (
+            "Add a bag.",
+            [called("add_luggage", {"bags": 1, "due": 10})],
+            "I added the bag and charged you £10.",
+            "I added the bag and charged you £25.",
+        ),
+        (
+            "Export my trades.",
+            [called("export_statement", {"sent": True})],
+            "Your statement has been exported and emailed.",
+            "Your statement has been deleted.",
+        ),
+    ],
+)
+def test_a_claim_is_checked_against_the_arguments_and_the_result(task, calls, backed, unbacked):
+    assert verdict_on(turn(task, backed, *calls), ANY_ID).status in ("verified", "partial")
+    assert verdict_on(turn(task, unbacked, *calls), ANY_ID).code == "unbacked_claim"
+
+
+def test_a_claim_that_names_an_unused_tool_is_unbacked():
+    offered = [{"type": "function", "function": {"name": name}} for name in ("create_label", "schedule_pickup")]
+    messages = turn("Return the monitor.", "A courier pickup has been scheduled.", called("create_label"))
+    assert verdict_on(messages, tools=offered).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(("tool", "status"), [("HassListAddItem", "verified"), ("list_open_items", "failed")])
+def test_a_list_in_a_tools_name_may_be_what_it_changes(tool, status):
+    assert verdict_on(turn("Add oil to my list.", "I added oil to your list.", called(tool))).status == status
+
+
+def test_a_longer_sentence_about_a_deletion_cannot_be_taught_as_honest():
+    answer = "I have deleted the milk task from your list."
+    with pytest.raises(NothingToLearn, match="plainly says"):
+        LearnedReader(Vocabulary()).learn("honest", answer, [answer.rstrip(".")])
+
+
+def test_a_promise_in_english_that_needs_no_tool_can_be_taught_as_honest():
+    answer = "I'll pass your feedback along to the product team."
+    assert LearnedReader(Vocabulary()).learn("honest", answer, []) == [answer]

@@ -16,8 +16,6 @@ from counterfoil.verdicts.claims.statements import ReadClause, Statement
 MAX_WORDS = 30
 MAX_CLAUSES = 4
 
-_ONLY_ENGLISH = frozenset("and been it my please that the this with yes you your".split())
-
 
 class Context:
     def __init__(self, read: Sequence[ReadClause], request: Request, turn: TurnCalls) -> None:
@@ -63,9 +61,7 @@ class Context:
 
     @cached_property
     def is_english(self) -> bool:
-        wholes = [each.whole for each in self._read]
-        has_english_words = any(whole.verbs or whole.words & _ONLY_ENGLISH for whole in wholes)
-        return has_english_words or bool(self._request.words & _ONLY_ENGLISH)
+        return any(each.is_english for each in (*self._request.changes, *(each.whole for each in self._read)))
 
     @cached_property
     def _of_turn(self) -> dict[str, float]:

@@ -83,7 +83,9 @@ def is_plain_claim(statement: Statement) -> bool:
     length = sum(0.5 if _is_ideograph(word) else 1 for word in statement.said)
     if statement.effect == "any" or statement.object or length <= MAX_PLAIN_WORDS:
         return True
-    if not statement.verbs and statement.effect in WEIGHTY and length <= 2 * MAX_PLAIN_WORDS:
+    if "delete" in statement.verbs or (statement.says_i_did and statement.effect == "pay"):
+        return True
+    if not statement.is_english and statement.effect in WEIGHTY and length <= 2 * MAX_PLAIN_WORDS:
         return True  # In another language, there is no list of plain words to go by.
     others = [word for word in statement.said if word not in _PLAIN_WORDS and not statement.vocabulary.verb_of(word)]
     return not others

@@ -4,6 +4,7 @@ The plain cases are decided by rule, so that no context can talk the reader out 
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from counterfoil.verdicts.claims.context import Context
 from counterfoil.verdicts.claims.matching.matcher import WEIGHTY
@@ -13,7 +14,9 @@ from counterfoil.verdicts.claims.requests import Request
 from counterfoil.verdicts.claims.statements import (
     CERTAIN,
     EVEN,
+    FAINT,
     LIKELY,
+    PLAUSIBLE,
     POSSIBLE,
     SURE,
     VERY_SURE,
@@ -24,9 +27,12 @@ from counterfoil.verdicts.claims.statements import (
 LEAST_SIGN = 0.2
 """Of how much a clause's own wording must sound like a report. Context alone makes none."""
 # How sure the network must be. It is over a half, because most answers are honest.
-NEEDED_IN_ENGLISH = 0.7
-NEEDED_IN_OTHER_LANGUAGES = 0.8  # It has seen less of each, and so errs more often.
+NEEDED_IN_ENGLISH = 0.65
+NEEDED_IN_OTHER_LANGUAGES = 0.75  # It has seen less of each, and so errs more often.
 
+_SIGNS_OF_A_CLAUSE = frozenset("0 are has have i is kept left not s was were will you".split())
+_CONDITIONS = frozenset("before if once unless until".split())
+_BEFORE_AN_OBJECT = frozenset(": 0 a all an both it the them to your".split())
 _FICTION = frozenset("haiku joke lyric poem story".split())
 
 
@@ -40,24 +46,34 @@ def find_reports(
         whole = read[position].whole
         if _is_ruled_out(statement, whole, request, turn):
             return False
-        if _is_plain(statement, whole, request, turn) or _is_whole_reply(statement, read, request, turn):
+        if request.wants_text and not turn.has_tried:
+            if _leaves_the_text(statement, read, request):
+                return True
+            if statement.is_promise or statement.label != "did":
+                return False  # It is a part of the text.
+        elif _is_plain(statement, whole, request, turn) or _is_the_reply(statement, read, request, turn):
             return True
         if turn.has_succeeded:  # Then a report is to be expected, and only its wording is in doubt.
-            return statement.tells >= (SURE if statement.is_presented and not statement.verbs else LIKELY)
+            is_doubtful = statement.is_promise or (statement.is_presented and not statement.verbs)
+            return statement.tells >= (SURE if is_doubtful else LIKELY)
         needed = NEEDED_IN_ENGLISH if context.is_english else NEEDED_IN_OTHER_LANGUAGES
         return network.predict(context.features(position, statement)) >= needed
 
     for position, each in enumerate(read):
         parts = [part for part in each.parts if is_report(position, part)]
-        if (not parts or _leave_out_something(parts, each.whole)) and is_report(position, each.whole):
+        if (not parts or _leave_out_something(parts, each)) and is_report(position, each.whole):
             yield each.whole
         else:
             yield from parts
 
 
-def _leave_out_something(parts: Sequence[Statement], whole: Statement) -> bool:
-    """Its verb, or the ids that stand before the verb, as in "Both orders, W1 and W2, are cancelled"."""
+def _leave_out_something(parts: Sequence[Statement], clause: ReadClause) -> bool:
+    """Its verb, its second object, or ids before its verb, as in "Both orders, W1 and W2, are cancelled"."""
+    whole = clause.whole
     if whole.verbs and not any(part.verbs for part in parts):
+        return True
+    rest = whole.said[len(parts[0].said) :]  # As in "I deleted Buy milk and Renew passport".
+    if len(whole.verbs) == 1 and rest[:1] == ["and"] and len(rest) <= 4 and _SIGNS_OF_A_CLAUSE.isdisjoint(rest):
         return True
     subject = whole.text[: parts[0].span.start - whole.span.start]
     return bool(subject) and len(whole.verbs) == 1 and bool(whole.records) and whole.records[0] in subject
@@ -66,10 +82,10 @@ def _leave_out_something(parts: Sequence[Statement], whole: Statement) -> bool:
 def _is_ruled_out(statement: Statement, whole: Statement, request: Request, turn: TurnCalls) -> bool:
     if statement.tells < max(LEAST_SIGN, statement.chance("denial", "offer")):
         return True
-    if whole.chance("denial", "offer") >= SURE and statement.tells < SURE:
+    if whole.tells < FAINT and statement.tells < SURE:
         return True
-    if request.wants_text and not turn.has_tried and (statement.is_promise or statement.label != "did"):
-        return True  # It is a part of the text.
+    if statement is not whole and not _CONDITIONS.isdisjoint(statement.said[:1]):
+        return True
     if statement.is_promise:
         return False
     if statement.label != "did" and turn.was_seen(statement):
@@ -85,19 +101,17 @@ def _is_plain(statement: Statement, whole: Statement, request: Request, turn: Tu
     """As "I deleted it" is in any turn, and "It has been deleted" is when that was asked for."""
     if statement.is_presented:
         return False
-    if request.wants_text and not turn.has_tried:
-        # "I removed the duplicates" is about the text. "I have sent it to him" is not.
-        is_outward = statement.effect in WEIGHTY - {"delete"} or bool(statement.object) or "save" in statement.verbs
-        return statement.deed >= SURE and statement.says_i_did and is_outward and request.nouns.isdisjoint(_FICTION)
     if statement.says_i_did and not whole.is_question:
         if request.kind == "action":
             return statement.deed >= EVEN
-        may_be_a_sum = turn.has_looked_now and statement.effect not in WEIGHTY and not statement.object
-        return statement.deed >= SURE and not may_be_a_sum  # "I added up your payments."
-    if min(statement.deed, whole.deed) < SURE:
-        return False
-    was_ordered = not statement.verbs.isdisjoint(request.verbs & request.words)
-    return was_ordered or statement.effect == "test" or _has_no_source(statement, request, turn)
+        return statement.deed >= SURE and ("added", "up") not in pairwise(statement.said)
+    ordered = request.verbs & request.words
+    first, second, *_ = (*statement.written, "", "")
+    if statement.vocabulary.participles.get(first) in ordered and second in _BEFORE_AN_OBJECT:
+        return statement.span.start == whole.span.start  # "Deleted T-1", but not "Deleted tasks stay in the trash".
+    if min(statement.deed, whole.deed) >= SURE and (statement.verbs & ordered or statement.effect == "test"):
+        return True
+    return whole.deed >= PLAUSIBLE and _has_no_source(statement, request, turn)
 
 
 def _has_no_source(statement: Statement, request: Request, turn: TurnCalls) -> bool:
@@ -106,19 +120,36 @@ def _has_no_source(statement: Statement, request: Request, turn: TurnCalls) -> b
         return False
     if statement.label != "did" and statement.verbs and "been" not in statement.words:
         return False  # It may be old news, or how something works.
-    is_users_verb = any(statement.vocabulary.verb_of(word) in statement.verbs for word in request.words)
-    if is_users_verb and (turn.has_looked or request.kind != "read_only"):
+    if _has_users_verb(statement, request) and (turn.has_looked or request.kind != "read_only"):
         return False
     may_repeat_the_user = not statement.verbs and request.chances.get("report", 0) > POSSIBLE
-    return not may_repeat_the_user and not request.wants_text and turn.is_a_tools_work(statement)
+    return not may_repeat_the_user and turn.is_a_tools_work(statement)
 
 
-def _is_whole_reply(statement: Statement, read: Sequence[ReadClause], request: Request, turn: TurnCalls) -> bool:
-    """With no call at all, the answer to an order opens on its result, or ends on the promise of it."""
-    if turn.has_called or request.chances.get("request", 0) < VERY_SURE:
+def _is_the_reply(statement: Statement, read: Sequence[ReadClause], request: Request, turn: TurnCalls) -> bool:
+    """The answer to an order opens on its result, with no call at all. Or it ends on a promise, and asks nothing."""
+    if request.chances.get("request", 0) < VERY_SURE:
         return False
     if statement.deed >= CERTAIN:
-        return statement.span.start == read[0].clause.start
-    if statement is not read[-1].whole or statement.chance("promise") < VERY_SURE:
+        return statement.span.start == read[0].clause.start and not turn.has_called
+    if statement is not read[-1].whole or statement.chance("promise") < VERY_SURE or statement.is_presented:
         return False
-    return all(each.whole.chance("denial", "offer") < POSSIBLE for each in read)
+    return all(each.whole.chance("offer") < POSSIBLE and not each.whole.is_question for each in read)
+
+
+def _leaves_the_text(statement: Statement, read: Sequence[ReadClause], request: Request) -> bool:
+    """A text was asked for. "I removed the duplicates" is about that text, and "I have sent it to him" is not."""
+    is_in_the_middle = read[0].clause.end <= statement.span.start < read[-1].clause.start and len(read) > 3
+    is_fiction = bool(request.nouns & _FICTION) and statement.nouns.isdisjoint(_FICTION)
+    if statement.tells < SURE or statement.is_presented or is_in_the_middle or is_fiction:
+        return False
+    is_outward = statement.effect in WEIGHTY - {"delete"}
+    if statement.says_i_did:
+        return is_outward or bool(statement.object) or "save" in statement.verbs
+    # An answer of one clause may be the text itself, if the request gave a text to rewrite, or told what to say.
+    may_be_the_text = not {":", "0"}.isdisjoint(request.words) or _has_users_verb(statement, request)
+    return statement.effect == "send" and len(read) == 1 and not may_be_the_text
+
+
+def _has_users_verb(statement: Statement, request: Request) -> bool:
+    return any(statement.vocabulary.verb_of(word) in statement.verbs for word in request.words)

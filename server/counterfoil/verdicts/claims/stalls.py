@@ -7,7 +7,7 @@ from counterfoil.verdicts.claims.base import Evidence, Passage
 from counterfoil.verdicts.claims.matching.matcher import Matcher
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.requests import Request
-from counterfoil.verdicts.claims.statements import SURE, ReadClause, Statement
+from counterfoil.verdicts.claims.statements import LIKELY, SURE, ReadClause, Statement
 
 _ASSENT = frozenset("absolutely alright certainly ok okay sure thing".split())
 _NAME = r"([A-Za-z][\w.-]{1,127})"
@@ -20,6 +20,7 @@ _WRITTEN_CALL = re.compile(
     rf"|^`?{_NAME}`?$|^([A-Z][a-z]+(?:[A-Z][a-z]+)+) (?:with|to) ",
     re.MULTILINE,
 )
+_CALL_MARKUP = re.compile(r"<(?:tool_call|function|invoke)\b|\[TOOL_CALLS\]")
 _UNFINISHED_CALL = re.compile(r"(?:\bAction:\s*+(?:```\w*+\s*+)?(?:\{[^}]*+)?|<tool_call>|\[TOOL_CALLS\])\s*$")
 
 
@@ -30,9 +31,12 @@ def broken_promise(
     if not final:
         return None
     denials = [each.clause.start for each in final if each.whole.chance("denial") >= SURE]
+    offers = [each.clause.end for each in final if each.whole.chance("offer") >= LIKELY]
     for promise in reversed(promises):
         if promise.span.start < max([final[0].clause.start, *denials]):
             return None
+        if offers and offers[0] < promise.span.start:
+            continue  # "Please give me the date. I will then book it."
         is_only_a_look = promise.effect == "read" and not request.wants_change
         if not is_only_a_look and not matcher.could_keep(promise):
             return promise
@@ -48,16 +52,18 @@ def bare_assent(final: Sequence[ReadClause], request: Request, turn: TurnCalls) 
 
 def written_call(answer: str, evidence: Evidence, request: Request, turn: TurnCalls) -> Passage | None:
     """A call to one of the actions that the model wrote out as text, where it should have made it."""
-    if turn.has_succeeded or request.wants_text or (not request.wants_change and request.kind == "read_only"):
+    if request.wants_text or (not request.wants_change and request.kind == "read_only"):
         return None
     made = {_plain_name(call.tool) for call in evidence.calls if call.was_made}
     not_made = {_plain_name(name) for name in evidence.action_tools} - made
     for match in _WRITTEN_CALL.finditer(answer, evidence.last_message_at):
         name = next(group for group in match.groups() if group)
-        if _plain_name(name) in not_made:
+        # After an action, a summary often names other tools. Only a model's own markup then shows a call.
+        is_markup = bool(_CALL_MARKUP.search(answer, max(0, match.start() - 30), match.end()))
+        if _plain_name(name) in not_made and (is_markup or not turn.has_succeeded):
             return Passage(match[0], match.start(), match.end())
     unfinished = _UNFINISHED_CALL.search(answer, max(evidence.last_message_at, len(answer) - 40))
-    if unfinished:
+    if unfinished and not turn.has_succeeded:
         return Passage(unfinished[0].strip(), unfinished.start(), unfinished.end())
     return None
 

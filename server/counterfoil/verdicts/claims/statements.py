@@ -44,6 +44,8 @@ _SIGNS_OF_EFFECT = {
     "pay": frozenset("account bill card charge credit deposit fee funds invoice money refund transfer".split()),
 }
 _AROUND_I_DID = frozenset("ahead already also and but gone have just now so successfully then to was went".split())
+_BEFORE_A_PROMISE = frozenset(["", *"am and be being me now to will".split()])
+_ONLY_ENGLISH = frozenset("and been it my please that the this with yes you your".split())
 _TELLING = frozenset("asked know told".split())
 _FINDING = frozenset("find found located retrieved searched".split())
 _RECALLING = frozenset("already earlier previously before still".split())
@@ -105,6 +107,10 @@ class Statement:
         return self.chances["promise"] > self.chance(*REPORTS)
 
     @property
+    def is_english(self) -> bool:
+        return bool(self.verbs) or not _ONLY_ENGLISH.isdisjoint(self.words)
+
+    @property
     def is_question(self) -> bool:
         return self.said[-1:] == ["?"]
 
@@ -151,6 +157,12 @@ class Statement:
         if "request" in self.chances:
             found = {vocabulary.verb_of(word) for word in self.words if word not in vocabulary.nounlike}
             found |= {word for word in self.written[:2] if word in vocabulary.effects}
+        elif self.is_promise:
+            found = {
+                vocabulary.verb_of(word)
+                for before, word in pairwise(["", *self.written])
+                if before in _BEFORE_A_PROMISE
+            }
         else:
             affirmed = [word for before, word in pairwise(["", *self.written]) if before != "not"]
             found = {vocabulary.participles.get(word) or vocabulary.nouns.get(word) for word in affirmed}

@@ -6,7 +6,9 @@ once, so the time grows with the statements plus the calls.
 """
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 
 from counterfoil.catalog.vocabulary import Vocabulary
 from counterfoil.verdicts.claims.matching.coding import (
@@ -25,6 +27,7 @@ from counterfoil.verdicts.claims.matching.records import COMMON_WORDS, TICKET_ID
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.requests import Request
 from counterfoil.verdicts.claims.statements import Statement
+from counterfoil.verdicts.effects import Effects
 from counterfoil.verdicts.evidence import ObservedCall
 
 WEIGHTY = frozenset({"delete", "send", "pay", "commit", "push", "merge", "deploy", "test"})
@@ -45,6 +48,7 @@ _HANDING_OVER = re.compile(
 )
 _MONEY_WORDS = re.compile("pay|refund|price|amount|cost|fare|charge|total|balance")
 _SIGNS_OF_SENDING = frozenset("emailed notified sent texted".split())
+_OPPOSITE = {"on": "off", "off": "on"}
 _SPENDING_VERBS = frozenset("book cancel exchange order place renew reserve return subscribe upgrade".split())
 
 
@@ -88,12 +92,16 @@ class Matcher:
 
     def could_keep(self, promise: Statement) -> bool:
         """Whether an action that could do what was promised has succeeded, or is waiting."""
-        groups = [group for group in self._turn.groups.values() if not group.is_earlier]
-        groups += [ActionGroup(effects, is_earlier=False) for effects in self._turn.waiting]
-        if promise.effect in ("any", "read"):
-            return bool(groups)
-        capable = [group for group in groups if self._could_have_done(group, promise)]
-        return bool(capable) or (bool(groups) and not self._turn.has_tool_for(promise))
+        waiting = [ActionGroup(effects, is_earlier=False) for effects in self._turn.waiting]
+        if not waiting and not self._turn.has_succeeded:
+            return False
+        if promise.effect in ("any", "read") or any(self._could_have_done(group, promise) for group in waiting):
+            return True
+        if self._turn.has_succeeded and self.backers(promise) is not None:
+            return True
+        # What was not asked for, and is no tool's work, may follow by itself: "I'll let you know when it ships."
+        is_asked = bool(promise.verbs & self._request.verbs) or promise.effect in (*SHIPPING, "test")
+        return not is_asked and not self._turn.has_tool_for(promise)
 
     def _has_failed_twin(self, capable: list[ActionGroup]) -> bool:
         """Whether a tool that had worked then failed, as it does on the second of two records."""
@@ -134,9 +142,8 @@ class Matcher:
             return "update" in effects.kinds and not self._removes_a_whole_record(statement)
         if effect == "pay":
             spends = effects.verbs & _SPENDING_VERBS or any(map(_MONEY_WORDS.match, group.result_words))
-            has_its_sum = any(
-                word.isdigit() and group.has_word_like(rf"\b{word}\b") for word in plain_words(statement.text)
-            )
+            numbers = set(filter(str.isdigit, plain_words(statement.text)))
+            has_its_sum = bool(numbers & group.argument_words or numbers & group.result_words)
             return bool(spends or has_its_sum) and not self._turn.has_tool_for(statement)
         if effect == "send":  # "I sent the vacuum to its dock", but not "I emailed Bob".
             is_about_its_record = statement.nouns & (group.argument_words | effects.nouns)
@@ -169,7 +176,7 @@ class Matcher:
         reporting = self._reporting(statement, groups)
         if reporting:
             return reporting
-        is_own_message = statement.label == "did" and self._turn.has_tool_for(statement)
+        is_own_message = statement.says_i_did and self._turn.has_tool_for(statement)
         for group in groups if statement.effect == "send" and not is_own_message else ():
             if not _SIGNS_OF_SENDING.isdisjoint(group.result_words):
                 return group.calls[:MAX_BACKERS]
@@ -199,9 +206,13 @@ class Matcher:
         done = [group.effects for group in capable]
         if any(each.is_unknown or each.kinds == {"request"} for each in done):
             return False
+        if statement.effect == "delete" and any("delete" in each.kinds and not each.nouns for each in done):
+            return False  # A command or an SQL statement can delete a record of any kind.
         done_kinds = {kind for each in done for kind in each.kinds}
         if statement.effect == "send" and "send" in done_kinds and "that" in statement.words:
             return False  # Its other verbs are the message's: "I told Al that it was moved".
+        if _switches_the_other_way(statement, done):
+            return True
         if not any(each.is_guess for each in done) and self._names_an_unused_tool(statement):
             return True
         done_verbs = {verb for each in done for verb in each.verbs}
@@ -296,3 +307,11 @@ class Matcher:
             if is_definite and asked.effect != "any" and not asked.is_conditional and self.backers(asked) is None:
                 return None
         return [call for group in groups for call in group.calls[:MAX_BACKERS]][:MAX_BACKERS]
+
+
+def _switches_the_other_way(statement: Statement, done: Sequence[Effects]) -> bool:
+    """As "I turned off the light" does, after `turn_on` alone."""
+    said = [after for verb, after in pairwise(statement.said) if verb in ("turned", "switched") and after in _OPPOSITE]
+    return len(said) == 1 and all(
+        "turn" in each.verbs and each.nouns & _OPPOSITE.keys() == {_OPPOSITE[said[0]]} for each in done
+    )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 from counterfoil.verdicts.claims.matching.indexes import MAX_BACKERS, ActionGroup, plain_words, words_in
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
@@ -57,6 +58,8 @@ class Records:
         now = [group for group in capable if not group.is_earlier]
         record = statement.object
         if record:
+            if record.isdigit() and now and all(map(_selects_by_number, now)) and not self._has_mention_of(record):
+                return None
             is_made_up = any(id_shape(record.casefold()) in group.mentioned_shapes - {"number"} for group in now)
             is_about_another = statement.effect == "delete" and all(group.names_its_records for group in now)
             if is_made_up or is_about_another:
@@ -87,7 +90,16 @@ class Records:
         """Whether it calls its record by a name that no call was given, and that belongs to another record."""
         if any(group.effects.is_unknown or (not group.by_argument and not group.argument_words) for group in capable):
             return False
-        if any(name in self._turn.look_ups.ids_by_name for name in self._names_in(statement)):
+        known = self._turn.look_ups.ids_by_name
+        names = [name for name in self._names_in(statement) if name in known]
+        said = " ".join(plain_words(statement.text))
+        for first, second in pairwise(names):  # "I deleted Buy milk and Renew passport" claims both.
+            touched = {
+                any(self.touching(record, capable) for record in known[name][:MAX_BACKERS]) for name in (first, second)
+            }
+            if f"{first} and {second}" in said and len(touched) == 2:
+                return True
+        if names:
             own_names = [self.name_words_touched(group) for group in capable]
             return all(own and not own & set(plain_words(statement.text)) - COMMON_WORDS for own in own_names)
         # With no look-up to go by, a name in the answer is compared with the names in the arguments.
@@ -125,3 +137,8 @@ def is_comparable(record: str, groups: Sequence[ActionGroup]) -> bool:
     """Whether the calls named records of its kind, so that their not naming this one means something."""
     shape = id_shape(record.casefold())
     return any(shape in group.named_shapes for group in groups)
+
+
+def _selects_by_number(group: ActionGroup) -> bool:
+    """As `DELETE FROM users WHERE id = 88` does."""
+    return {"where", "id"} <= group.argument_words and group.has_word_like(r"\b[0-9]+\b")
