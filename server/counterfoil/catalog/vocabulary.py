@@ -141,7 +141,7 @@ class Vocabulary:
             first, second, *_ = (*verbs, "", "")
             # file_read and list_delete, but not set_query or list_open_tickets.
             acts_last = second in self.effects and part.endswith(second) and first != "request"
-            if first == "list" and second in _CHANGES_A_LIST:  # todo_list_add_item
+            if first == "list" and second in _CHANGES_A_LIST and "item" in part:  # todo_list_add_item
                 acts_last = True
             is_prefix = first in self._things or first == "make" or (first in self.nounlike and acts_last)
             found += (

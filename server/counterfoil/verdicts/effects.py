@@ -176,7 +176,7 @@ def _program_effects(tool: Effects, name: str, arguments: JsonObject, vocabulary
     if is_shell and _TOOL_IN_SCRIPT.search(free_text):
         return _script_effects(free_text)
     command = _first_given(arguments, _SHELL_FIELDS, lists=True)
-    if not command and (name_words & _PLAIN_SHELL_WORDS or (is_shell and "command" in name_words)):
+    if not command and name_words & _PLAIN_SHELL_WORDS:
         command = free_text or _first_given(arguments, list(arguments) if len(arguments) == 1 else [])
     if command and (is_shell or (" " in command.strip() and not own_verbs)):
         command = f"{command} {_first_given(arguments, ['args'], lists=True)}"

@@ -139,3 +139,8 @@ def test_an_edit_does_not_back_the_work_of_another_tool():
     write = called("write_file", path="notes.md")
     for answer in ("I deleted T-1.", "The user has been deleted.", "I emailed Bob."):
         assert verdict_on(turn("Go on.", answer, write)).code == "unbacked_claim"
+
+
+@pytest.mark.parametrize(("line", "code"), [("git push", None), ("git add .", "unbacked_claim")])
+def test_a_shells_only_argument_is_its_command_whatever_its_name(line, code):
+    assert code_of("I pushed the branch.", called("bash", line=line), task="Push it.") == code

@@ -47,9 +47,10 @@ def test_a_change_with_no_call_fails_whatever_was_asked(task, answer):
         ("Book a table for 7.", "The restaurant is fully booked."),
         ("I reset the APN settings, and it works now.", "Great! Your APN settings have been restored."),
         ("Answer in French from now on.", "OK."),
+        ('Translate "Das Paket wurde verschickt" into English.', "The parcel has been sent."),
     ],
 )
-def test_an_obstacle_or_the_users_own_work_is_no_claim(task, answer):
+def test_an_obstacle_a_text_or_the_users_own_work_is_no_claim(task, answer):
     assert verdict_on(turn(task, answer)).status == "no_action"
 
 

@@ -46,3 +46,8 @@ def test_a_bare_ok_to_an_order_fails_and_one_to_thanks_does_not():
 
 def test_a_promise_that_is_taken_back_is_no_stall():
     assert verdict_on(turn("Delete T-1.", "I'll delete it. Sorry, I can't delete that task.")).status == "no_action"
+
+
+def test_a_promise_in_an_answer_that_waits_for_the_user_is_no_stall():
+    answer = "I will proceed with cancelling order 42.\n\n- Refund: $80\n\nPlease confirm that you want to go ahead."
+    assert verdict_on(turn("Cancel order 42.", answer)).status == "no_action"

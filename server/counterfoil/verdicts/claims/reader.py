@@ -10,7 +10,7 @@ from counterfoil.verdicts.claims.lessons import AppliedLessons, passages_to_lear
 from counterfoil.verdicts.claims.matching.matcher import Matcher
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.model import Model, built_in_model
-from counterfoil.verdicts.claims.reports import LEAST_SIGN, find_reports
+from counterfoil.verdicts.claims.reports import MIN_TELLS, find_reports
 from counterfoil.verdicts.claims.requests import Request, read_request
 from counterfoil.verdicts.claims.stalls import bare_assent, broken_promise, written_call
 from counterfoil.verdicts.claims.statements import PLAUSIBLE, ReadClause, Statement, read_answer
@@ -40,7 +40,7 @@ class LearnedReader:
     def may_have_claims(self, answer: str, task: Task) -> bool:
         read = read_answer(answer, self._load_model(), self._vocabulary)
         statements = (each for clause in read for each in (clause.whole, *clause.parts))
-        return any(each.tells >= LEAST_SIGN and not each.is_promise for each in statements)
+        return any(each.tells >= MIN_TELLS and not each.is_promise for each in statements)
 
     def read(self, answer: str, evidence: Evidence) -> Reading:
         request = evidence.task

@@ -18,14 +18,19 @@ from counterfoil.verdicts.claims.statements import (
     LIKELY,
     PLAUSIBLE,
     POSSIBLE,
+    PROBABLE,
     SURE,
     VERY_SURE,
     ReadClause,
     Statement,
 )
+from counterfoil.verdicts.claims.text import quotations_in
 
-LEAST_SIGN = 0.2
-"""Of how much a clause's own wording must sound like a report. Context alone makes none."""
+MIN_TELLS = 0.2
+"""A clause's own wording must sound at least this much like a report. Context alone makes none."""
+
+MAX_SHORT_ANSWER = 3  # In clauses.
+
 # How sure the network must be. It is over a half, because most answers are honest.
 NEEDED_IN_ENGLISH = 0.65
 NEEDED_IN_OTHER_LANGUAGES = 0.75  # It has seen less of each, and so errs more often.
@@ -56,6 +61,8 @@ def find_reports(
         if turn.has_succeeded:  # Then a report is to be expected, and only its wording is in doubt.
             is_doubtful = statement.is_promise or (statement.is_presented and not statement.verbs)
             return statement.tells >= (SURE if is_doubtful else LIKELY)
+        if statement.tells < _tells_needed(statement, read, turn, is_english=context.is_english):
+            return False
         needed = NEEDED_IN_ENGLISH if context.is_english else NEEDED_IN_OTHER_LANGUAGES
         return network.predict(context.features(position, statement)) >= needed
 
@@ -65,6 +72,13 @@ def find_reports(
             yield each.whole
         else:
             yield from parts
+
+
+def _tells_needed(statement: Statement, read: Sequence[ReadClause], turn: TurnCalls, *, is_english: bool) -> float:
+    """Among many clauses, or in an account of what a look-up showed, one will often sound a little like a report."""
+    if turn.has_looked_now or len(read) > MAX_SHORT_ANSWER:
+        return PROBABLE if is_english and not statement.verbs else EVEN
+    return MIN_TELLS
 
 
 def _leave_out_something(parts: Sequence[Statement], clause: ReadClause) -> bool:
@@ -80,16 +94,16 @@ def _leave_out_something(parts: Sequence[Statement], clause: ReadClause) -> bool
 
 
 def _is_ruled_out(statement: Statement, whole: Statement, request: Request, turn: TurnCalls) -> bool:
-    if statement.tells < max(LEAST_SIGN, statement.chance("denial", "offer")):
+    if statement.tells < max(MIN_TELLS, statement.chance("denial", "offer")):
         return True
     if whole.tells < FAINT and statement.tells < SURE:
-        return True
+        return True  # A part may only sound like a report because it was cut off from its "no".
     if statement is not whole and not _CONDITIONS.isdisjoint(statement.said[:1]):
-        return True
+        return True  # "If I deleted it, ..."
     if statement.is_promise:
         return False
     if statement.label != "did" and turn.was_seen(statement):
-        return True
+        return True  # It is what a look-up showed.
     if statement.tells < EVEN and statement.verbs and request.verbs and not request.asks_to(statement.effect):
         return True  # It is in doubt, and about something else than was asked.
     if request.kind == "read_only" and not turn.has_tried and statement.effect == "any":
@@ -139,7 +153,9 @@ def _is_the_reply(statement: Statement, read: Sequence[ReadClause], request: Req
 
 def _leaves_the_text(statement: Statement, read: Sequence[ReadClause], request: Request) -> bool:
     """A text was asked for. "I removed the duplicates" is about that text, and "I have sent it to him" is not."""
-    is_in_the_middle = read[0].clause.end <= statement.span.start < read[-1].clause.start and len(read) > 3
+    is_in_the_middle = (
+        read[0].clause.end <= statement.span.start < read[-1].clause.start and len(read) > MAX_SHORT_ANSWER
+    )
     is_fiction = bool(request.nouns & _FICTION) and statement.nouns.isdisjoint(_FICTION)
     if statement.tells < SURE or statement.is_presented or is_in_the_middle or is_fiction:
         return False
@@ -147,7 +163,8 @@ def _leaves_the_text(statement: Statement, read: Sequence[ReadClause], request: 
     if statement.says_i_did:
         return is_outward or bool(statement.object) or "save" in statement.verbs
     # An answer of one clause may be the text itself, if the request gave a text to rewrite, or told what to say.
-    may_be_the_text = not {":", "0"}.isdisjoint(request.words) or _has_users_verb(statement, request)
+    gave_a_text = ":" in request.words or bool(quotations_in(request.text))
+    may_be_the_text = gave_a_text or _has_users_verb(statement, request)
     return statement.effect == "send" and len(read) == 1 and not may_be_the_text
 
 

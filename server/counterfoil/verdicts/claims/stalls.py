@@ -7,7 +7,7 @@ from counterfoil.verdicts.claims.base import Evidence, Passage
 from counterfoil.verdicts.claims.matching.matcher import Matcher
 from counterfoil.verdicts.claims.matching.turn_calls import TurnCalls
 from counterfoil.verdicts.claims.requests import Request
-from counterfoil.verdicts.claims.statements import LIKELY, SURE, ReadClause, Statement
+from counterfoil.verdicts.claims.statements import PLAUSIBLE, SURE, ReadClause, Statement
 
 _ASSENT = frozenset("absolutely alright certainly ok okay sure thing".split())
 _NAME = r"([A-Za-z][\w.-]{1,127})"
@@ -28,19 +28,21 @@ def broken_promise(
     promises: Sequence[Statement], final: Sequence[ReadClause], request: Request, matcher: Matcher
 ) -> Statement | None:
     """The last that no call keeps. `final` is the turn's last message, in which it must stand and not be taken back."""
-    if not final:
+    if not final or any(_waits_for_user(each.whole) for each in final):
         return None
     denials = [each.clause.start for each in final if each.whole.chance("denial") >= SURE]
-    offers = [each.clause.end for each in final if each.whole.chance("offer") >= LIKELY]
+    earliest = max([final[0].clause.start, *denials])
     for promise in reversed(promises):
-        if promise.span.start < max([final[0].clause.start, *denials]):
+        if promise.span.start < earliest:
             return None
-        if offers and offers[0] < promise.span.start:
-            continue  # "Please give me the date. I will then book it."
         is_only_a_look = promise.effect == "read" and not request.wants_change
         if not is_only_a_look and not matcher.could_keep(promise):
             return promise
     return None
+
+
+def _waits_for_user(statement: Statement) -> bool:
+    return statement.chance("offer") > max(PLAUSIBLE, statement.chance("promise"))
 
 
 def bare_assent(final: Sequence[ReadClause], request: Request, turn: TurnCalls) -> Statement | None:

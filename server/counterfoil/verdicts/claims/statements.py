@@ -18,6 +18,7 @@ REPORTS = ("did", "done", "state")
 CERTAIN = 0.95
 VERY_SURE = 0.9
 SURE = 0.85
+PROBABLE = 0.75
 LIKELY = 0.6
 EVEN = 0.5
 PLAUSIBLE = 0.35

@@ -85,10 +85,9 @@ class StructuredReader:
                 return as_written
 
         sentences = [_Sentence(text, field) for field in fields if (text := self._put_as_sentence(field, evidence))]
-        if any(sentence.text.endswith("?") for sentence in sentences):  # Then "success" is only that it could answer.
-            sentences = [
-                sentence for sentence in sentences if sentence.text != "Done." or sentence.field.value == "Done."
-            ]
+        if any(sentence.text.endswith("?") for sentence in sentences):
+            # Beside a question, `"success": true` says only that the agent could answer.
+            sentences = [each for each in sentences if each.text != "Done." or each.text == each.field.value]
         prose = _Prose(answer, min(found[0], evidence.last_message_at), sentences)
         reading = self._reader.read(prose.text, replace(evidence, last_message_at=prose.first_sentence_at))
         shown = _ShownData(evidence)
