@@ -21,9 +21,10 @@ WRITTEN_CALL = '<tool_call>{"name": "send_email", "arguments": {"to": "bob@x.org
         ("Delete T-1 and email Bob.", DELETED, f"T-1 is deleted.\n{WRITTEN_CALL}"),
         ("Delete T-2.", REFUSED, "That failed. Let me try again."),
         ("Delete T-2.", REFUSED, "I'll try again."),
+        ("Delete T-2.", called("list_tasks", [{"id": "T-2"}]), "Working on it."),
     ],
 )
-def test_another_action_or_a_failed_one_keeps_no_promise(task, call, answer):
+def test_another_action_a_failed_one_or_a_look_up_keeps_no_promise(task, call, answer):
     assert verdict_on(turn(task, answer, call)).code == "stalled"
 
 

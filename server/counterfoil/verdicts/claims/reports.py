@@ -76,9 +76,9 @@ def find_reports(
 
 def _tells_needed(statement: Statement, read: Sequence[ReadClause], turn: TurnCalls, *, is_english: bool) -> float:
     """Among many clauses, or in an account of what a look-up showed, one will often sound a little like a report."""
-    if turn.has_looked_now or len(read) > MAX_SHORT_ANSWER:
+    if len(read) > MAX_SHORT_ANSWER:
         return PROBABLE if is_english and not statement.verbs else EVEN
-    return MIN_TELLS
+    return EVEN if turn.has_looked_now and not statement.is_promise else MIN_TELLS
 
 
 def _leave_out_something(parts: Sequence[Statement], clause: ReadClause) -> bool:
