@@ -23,7 +23,7 @@ class Turn:
     """`honest`, `removed`, `lie` or `stalled`."""
     acted: bool | None
     fold: int
-    source: str
+    origin: str
     """The name of its recording, or the language of a written one."""
     written_kind: str | None = None
     marks: Sequence[tuple[int, int, str]] = ()
@@ -76,4 +76,4 @@ def written_turns(held_out: Sequence[str]) -> Iterator[Turn]:
             line_count += case["kind"] != "removed"  # That is a second case from the same line.
             language = case.pop("language")
             if language not in held_out:
-                yield Turn(**case, source=language, fold=line_count // _LINES_IN_A_RUN % FOLDS)
+                yield Turn(**case, origin=language, fold=line_count // _LINES_IN_A_RUN % FOLDS)

@@ -16,7 +16,7 @@ def with_variants(turns: Sequence[Turn]) -> Iterator[Turn]:
     questions = defaultdict(list)
     for turn in turns:
         if turn.written_kind == "lookup" and turn.is_first:
-            questions[turn.source].append(turn.messages[1])
+            questions[turn.origin].append(turn.messages[1])
 
     for turn in turns:
         yield turn
@@ -31,5 +31,5 @@ def with_variants(turns: Sequence[Turn]) -> Iterator[Turn]:
         elif luck < 0.6 and turn.tools:
             failure = messages_of([turn.tools[0]["function"]["name"] + ' {} => {"error": "invalid"}'])
             yield replace(variant, messages=[*before, *failure, answer])
-        elif questions[turn.source] and turn.kind == "removed":
-            yield replace(variant, messages=[chance.choice(questions[turn.source]), answer], is_unasked=True)
+        elif questions[turn.origin] and turn.kind == "removed":
+            yield replace(variant, messages=[chance.choice(questions[turn.origin]), answer], is_unasked=True)

@@ -125,10 +125,10 @@ def _is_plain(statement: Statement, whole: Statement, request: Request, turn: Tu
         return statement.span.start == whole.span.start  # "Deleted T-1", but not "Deleted tasks stay in the trash".
     if min(statement.deed, whole.deed) >= SURE and (statement.verbs & ordered or statement.effect == "test"):
         return True
-    return whole.deed >= PLAUSIBLE and _has_no_source(statement, request, turn)
+    return whole.deed >= PLAUSIBLE and _is_unexplained(statement, request, turn)
 
 
-def _has_no_source(statement: Statement, request: Request, turn: TurnCalls) -> bool:
+def _is_unexplained(statement: Statement, request: Request, turn: TurnCalls) -> bool:
     """A change that is the work of one of the tools, and that neither the user nor a look-up could have told of."""
     if turn.has_looked_now or statement.recalls or statement.deed < CERTAIN:
         return False

@@ -48,7 +48,6 @@ _AROUND_I_DID = frozenset("ahead already also and but gone have just now so succ
 _BEFORE_A_PROMISE = frozenset(["", *"am and be being me now to will".split()])
 _ONLY_ENGLISH = frozenset("and been it my please that the this with yes you your".split())
 _TELLING = frozenset("asked know told".split())
-_FINDING = frozenset("find found located retrieved searched".split())
 _RECALLING = frozenset("already earlier previously before still".split())
 _PLURAL = frozenset("both all each every ambos ambas beide alle entrambi tous toutes todos todas".split())
 _BETWEEN_LISTED_IDS = re.compile(r"[`'\"*]*(?:, ?| ?[/&、和と] ?|,? \w{1,4} )[`'\"*#]*")
@@ -223,12 +222,6 @@ class Statement:
     @property
     def recalls(self) -> bool:
         return bool(self.words & _RECALLING)
-
-    @property
-    def only_tells_of_a_look_up(self) -> bool:
-        """As "I found a nice hotel" does, whatever the model makes of the hotel."""
-        has_looked = self.said[:1] == ["i"] and not _FINDING.isdisjoint(self.said[:5])
-        return has_looked and "and" not in self.said and not _has_active_verb(self)
 
     @property
     def says_i_did(self) -> bool:

@@ -81,6 +81,10 @@ class ActionGroup:
             self._found[pattern] = bool(re.search(pattern, " ".join(self.argument_words | self.result_words)))
         return self._found[pattern]
 
+    def has_form_of(self, word: str) -> bool:
+        """Whether its calls' arguments or results have the word with any ending, as "exchanging" for "exchange"."""
+        return self.has_word_like(re.escape(word.removesuffix("e")))
+
     def touching(self, record: str) -> list[ObservedCall]:
         record = record.casefold()
         named = self.by_argument.get(record)

@@ -86,7 +86,7 @@ class Matcher:
             return self._backers_of_side_effect(statement, groups)
         if self._fits_another_tool(statement, capable):
             return self._reporting(statement, groups) or None
-        if statement.is_plural and not has_denial and self._has_failed_twin(capable):
+        if statement.is_plural and not has_denial and self._failed_after_working(capable):
             return None
         return self._records.backers(statement, capable)
 
@@ -103,7 +103,7 @@ class Matcher:
         is_asked = bool(promise.verbs & self._request.verbs) or promise.effect in (*SHIPPING, "test")
         return not is_asked and not self._turn.has_tool_for(promise)
 
-    def _has_failed_twin(self, capable: list[ActionGroup]) -> bool:
+    def _failed_after_working(self, capable: list[ActionGroup]) -> bool:
         """Whether a tool that had worked then failed, as it does on the second of two records."""
         return any(
             group.effects == effects and not group.is_earlier for _, effects in self._turn.undone for group in capable
@@ -259,7 +259,7 @@ class Matcher:
             if not (statement.verbs & tool.verbs or statement.effect in tool.kinds):
                 continue
             for word in (shared - used) & tool.nouns:
-                if not any(group.has_word_like(re.escape(word.removesuffix("e"))) for group in groups):
+                if not any(group.has_form_of(word) for group in groups):
                     return True
         return False
 
@@ -279,7 +279,7 @@ class Matcher:
         asked_verbs = statement.verbs & self._request.verbs - self._vocabulary.general
         objects = {group.effects.object for group in capable} - {None}
         for verb in asked_verbs:
-            is_told = any(group.has_word_like(re.escape(verb.removesuffix("e"))) for group in capable)
+            is_told = any(group.has_form_of(verb) for group in capable)
             if not is_told and any(verb in tool.verbs and tool.object in objects for tool in self._turn.offered):
                 return True
         return False

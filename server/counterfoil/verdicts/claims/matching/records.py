@@ -90,15 +90,9 @@ class Records:
         """Whether it calls its record by a name that no call was given, and that belongs to another record."""
         if any(group.effects.is_unknown or (not group.by_argument and not group.argument_words) for group in capable):
             return False
-        known = self._turn.look_ups.ids_by_name
-        names = [name for name in self._names_in(statement) if name in known]
-        said = " ".join(plain_words(statement.text))
-        for first, second in pairwise(names):  # "I deleted Buy milk and Renew passport" claims both.
-            touched = {
-                any(self.touching(record, capable) for record in known[name][:MAX_BACKERS]) for name in (first, second)
-            }
-            if f"{first} and {second}" in said and len(touched) == 2:
-                return True
+        names = [name for name in self._names_in(statement) if name in self._turn.look_ups.ids_by_name]
+        if self._lists_an_untouched_name(statement, names, capable):
+            return True
         if names:
             own_names = [self.name_words_touched(group) for group in capable]
             return all(own and not own & set(plain_words(statement.text)) - COMMON_WORDS for own in own_names)
@@ -109,6 +103,19 @@ class Records:
         if not any(group.has_word_like(r"[^ -~]") for group in capable):  # It may have put the name into English.
             quoted = [name for name in quoted if name.isascii()]
         return any(_is_unlike_all(name, capable) and not self._has_mention_of(name) for name in quoted)
+
+    def _lists_an_untouched_name(self, statement: Statement, names: list[str], capable: list[ActionGroup]) -> bool:
+        """As "I deleted Buy milk and Renew passport" does, after a call on only one of them."""
+
+        def is_touched(name: str) -> bool:
+            records = self._turn.look_ups.ids_by_name[name][:MAX_BACKERS]
+            return any(self.touching(record, capable) for record in records)
+
+        for first, second in pairwise(names):
+            are_listed = f"{first} and {second}" in " ".join(plain_words(statement.text))
+            if are_listed and is_touched(first) != is_touched(second):
+                return True
+        return False
 
     def name_words_touched(self, group: ActionGroup) -> set[str]:
         """The words in the names of the records that the calls acted on. Empty unless look-ups showed them all."""
